@@ -1,0 +1,27 @@
+"""Train, evaluate and sample Free Transformers (arXiv:2510.17558)."""
+
+from importlib import import_module
+from typing import Any
+
+# Lazy, so that `freetf --help` does not wait for torch.
+_EXPORTS = {
+    "BinaryMapper": "freetf.model.latent",
+    "FEDEmbedding": "freetf.model.embedding",
+    "FreeTransformer": "freetf.model.transformer",
+    "FreeTransformerConfig": "freetf.model.config",
+    "from_pretrained": "freetf.weights.pretrained",
+    "generate": "freetf.inference.generation",
+    "load": "freetf.weights.loading",
+    "save": "freetf.weights.folder",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'freetf' has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""The one exception that the command line prints without a traceback."""
+
+
+class UserError(ValueError):
+    """Bad input or a hostile environment. The message names the cause and the cure."""
