@@ -1,0 +1,2 @@
+# Set data.path to a file, a folder or a glob.
+source: files

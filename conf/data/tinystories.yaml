@@ -1,0 +1,3 @@
+source: hf
+hub_name: roneneldan/TinyStories
+text_field: text

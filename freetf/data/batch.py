@@ -1,0 +1,67 @@
+"""The tensors that a model is trained and scored on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, NotRequired, Protocol, TypedDict
+
+import numpy as np
+import torch
+
+IGNORE = -100
+
+
+class Batch(TypedDict):
+    """B rows of T = seq_len positions, on the CPU."""
+
+    tokens: torch.Tensor  # (B, T) int64
+    targets: torch.Tensor  # (B, T) int64, already shifted; IGNORE where unscored
+    n_bytes: torch.Tensor  # (B,) int64, UTF-8 bytes of the text that the scored targets stand for
+    mask: NotRequired[torch.Tensor]  # (B, T) bool, False on padding; present only if a row is padded
+    documents: NotRequired[torch.Tensor]  # (B, T) int64, non-decreasing; only with mask_documents
+
+
+class Windows(Protocol):
+    """A fixed list of rows."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Sequence[int]) -> Batch: ...
+
+
+class Row(NamedTuple):
+    """n <= T positions: `ids` is (n + 1,), and `scored` (n,) says which of ids[1:] are targets."""
+
+    ids: np.ndarray
+    scored: np.ndarray
+
+
+class Collator(NamedTuple):
+    """Stacks rows into a batch."""
+
+    seq_len: int
+    token_bytes: np.ndarray  # (vocab,) UTF-8 bytes of each token
+    eos_id: int
+    mask_documents: bool
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        ids = np.full((len(rows), self.seq_len + 1), self.eos_id, dtype=np.int64)
+        scored = np.zeros((len(rows), self.seq_len), dtype=bool)
+        real = np.zeros_like(scored)
+        for i, row in enumerate(rows):
+            n = len(row.scored)
+            ids[i, : n + 1] = row.ids
+            scored[i, :n] = row.scored
+            real[i, :n] = True
+        tokens = np.where(real, ids[:, :-1], self.eos_id)
+        batch = Batch(
+            tokens=torch.from_numpy(tokens),
+            targets=torch.from_numpy(np.where(scored, ids[:, 1:], IGNORE)),
+            n_bytes=torch.from_numpy((self.token_bytes[ids[:, 1:]] * scored).sum(1, dtype=np.int64)),
+        )
+        if not real.all():
+            batch["mask"] = torch.from_numpy(real)
+        if self.mask_documents:
+            # Padding stays in the last document, so that it has something to attend to.
+            opens = (tokens == self.eos_id) & real
+            opens[:, 0] = False
+            batch["documents"] = torch.from_numpy(opens.cumsum(1, dtype=np.int64))
+        return batch

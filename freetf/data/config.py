@@ -1,0 +1,145 @@
+"""What to read, how to tokenize it, and how to cut it into windows."""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from freetf.errors import UserError
+
+BUILT_IN_TOKENIZERS = ("bpe", "bytes")
+SYNTHETIC_SEQ_LEN = 65
+
+_FIELD_KEYS = ("text_field", "prompt_field", "completion_field")
+_HUB_KEYS = ("hub_name", "hub_config", "hub_split", "hub_revision")
+_SPLIT_KEYS = ("max_tokens", "val_fraction")
+_KEYS_OF_SOURCE = {
+    "stdlib": _SPLIT_KEYS,
+    "files": ("path", "encoding", *_FIELD_KEYS, *_SPLIT_KEYS),
+    "hf": ("path", *_HUB_KEYS, *_FIELD_KEYS, *_SPLIT_KEYS),
+    "synthetic": (),
+    "mixture": (),
+}
+
+
+@dataclass
+class SourceConfig:
+    """One body of documents."""
+
+    source: str = "files"
+    path: str | None = None  # files: a file, folder or glob; hf: a local dataset folder
+    encoding: str | None = None  # None: UTF-8, or what a byte order mark says
+    text_field: str | None = None  # None: found from the column names
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    hub_name: str | None = None
+    hub_config: str | None = None
+    hub_split: str | None = None  # None: "train"
+    hub_revision: str | None = None
+    max_tokens: int | None = None  # the most training tokens to keep
+    val_fraction: float | None = None  # share of the bytes held out; None: 5%, but at most 4 MiB
+
+    @property
+    def pairs(self) -> bool:
+        return self.prompt_field is not None
+
+    def _problems(self, at: str) -> list[str]:
+        """What is wrong with the keys, which the user knows under the prefix `at`."""
+        if self.source not in _KEYS_OF_SOURCE:
+            return [f"{at}.source={self.source} is not one of {', '.join(_KEYS_OF_SOURCE)}."]
+        found = [
+            f"{at}.{key} does not apply to the source '{self.source}'; it is for "
+            + " or ".join(f"'{name}'" for name, keys in _KEYS_OF_SOURCE.items() if key in keys)
+            + "."
+            for key in ("path", "encoding", *_FIELD_KEYS, *_HUB_KEYS, *_SPLIT_KEYS)
+            if getattr(self, key) is not None and key not in _KEYS_OF_SOURCE[self.source]
+        ]
+        if self.source == "files" and not self.path:
+            found.append(f"Set {at}.path to a file, a folder or a glob.")
+        if self.source == "hf" and bool(self.path) == bool(self.hub_name):
+            found.append(f"Set either {at}.hub_name (a dataset on the hub) or {at}.path (a local one).")
+        if (self.prompt_field is None) != (self.completion_field is None):
+            found.append(f"Set {at}.prompt_field and {at}.completion_field together.")
+        if self.pairs and self.text_field is not None:
+            found.append(f"Set either {at}.text_field or the prompt and completion fields, not both.")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            found.append(f"{at}.max_tokens must be positive, not {self.max_tokens}.")
+        if self.val_fraction is not None and not 0 < self.val_fraction < 1:
+            found.append(f"{at}.val_fraction must be above 0 and below 1, not {self.val_fraction}.")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except LookupError:
+                found.append(f"{at}.encoding={self.encoding} is unknown; try cp1252 or utf-16-le.")
+        return found
+
+    def absolute(self) -> Self:
+        """A copy whose local paths hold from any working directory."""
+        return replace(self, path=_absolute(self.path))
+
+
+@dataclass
+class MixtureSource(SourceConfig):
+    """One part of a mixture."""
+
+    weight: float = 1.0  # its share of the training windows, relative to the other parts
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    """A source (or a mixture of them), with the settings that all sources share."""
+
+    source: str = "stdlib"
+    sources: dict[str, MixtureSource] = field(default_factory=dict)
+    seq_len: int = 256
+    mask_documents: bool = False
+    tokenizer: str = "bpe"  # "bpe", "bytes", a tokenizer.json or a name on the hub
+    vocab_size: int = 4096  # of the BPE to train
+    eos_token: str | None = None  # None: found among the tokenizer's special tokens
+    cache_dir: str | None = None  # None: freetf/ in the user's cache folder
+
+    def __post_init__(self) -> None:
+        # dataclasses.asdict leaves the parts as dicts; DataConfig(**that) gives them back.
+        self.sources = {
+            name: MixtureSource(**part) if isinstance(part, dict) else part
+            for name, part in self.sources.items()
+        }
+        found = self._problems("data") + self._mixture_problems()
+        if self.seq_len < 1:
+            found.append(f"data.seq_len must be positive, not {self.seq_len}.")
+        if self.source == "synthetic" and self.seq_len != SYNTHETIC_SEQ_LEN:
+            found.append(f"The synthetic task needs data.seq_len={SYNTHETIC_SEQ_LEN}, not {self.seq_len}.")
+        if self.vocab_size < 257:
+            found.append("data.vocab_size must be at least 257: the 256 bytes and the end-of-text marker.")
+        if found:
+            raise UserError("\n".join(found))
+
+    def _mixture_problems(self) -> list[str]:
+        if self.source != "mixture":
+            return ["data.sources needs data=mixture."] if self.sources else []
+        if not self.sources:
+            return ["A mixture needs sources, such as '+data.sources.books={path:books,weight:3}'."]
+        found = []
+        for name, part in self.sources.items():
+            at = f"data.sources.{name}"
+            if part.source in ("synthetic", "mixture"):
+                found.append(f"{at}.source must be stdlib, files or hf.")
+            if not 0 < part.weight < math.inf:
+                found.append(f"{at}.weight must be positive, not {part.weight}.")
+            found += part._problems(at)
+        return found
+
+    def absolute(self) -> Self:
+        """A copy whose local paths hold from any working directory."""
+        local = self.tokenizer not in BUILT_IN_TOKENIZERS and Path(self.tokenizer).expanduser().exists()
+        return replace(
+            self,
+            path=_absolute(self.path),
+            cache_dir=_absolute(self.cache_dir),
+            tokenizer=str(_absolute(self.tokenizer)) if local else self.tokenizer,
+            sources={name: part.absolute() for name, part in self.sources.items()},
+        )
+
+
+def _absolute(path: str | None) -> str | None:
+    return None if path is None else str(Path(path).expanduser().absolute())

@@ -1,0 +1,231 @@
+"""`prepare` turns a data config into a corpus of batches, by way of the cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from freetf.data.batch import Batch, Collator, Windows
+from freetf.data.cache import build_once, cache_root, digest
+from freetf.data.config import DataConfig, SourceConfig
+from freetf.data.order import SampleOrder, spread
+from freetf.data.shards import TokenStream, is_complete
+from freetf.data.split import Part, load_split
+from freetf.data.store import describe_skips, load_store
+from freetf.data.synthetic import SyntheticCorpus
+from freetf.data.tokenizer import find_eos, token_bytes, tokenizer_digest
+from freetf.data.vocabulary import choose_tokenizer
+from freetf.data.windows import Layout, PackedLayout, PairLayout, StreamWindows, read_row
+from freetf.data.writer import write_shards
+from freetf.errors import UserError
+
+__all__ = ["Corpus", "Windows", "prepare"]
+
+
+class Corpus(Protocol):
+    """Prepared data. It pickles without its tokens, for loader workers."""
+
+    tokenizer: Tokenizer
+    eos_id: int | None
+    sample_prompt: str  # a short prompt that suits the data
+    train_tokens: int | None  # in one pass over every source; None if endless
+    weights: dict[str, float]  # of the sources, summing to 1
+    fingerprint: dict[str, str]  # digests of all that decides the batches, but for the seed
+
+    def describe(self) -> str:
+        """A few lines for the user."""
+
+    def require_batch(self, batch_size: int) -> None:
+        """Raise a UserError if there are fewer than `batch_size` training windows."""
+
+    def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
+        """The samples with these global indices; each depends on its index and the seed alone."""
+
+    def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
+        """Each source's held-out windows, which score every target once.
+
+        `max_tokens` keeps an evenly spread subset of each source's windows, at least one. With a
+        `stride` below seq_len the windows overlap, and the overlap is not scored again.
+        """
+
+    def validation_text(self) -> Iterator[str]:
+        """The held-out documents, source by source; a pair is its prompt and completion joined."""
+
+
+def prepare(
+    config: DataConfig, *, tokenizer: Tokenizer | None = None, eos_id: int | None = None, split: str = "val"
+) -> Corpus:
+    """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
+
+    A given `tokenizer` replaces the config's. With split="all", everything is validation data.
+    """
+    if split not in ("val", "all"):
+        raise UserError(f"The split must be val or all, not {split}.")
+    if config.source == "synthetic":
+        return SyntheticCorpus(tokenizer)
+    root = cache_root(config.cache_dir)
+    # Sorted, since a config file may come back from storage with its keys in another order.
+    configs: dict[str, SourceConfig] = dict(sorted(config.sources.items())) or {config.source: config}
+    total = sum(part.weight for part in config.sources.values())
+    weights = {name: config.sources[name].weight / total if total else 1.0 for name in configs}
+
+    parts: dict[str, tuple[Part | None, Part]] = {}
+    for name, source in configs.items():
+        store = load_store(name, source, root)
+        if split == "all":
+            parts[name] = None, Part(store, [[0, store.size]], is_validation=True)
+        else:
+            parts[name] = load_split(store, source.val_fraction, source.pairs, root)
+    if tokenizer is None:
+        samples = [train or held_out for train, held_out in parts.values()]
+        tokenizer = choose_tokenizer(config, samples, list(weights.values()), root)
+    if eos_id is None:
+        eos_id = find_eos(tokenizer, config.eos_token)
+    elif eos_id < 0 or tokenizer.id_to_token(eos_id) is None:
+        raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
+
+    shards = _ShardCache(root, tokenizer, eos_id, tokenizer_digest(tokenizer, eos_id))
+    sources = {}
+    for name, (train, held_out) in parts.items():
+        pairs, budget = configs[name].pairs, configs[name].max_tokens
+        layout = None
+        if train is not None:
+            stream = shards.load(f"Tokenizing {name}", train, pairs, budget)
+            layout = _layout(stream, config.seq_len, None, pad=False)
+        stream = shards.load(f"Tokenizing {name}, held out", held_out, pairs, None if train else budget)
+        sources[name] = _Source(configs[name], held_out, layout, stream)
+    return _TextCorpus(config, sources, weights, shards)
+
+
+@dataclass
+class _ShardCache:
+    root: Path
+    tokenizer: Tokenizer
+    eos_id: int
+    digest: str
+
+    def load(self, title: str, part: Part, pairs: bool, budget: int | None) -> TokenStream:
+        folder = self.root / "shards" / digest(part.digest, self.digest, pairs, budget)
+        build_once(
+            folder,
+            lambda: is_complete(folder),
+            lambda: write_shards(folder, title, part, self.tokenizer, self.eos_id, pairs, budget),
+        )
+        return TokenStream(folder)
+
+
+def _layout(stream: TokenStream, seq_len: int, stride: int | None, pad: bool) -> Layout:
+    if stream.pairs:
+        return PairLayout(stream, seq_len, stride or max(1, seq_len // 2))
+    return PackedLayout(stream, seq_len, stride or seq_len, pad)
+
+
+@dataclass
+class _Source:
+    config: SourceConfig
+    held_out: Part
+    train: Layout | None
+    validation: TokenStream
+
+    def describe(self, seq_len: int) -> str:
+        store = self.held_out.store
+        kind = "pair" if self.config.pairs else "document"
+        lines = [
+            f"{store.documents:,} {kind}{'s' * (store.documents != 1)}, {store.size:,} bytes"
+            + describe_skips(store.skips)
+        ]
+        if self.train is not None:
+            lines.append(f"  training: {len(self.train.stream) - 1:,} tokens in {len(self.train):,} windows")
+            if self.config.max_tokens is not None:
+                lines[-1] += f" (max_tokens is {self.config.max_tokens:,})"
+        lines.append(f"  validation: {len(self.validation) - 1:,} tokens, {self.held_out.size:,} bytes")
+        layouts = self.train, _layout(self.validation, seq_len, None, pad=True)
+        if long := sum(layout.long_pairs for layout in layouts if isinstance(layout, PairLayout)):
+            lines.append(
+                f"  pairs longer than data.seq_len={seq_len}: {long:,}; "
+                "all of each completion is scored, with as much before it as fits"
+            )
+        return "\n".join(lines)
+
+    def prompt(self) -> str:
+        """A held-out prompt, or the first words of a held-out document."""
+        if self.config.source == "stdlib":
+            return "def main("
+        store, span = self.held_out.store, next(self.held_out.spans())
+        if span.body > span.start:
+            return store.read(max(span.start, span.body - 256), span.body).decode(errors="ignore")
+        text = store.read(span.start, min(span.end, span.start + 256)).decode(errors="ignore")
+        return text.strip()[:32].rsplit(maxsplit=1)[0] if text.strip() else text[:1]
+
+
+class _TextCorpus:
+    def __init__(
+        self, config: DataConfig, sources: dict[str, _Source], weights: dict[str, float], shards: _ShardCache
+    ) -> None:
+        self.tokenizer = shards.tokenizer
+        self.eos_id: int | None = shards.eos_id
+        self.weights = weights
+        self.sample_prompt = sources[max(weights, key=weights.__getitem__)].prompt()
+        self._sources = sources
+        self._train = [source.train for source in sources.values() if source.train is not None]
+        self.train_tokens: int | None = sum(len(layout.stream) - 1 for layout in self._train)
+        sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
+        sizes[shards.eos_id] = 0
+        self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents)
+        self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
+        self.fingerprint = {
+            "documents": digest([(s.held_out.store.digest, s.config.pairs) for s in sources.values()]),
+            "tokenizer": shards.digest,
+            "split": digest([(s.held_out.held_out, s.config.max_tokens) for s in sources.values()]),
+            "windows": digest(config.seq_len, config.mask_documents),
+            "weights": digest([round(weight, 12) for weight in weights.values()]),
+        }
+
+    def describe(self) -> str:
+        lines = [
+            f"{name}: {source.describe(self._collate.seq_len)}" for name, source in self._sources.items()
+        ]
+        if len(lines) > 1:
+            lines.append("mixture: " + ", ".join(f"{name} {w:.1%}" for name, w in self.weights.items()))
+        return "\n".join([*lines, f"vocabulary: {self.tokenizer.get_vocab_size():,} tokens"])
+
+    def require_batch(self, batch_size: int) -> None:
+        seq_len = self._collate.seq_len
+        windows = sum(
+            len(layout) if layout.stream.pairs or len(layout.stream) > seq_len else 0
+            for layout in self._train
+        )
+        if windows < batch_size:
+            raise UserError(
+                f"The data is too small for one batch: its {self.train_tokens:,} training tokens fill "
+                f"{windows:,} windows of {seq_len}, and a batch takes {batch_size:,}. "
+                "Add data, or lower train.batch_size or data.seq_len."
+            )
+
+    def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
+        if not self._train:
+            raise UserError("With split=all there is no training data.")
+        places = (self._order(int(index), seed) for index in indices)
+        return self._collate([read_row(self._train[source], window) for source, window in places])
+
+    def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
+        seq_len = self._collate.seq_len
+        if stride is not None and not 1 <= stride <= seq_len:
+            raise UserError(f"The stride must be from 1 to data.seq_len={seq_len}, not {stride}.")
+        windows: dict[str, Windows] = {}
+        for name, source in self._sources.items():
+            layout = _layout(source.validation, seq_len, stride, pad=True)
+            chosen = None
+            if max_tokens is not None and max_tokens < len(source.validation) - 1:
+                step = seq_len if layout.stream.pairs else stride or seq_len
+                chosen = spread(len(layout), max(1, max_tokens // step))
+            windows[name] = StreamWindows(layout, self._collate, chosen)
+        return windows
+
+    def validation_text(self) -> Iterator[str]:
+        for source in self._sources.values():
+            for span in source.held_out.spans():
+                yield source.held_out.store.read(span.start, span.end).decode()

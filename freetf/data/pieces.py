@@ -1,0 +1,96 @@
+"""Tokenizing documents a bounded piece at a time, with the ids that they would get whole."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from freetf.data.documents import MAX_RECORD_CHARS
+from freetf.data.split import Part
+from freetf.data.tokenizer import encode_text
+from freetf.errors import UserError
+
+PIECE_BYTES = 1 << 15
+_CONTEXT_CHARS = 64
+_SEARCH_BYTES = 1 << 11
+_CUTS_TO_TRY = 8
+# The end of a word. Within a word, or a run of spaces, a merge may depend on text far away.
+_CUT = re.compile(r"(?<=[^\W_])[^\w']|(?<=\S)\s|(?<=\n)\S")
+
+
+class Piece(NamedTuple):
+    # The text just before. It is encoded too, and its ids dropped: many tokenizers treat the start
+    # of their input specially, by adding a space for example.
+    context: str
+    text: str
+    end: int  # byte offset in the store
+    is_prompt: bool
+    closes: bool  # whether its document ends here
+
+
+def pieces(part: Part, tokenizer: Tokenizer, offset: int = 0) -> Iterator[Piece]:
+    """The part's text from `offset`, which is 0 or the end of an earlier piece."""
+    with part.store.text_path.open("rb") as file:
+        for span in part.spans(offset):
+            at = max(span.start, offset)
+            while at < span.end:
+                stop = span.body if at < span.body else span.end
+                end = stop if stop - at <= PIECE_BYTES else _cut(file, tokenizer, at + PIECE_BYTES, stop, at)
+                context = ""
+                if at > span.start:
+                    context = _read(file, max(span.start, at - 4 * _CONTEXT_CHARS), at)[1][-_CONTEXT_CHARS:]
+                file.seek(at)
+                yield Piece(context, file.read(end - at).decode(), end, at < span.body, end == span.end)
+                at = end
+
+
+def _read(file: IO[bytes], start: int, end: int) -> tuple[int, str]:
+    """The whole characters within [start, end), and the offset of the first."""
+    file.seek(start)
+    raw = file.read(end - start)
+    whole = raw.lstrip(bytes(range(0x80, 0xC0)))
+    return start + len(raw) - len(whole), codecs.utf_8_decode(whole, "strict", False)[0]
+
+
+def _cut(file: IO[bytes], tokenizer: Tokenizer, near: int, stop: int, start: int) -> int:
+    """The first offset from `near` on at which the text that follows leaves earlier ids as they are."""
+    for at in range(near, stop, _SEARCH_BYTES):
+        if at - start > MAX_RECORD_CHARS:
+            raise UserError(
+                f"A document runs for over {MAX_RECORD_CHARS >> 20} MiB without a break between words. "
+                "Remove it, or break it into lines."
+            )
+        origin, text = _read(file, at, min(stop, at + _SEARCH_BYTES))
+        for match in itertools.islice(_CUT.finditer(text, _CONTEXT_CHARS), _CUTS_TO_TRY):
+            i = match.start()
+            before, after = text[i - _CONTEXT_CHARS : i], text[i : i + _CONTEXT_CHARS]
+            alone, joined = (
+                tokenizer.encode(sample, add_special_tokens=False).ids for sample in (before, before + after)
+            )
+            if len(after) == _CONTEXT_CHARS and joined[: len(alone)] == alone:
+                return origin + len(text[:i].encode())
+    return stop
+
+
+def encode_pieces(
+    tokenizer: Tokenizer, batch: Sequence[Piece], eos_id: int, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """(n,) ids, with a marker after each document, and (n,) flags that are True on prompts."""
+    encoded = encode_text(tokenizer, [piece.context + piece.text for piece in batch])
+    contexts = iter(encode_text(tokenizer, [piece.context for piece in batch if piece.context]))
+    for i, piece in enumerate(batch):
+        if piece.context:
+            known = next(contexts)
+            if encoded[i][: len(known)] == known:
+                del encoded[i][: len(known)]
+            else:  # A token would span the end of a prompt; generation, too, starts afresh there.
+                encoded[i] = encode_text(tokenizer, [piece.text])[0]
+        if piece.closes:
+            encoded[i].append(eos_id)
+    lengths = [len(ids) for ids in encoded]
+    ids = np.fromiter(itertools.chain.from_iterable(encoded), dtype, sum(lengths))
+    return ids, np.repeat([piece.is_prompt for piece in batch], lengths)

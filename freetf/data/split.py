@@ -1,0 +1,136 @@
+"""Which bytes of a store are held out. The choice depends on the documents alone."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from freetf.data.cache import build_once, digest, read_json, write_json
+from freetf.data.store import TextStore
+from freetf.errors import UserError
+
+DEFAULT_FRACTION = 0.05
+DEFAULT_MAX_BYTES = 4 << 20
+
+
+class Span(NamedTuple):
+    """A document, or its side of a cut, as byte offsets. Its prompt is [start, body)."""
+
+    start: int
+    body: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """One side of the split."""
+
+    store: TextStore
+    held_out: list[list[int]]  # sorted [start, end) ranges: whole documents, or a document's tail
+    is_validation: bool
+
+    @property
+    def digest(self) -> str:
+        return digest(self.store.digest, self.held_out, self.is_validation)
+
+    @property
+    def size(self) -> int:
+        held = sum(end - start for start, end in self.held_out)
+        return held if self.is_validation else self.store.size - held
+
+    def ranges(self, offset: int = 0) -> Iterator[tuple[int, int]]:
+        """The part's [start, end) byte ranges that end after `offset`."""
+        first = bisect.bisect_right(self.held_out, offset, key=lambda held: held[1])
+        previous = self.held_out[first - 1][1] if first else 0
+        for i in range(first, len(self.held_out)):
+            start, end = self.held_out[i]
+            if self.is_validation:
+                yield start, end
+            elif start > max(previous, offset):
+                yield previous, start
+            previous = end
+        if not self.is_validation and self.store.size > max(previous, offset):
+            yield previous, self.store.size
+
+    def spans(self, offset: int = 0) -> Iterator[Span]:
+        """The part's documents that end after `offset`."""
+        ranges = self.ranges(offset)
+        low = high = -1
+        for block in self.store.index(offset):
+            for start, body, end, _ in _rows(block):
+                while high <= start:
+                    low, high = next(ranges, (None, None))  # type: ignore[assignment]
+                    if low is None:
+                        return
+                if low < end:
+                    yield Span(max(start, low), max(body, low), min(end, high))
+
+
+def _rows(block: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+    for i in range(0, len(block), 256):  # Many callers stop after a few rows.
+        yield from block[i : i + 256].tolist()
+
+
+def load_split(store: TextStore, fraction: float | None, pairs: bool, root: Path) -> tuple[Part, Part]:
+    """The training part and the validation part; neither is empty."""
+    path = root / "splits" / f"{digest(store.digest, fraction, pairs)}.json"
+    build_once(
+        path, lambda: read_json(path) is not None, lambda: write_json(path, _choose(store, fraction, pairs))
+    )
+    held_out = read_json(path)
+    return Part(store, held_out, False), Part(store, held_out, True)
+
+
+def _choose(store: TextStore, fraction: float | None, pairs: bool) -> list[list[int]]:
+    """Documents in the order of their hashes, while they fit the budget; failing that, a tail.
+
+    Copies of a document share a hash and go together, so none is on both sides.
+    """
+    if fraction is None:
+        budget = min(DEFAULT_FRACTION * store.size, DEFAULT_MAX_BYTES)
+    else:
+        budget = fraction * store.size
+    # Only the lowest hashes can be chosen, so memory follows the held-out part and not the corpus.
+    share = 2 * budget / store.size + 1024 / store.documents
+    threshold = np.uint64(min(int(share * 2**64), 2**64 - 1))
+    rows = np.concatenate([block[block["hash"] <= threshold] for block in store.index()])
+    hashes, group = np.unique(rows["hash"], return_inverse=True)
+    sizes = np.bincount(group, rows["end"] - rows["start"], len(hashes))
+
+    chosen, held = np.zeros(len(hashes), dtype=bool), 0.0
+    for i, size in enumerate(sizes.tolist()):
+        if held + size <= budget:
+            chosen[i] = True
+            held += size
+    if held < budget / 2 and not chosen.all():
+        smallest = int(np.where(chosen, np.inf, sizes).argmin())
+        total = held + sizes[smallest]
+        affordable = total <= store.size / 2 and total <= max(4 * budget, DEFAULT_MAX_BYTES)
+        if affordable or (pairs and not held and total < store.size):
+            chosen[smallest], held = True, total
+    ranges = [[start, end] for start, _, end, _ in rows[chosen[group]].tolist()]
+    if held < budget / 2 and not pairs:
+        ranges = sorted(ranges + _tail(store, ranges, budget - held))
+    if not 0 < sum(end - start for start, end in ranges) < store.size:
+        raise UserError(
+            f"The data ({store.documents:,} documents, {store.size:,} bytes) is too small to hold out "
+            "a part for validation. Add more, and different, documents."
+        )
+    return ranges
+
+
+def _tail(store: TextStore, taken: list[list[int]], size: float) -> list[list[int]]:
+    """The last `size` bytes of the longest document left, cut between two characters."""
+    starts = [start for start, _ in taken]
+    start = end = 0
+    for block in store.index():
+        lengths = np.where(np.isin(block["start"], starts), 0, block["end"] - block["start"])
+        if lengths.max() >= max(1, end - start):
+            start, _, end, _ = block[len(block) - 1 - lengths[::-1].argmax()].tolist()
+    cut = max(start, end - max(1, round(size)))
+    while cut > start and store.read(cut, cut + 1)[0] & 0xC0 == 0x80:
+        cut -= 1
+    return [[cut, end]]

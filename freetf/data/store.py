@@ -1,0 +1,146 @@
+"""A source's documents as one UTF-8 file with an index.
+
+Every later step reads this copy. So none can depend on file names or formats, a stream is fetched
+once, and tokenizing can resume at any byte.
+"""
+
+import hashlib
+import os
+import shutil
+import struct
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from freetf.data.cache import build_once, digest, has_size, read_json, write_json
+from freetf.data.config import SourceConfig
+from freetf.data.documents import Record, Skip
+from freetf.data.progress import progress
+from freetf.data.sources import open_source
+from freetf.errors import UserError
+
+# Byte offsets in text.bin: a document is [start, end), and its prompt [start, body).
+INDEX = np.dtype([("start", "<i8"), ("body", "<i8"), ("end", "<i8"), ("hash", "<u8")])
+_INDEX_ROWS_AT_ONCE = 1 << 14
+# Text is read before there is a tokenizer, so a token budget is first applied as a generous byte budget.
+BYTES_PER_BUDGET_TOKEN = 8
+
+
+@dataclass(frozen=True)
+class TextStore:
+    folder: Path
+    digest: str  # of the documents' texts, in order
+    documents: int
+    size: int  # bytes
+    skips: dict[str, int]
+
+    @property
+    def text_path(self) -> Path:
+        return self.folder / "text.bin"
+
+    def intact(self) -> bool:
+        index_size = self.documents * INDEX.itemsize
+        return has_size(self.text_path, self.size) and has_size(self.folder / "index.bin", index_size)
+
+    def index(self, offset: int = 0) -> Iterator[np.ndarray]:
+        """Blocks of INDEX rows, from the document that holds byte `offset`."""
+        path = self.folder / "index.bin"
+        first, last = 0, self.documents
+        with path.open("rb") as file:
+            while first < last:
+                middle = (first + last) // 2
+                file.seek(middle * INDEX.itemsize)
+                end = np.frombuffer(file.read(INDEX.itemsize), INDEX)["end"][0]
+                first, last = (middle + 1, last) if end <= offset else (first, middle)
+            file.seek(first * INDEX.itemsize)
+            # Read rather than mapped, to keep resident memory flat.
+            while block := file.read(_INDEX_ROWS_AT_ONCE * INDEX.itemsize):
+                yield np.frombuffer(block, INDEX)
+
+    def read(self, start: int, end: int) -> bytes:
+        with self.text_path.open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
+
+
+def load_store(name: str, config: SourceConfig, root: Path) -> TextStore:
+    """The source's store, read anew if its files have changed."""
+    source = open_source(config)
+    limit = None if config.max_tokens is None else config.max_tokens * BYTES_PER_BUDGET_TOKEN
+    note = root / "sources" / f"{digest(source.signature, limit)}.json"
+
+    def find() -> TextStore | None:
+        facts = read_json(note)
+        store = TextStore(root / "text" / facts["digest"], **facts) if facts else None
+        return store if store and store.intact() else None
+
+    def build() -> None:
+        partial = root / "text" / f"{note.stem}.partial"
+        partial.mkdir(parents=True, exist_ok=True)
+        try:
+            store = _write(name, source.read(), partial, limit)
+            _publish(store, root / "text" / store.digest)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        write_json(note, {key: value for key, value in vars(store).items() if key != "folder"})
+
+    build_once(note, lambda: find() is not None, build)
+    store = find()
+    if store is None:
+        raise UserError(f"The data cache at {root} was changed while in use. Run the command again.")
+    return store
+
+
+def _publish(store: TextStore, folder: Path) -> None:
+    # File by file: another source with the same documents may be publishing the same bytes.
+    folder.mkdir(exist_ok=True)
+    for file in store.folder.iterdir():
+        file.replace(folder / file.name)
+
+
+def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None) -> TextStore:
+    everything, skips = hashlib.sha256(), Counter[str]()
+    documents = size = shown = 0
+    with (
+        (folder / "text.bin").open("wb") as text,
+        (folder / "index.bin").open("wb") as index,
+        progress(f"Reading {name}") as show,
+    ):
+        for record in records:
+            if isinstance(record, Skip):
+                skips[record.reason] += 1
+                continue
+            start = size
+            size = body = start + text.write(record.prompt)
+            content = hashlib.sha256(record.prompt)
+            for chunk in record.chunks:
+                size += text.write(chunk)
+                content.update(chunk)
+                if size - shown > 1 << 20:
+                    show(shown := size)
+            if size == body:
+                skips["empty text"] += 1
+                size = text.seek(start)
+                continue
+            full = content.digest()
+            row = struct.pack("<qqq", start, body, size) + full[:8]
+            index.write(row)
+            everything.update(row + full)
+            documents += 1
+            if limit is not None and size >= limit:
+                break
+        text.truncate(size)
+        for file in (text, index):
+            file.flush()
+            os.fsync(file.fileno())
+    if not documents:
+        raise UserError(f"There is no text in {name}{describe_skips(skips)}. Check the path and the field.")
+    return TextStore(folder, everything.hexdigest()[:16], documents, size, dict(skips))
+
+
+def describe_skips(skips: dict[str, int]) -> str:
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in sorted(skips.items()))
+    return f"; skipped {sum(skips.values()):,} ({counts})" if skips else ""

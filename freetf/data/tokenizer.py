@@ -1,0 +1,135 @@
+"""Making, loading and applying tokenizers."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from freetf.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+def encode_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    """The ids of each text and nothing else: a special token's name in a text stays text."""
+    if tokenizer.truncation or tokenizer.padding:
+        tokenizer = plain_copy(tokenizer)
+    before = tokenizer.encode_special_tokens
+    tokenizer.encode_special_tokens = True
+    try:
+        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    finally:
+        tokenizer.encode_special_tokens = before
+
+
+def plain_copy(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that `encode_text` has no need to change, so that threads can share it."""
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.no_truncation()
+    copy.no_padding()
+    copy.encode_special_tokens = True
+    return copy
+
+
+def _byte_level(model: models.Model) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def byte_tokenizer() -> Tokenizer:
+    """Byte b has id b, and the end-of-text marker id 256."""
+    # ByteLevel writes a printable byte as itself, and the others, in order, from U+0100 on.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(char for char in alphabet if ord(char) > 255))
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    tokenizer = _byte_level(models.BPE(vocab, []))
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE of `vocab_size` tokens, or fewer if the texts run out of pairs to merge."""
+    tokenizer = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """From a tokenizer.json, a folder that holds one, or a model's name on the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "tokenizer.json"
+    elif not path.exists() and path.suffix != ".json":
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(name, "tokenizer.json"))
+        except Exception as error:  # The hub's client and its HTTP library share no base class.
+            raise UserError(
+                f"data.tokenizer={name} is not a file, and the hub gave no tokenizer.json for it "
+                f"({type(error).__name__}). Give bpe, bytes, a tokenizer.json or a model's name on the hub."
+            ) from error
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises a bare Exception.
+        raise UserError(f"Cannot load {path}: {error}. Set data.tokenizer to a tokenizer.json.") from error
+
+
+def find_eos(tokenizer: Tokenizer, eos_token: str | None) -> int:
+    """The id of `eos_token`, or of the special token with a usual name for the end of a text."""
+    special = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    if eos_token is None:
+        found = next((special[name] for name in _USUAL_MARKERS if name in special), None)
+    else:
+        found = tokenizer.token_to_id(eos_token)
+    if found is None:
+        raise UserError(
+            f"The tokenizer has no {'known end-of-text token' if eos_token is None else repr(eos_token)}. "
+            f"Set data.eos_token to one of its tokens (special ones: {', '.join(list(special)[:8]) or 'none'})."
+        )
+    return found
+
+
+def tokenizer_digest(tokenizer: Tokenizer, eos_id: int | None) -> str:
+    """Stands for all that decides which ids a text gets."""
+    spec = json.loads(tokenizer.to_str())
+    parts = [spec[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+    return hashlib.sha256(json.dumps([parts, eos_id], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def token_bytes(tokenizer: Tokenizer) -> list[int]:
+    """For each id, the UTF-8 bytes of text that it stands for; exact for byte-level tokenizers."""
+    spec = json.loads(tokenizer.to_str())
+    byte_level = '"ByteLevel"' in json.dumps(
+        [spec[key] for key in ("normalizer", "pre_tokenizer", "decoder")]
+    )
+    inner_prefix = spec["model"].get("continuing_subword_prefix")
+    end_suffix = spec["model"].get("end_of_word_suffix")
+
+    def size(token: str) -> int:
+        if end_suffix and token.endswith(end_suffix):
+            token = token.removesuffix(end_suffix) + " "
+        if byte_level:
+            return len(token)
+        if spec["model"].get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return 1
+        if inner_prefix:
+            token = token.removeprefix(inner_prefix) if token.startswith(inner_prefix) else " " + token
+        return len(token.replace("\u2581", " ").encode())
+
+    sizes = {i: size(token) for token, i in tokenizer.get_vocab(with_added_tokens=False).items()}
+    for i, added in tokenizer.get_added_tokens_decoder().items():
+        sizes[i] = 0 if added.special else len(added.content.encode())
+    return [sizes.get(i, 0) for i in range(max(sizes) + 1)]

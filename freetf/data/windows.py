@@ -1,0 +1,139 @@
+"""Cuts a token stream into windows that score each target exactly once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from freetf.data.batch import Batch, Collator, Row
+from freetf.data.cache import atomic_write, build_once, has_size, read_json, write_json
+from freetf.data.shards import TokenStream, mapped
+
+_SCAN_TOKENS = 1 << 20
+
+
+class Window(NamedTuple):
+    """The inputs are stream[start:end]. Those before `first` are context, and predict nothing scored."""
+
+    start: int
+    first: int
+    end: int
+
+
+class Layout(Protocol):
+    stream: TokenStream
+
+    def __len__(self) -> int: ...
+
+    def window(self, index: int) -> Window: ...
+
+
+def read_row(layout: Layout, index: int) -> Row:
+    if not 0 <= index < len(layout):
+        raise IndexError(f"window {index} of {len(layout)}")
+    start, first, end = layout.window(index)
+    scored = ~layout.stream.is_prompt(start + 1, end + 1)
+    scored[: first - start] = False
+    return Row(layout.stream.ids(start, end + 1), scored)
+
+
+@dataclass
+class PackedLayout:
+    """Windows every `stride` tokens, across documents."""
+
+    stream: TokenStream
+    seq_len: int
+    stride: int
+    pad: bool  # If not, the last window reaches back, so that training never meets padding.
+
+    def __len__(self) -> int:
+        return 1 + max(0, -((self.seq_len + 1 - len(self.stream)) // self.stride))
+
+    def window(self, index: int) -> Window:
+        start = index * self.stride
+        end = min(start + self.seq_len, len(self.stream) - 1)
+        first = start + self.seq_len - self.stride if index else 0
+        return Window(start if self.pad else max(0, end - self.seq_len), first, end)
+
+
+class PairLayout:
+    """As many whole pairs to a window as fit, so that a completion is scored after its prompt.
+
+    A pair longer than a window gets windows of its own, which advance by `stride` through its
+    completion. The table of windows is kept beside the shards.
+    """
+
+    def __init__(self, stream: TokenStream, seq_len: int, stride: int) -> None:
+        self.stream = stream
+        self._path = stream.folder / f"windows-{seq_len}-{stride}.bin"
+        note = self._path.with_suffix(".json")
+
+        def done() -> bool:
+            facts = read_json(note)
+            return facts is not None and has_size(self._path, facts["windows"] * 24)
+
+        def build() -> None:
+            facts = {"windows": 0, "long_pairs": 0}
+            with atomic_write(self._path) as file:
+                for group, long in _pack_pairs(stream, seq_len, stride):
+                    file.write(np.array(group, dtype="<i8").tobytes())
+                    facts["windows"] += len(group)
+                    facts["long_pairs"] += long
+            write_json(note, facts)
+
+        build_once(self._path, done, build)
+        facts = read_json(note)
+        self._length: int = facts["windows"]
+        self.long_pairs: int = facts["long_pairs"]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def window(self, index: int) -> Window:
+        return Window(*mapped(self._path, "<i8")[3 * index : 3 * index + 3].tolist())
+
+
+def _markers(stream: TokenStream) -> Iterator[int]:
+    """Where each document ends."""
+    for at in range(1, len(stream), _SCAN_TOKENS):
+        stop = min(len(stream), at + _SCAN_TOKENS)
+        closes = (stream.ids(at, stop) == stream.eos_id) & ~stream.is_prompt(at, stop)
+        yield from (at + np.flatnonzero(closes)).tolist()
+
+
+def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tuple[list[Window], bool]]:
+    """One window of whole pairs (False), or all windows of one long pair (True), at a time."""
+    opened = start = 0
+    for end in _markers(stream):
+        if end - opened > seq_len and start > opened:
+            yield [Window(opened, opened, start)], False
+            opened = start
+        if end - start > seq_len:
+            group = []
+            first = start + int(stream.is_prompt(start + 1, end + 1).sum())
+            while first < end:
+                stop = min(end, max(start + seq_len, first + stride))
+                group.append(Window(stop - seq_len, first, stop))
+                first = stop
+            yield group, True
+            opened = end
+        start = end
+    if start > opened:
+        yield [Window(opened, opened, start)], False
+
+
+@dataclass
+class StreamWindows:
+    """A layout's windows, or the `chosen` ones, as batches."""
+
+    layout: Layout
+    collate: Collator
+    chosen: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.layout if self.chosen is None else self.chosen)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        numbers = indices if self.chosen is None else self.chosen[list(indices)]
+        return self.collate([read_row(self.layout, int(number)) for number in numbers])
