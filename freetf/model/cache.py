@@ -1,0 +1,75 @@
+"""Keys and values of the positions that a model has already read."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from freetf.errors import UserError
+
+
+class KVCache:
+    """Room for `capacity` slots a row, padding included. Tensors are allocated by the first forward pass.
+
+    A `static` cache always shows attention every slot and counts on the device, so that a decoding
+    step has fixed shapes and can be replayed as a CUDA graph.
+    """
+
+    def __init__(self, capacity: int, static: bool = False) -> None:
+        self.capacity, self.static = capacity, static
+        self.length = 0
+        self.padded = False
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # (rows, kv heads, capacity, head size) each
+        self.real = self.slots = self._next_slot = torch.empty(0)
+
+    def advance(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        """Gives tokens (B, T) the next slots, and returns their positions (B, T), which skip padding."""
+        rows, length = tokens.shape
+        if self.length + length > self.capacity:
+            raise UserError(f"the cache holds {self.capacity} positions and is full: make a larger one")
+        if self.length == 0:
+            self.real = torch.zeros(rows, self.capacity, dtype=torch.bool, device=tokens.device)
+            self._next_slot = torch.zeros((), dtype=torch.int64, device=tokens.device)
+        self.padded |= mask is not None
+        mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
+        positions = self.real.sum(1, keepdim=True) + mask.cumsum(1) - 1
+        self.slots = self._next_slot + torch.arange(length, device=tokens.device)
+        self.real.index_copy_(1, self.slots, mask)
+        self._next_slot += length
+        self.length += length
+        return positions
+
+    def visible(self) -> Tensor | None:
+        """Which slots the newest tokens may attend to, (B, 1, T, slots); None if all of them."""
+        if len(self.slots) == 1 and not (self.padded or self.static):
+            return None
+        keys = torch.arange(self._shown, device=self.slots.device)
+        queries = self.slots.unsqueeze(1)
+        # Padding attends to itself, so that no row of the softmax is empty.
+        return (self.real[:, None, None, : self._shown] & (keys <= queries)) | (keys == queries)
+
+    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores the newest keys and values (rows, kv heads, T, head size); returns all to attend to."""
+        first = layer not in self.layers
+        if first:
+            shape = (*k.shape[:2], self.capacity, k.shape[3])
+            self.layers[layer] = (k.new_zeros(shape), v.new_zeros(shape))
+        keys, values = self.layers[layer]
+        keys.index_copy_(2, self.slots, k)
+        values.index_copy_(2, self.slots, v)
+        return (k, v) if first else (keys[:, :, : self._shown], values[:, :, : self._shown])
+
+    def select(self, rows: Tensor) -> "KVCache":
+        """An independent cache of the given rows, which may repeat. Each row takes its draws along."""
+        chosen = copy.copy(self)
+        chosen.real, chosen._next_slot = self.real[rows], self._next_slot.clone()
+
+        def pick(x: Tensor) -> Tensor:
+            return x.unflatten(0, (len(self.real), -1))[rows].flatten(0, 1)
+
+        chosen.layers = {layer: (pick(k), pick(v)) for layer, (k, v) in self.layers.items()}
+        return chosen
+
+    @property
+    def _shown(self) -> int:
+        return self.capacity if self.static else self.length

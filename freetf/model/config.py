@@ -1,0 +1,115 @@
+"""The model's sizes and switches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from freetf.errors import UserError
+
+# The keys that each kind of RoPE scaling cannot do without.
+ROPE_SCALINGS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+MAX_BITS = 62  # a code is one int64
+MAX_GROUP_BITS = 20
+
+
+@dataclass
+class FreeTransformerConfig:
+    """Everything that defines a model; docs/model.md explains each field."""
+
+    vocab_size: int = 4096
+    d_model: int = 256
+    n_layers: int = 6
+    n_heads: int = 4
+    n_kv_heads: int | None = None  # None: n_heads
+    head_dim: int | None = None  # None: d_model / n_heads
+    d_ff: int = 704
+    max_seq_len: int = 256
+    embedding_rank: int | None = None  # None: a full table
+    tie_embeddings: bool = False
+    norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    latent_bits: int = 16  # 0: the plain decoder
+    latent_groups: int = 1
+    latent_init: str = "live"
+    latent_look_ahead: int = 1  # encoder head j starts out looking 1 + j * this many positions ahead
+    free_bits: float = 0.5  # bits per token
+    free_bits_scope: str = "token"
+    eos_id: int | None = None
+
+    def __post_init__(self) -> None:
+        problems = self._size_problems() or self._shape_problems() + self._latent_problems()
+        if problems:
+            raise UserError("impossible model: " + "; ".join(problems))
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.d_model // self.n_heads
+
+    @property
+    def injection_layer(self) -> int | None:
+        """Index, from 0, of the block that receives the latent; None for the plain decoder."""
+        return self.n_layers // 2 if self.latent_bits else None
+
+    def _size_problems(self) -> list[str]:
+        sizes = (
+            "vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "d_ff",
+            "max_seq_len", "embedding_rank", "norm_eps", "rope_theta",
+        )  # fmt: skip
+        return [
+            f"{name} must be positive, not {value}"
+            for name in sizes
+            if (value := getattr(self, name)) is not None and not value > 0
+        ]
+
+    def _shape_problems(self) -> list[str]:
+        problems = []
+        if self.head_dim is None and self.d_model % self.n_heads:
+            problems.append(f"d_model ({self.d_model}) must be a multiple of n_heads ({self.n_heads})")
+        elif self.head_size % 2:
+            problems.append(f"RoPE needs an even head size, not {self.head_size}: change d_model or n_heads")
+        if self.n_heads % self.kv_heads:
+            problems.append(f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.kv_heads})")
+        if self.eos_id is not None and not 0 <= self.eos_id < self.vocab_size:
+            problems.append(f"eos_id ({self.eos_id}) must be below vocab_size ({self.vocab_size})")
+        if self.rope_scaling is not None:
+            kind = self.rope_scaling.get("rope_type")
+            if kind not in ROPE_SCALINGS:
+                problems.append(f"rope_scaling.rope_type must be one of {list(ROPE_SCALINGS)}, not {kind!r}")
+            elif missing := [key for key in ROPE_SCALINGS[kind] if key not in self.rope_scaling]:
+                problems.append(f"rope_scaling of type {kind} needs {', '.join(missing)}")
+        return problems
+
+    def _latent_problems(self) -> list[str]:
+        bits, groups = self.latent_bits, self.latent_groups
+        if bits == 0:
+            return []
+        problems = []
+        if not 0 < bits <= MAX_BITS:
+            problems.append(f"latent_bits must be from 0 to {MAX_BITS}, not {bits}")
+        elif groups < 1 or bits % groups:
+            problems.append(f"latent_groups ({groups}) must be a positive divisor of latent_bits ({bits})")
+        elif bits // groups > MAX_GROUP_BITS:
+            problems.append(
+                f"a table of 2^{bits // groups} rows is too large: "
+                f"raise latent_groups until a group has at most {MAX_GROUP_BITS} bits"
+            )
+        if self.latent_init not in ("live", "plain", "gated"):
+            problems.append(f"latent_init must be live, plain or gated, not {self.latent_init!r}")
+        if self.latent_look_ahead < 0:
+            problems.append(f"latent_look_ahead must not be negative, not {self.latent_look_ahead}")
+        if not self.free_bits >= 0:
+            problems.append(f"free_bits must not be negative, not {self.free_bits}")
+        if self.free_bits_scope not in ("token", "sequence"):
+            problems.append(f"free_bits_scope must be token or sequence, not {self.free_bits_scope!r}")
+        return problems

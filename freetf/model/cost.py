@@ -1,0 +1,30 @@
+"""What a model costs, from its config alone."""
+
+import torch
+
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.transformer import FreeTransformer
+
+
+def count_parameters(config: FreeTransformerConfig) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in FreeTransformer(config).parameters())
+
+
+def flops_per_token(config: FreeTransformerConfig, seq_len: int) -> int:
+    """FLOPs of the matrix products in one token's forward and backward pass.
+
+    Causal attention counts the half of the square that it needs; recomputation counts nothing.
+    """
+    c = config
+    d, width = c.d_model, c.n_heads * c.head_size
+    block = 2 * d * width + 2 * d * c.kv_heads * c.head_size + 3 * d * c.d_ff
+    attention = 2 * width * seq_len
+    rank = c.embedding_rank or 0
+    head = rank * (d + c.vocab_size) if rank and c.tie_embeddings else d * c.vocab_size
+    products = c.n_layers * (block + attention // 2) + rank * d + head
+    if not c.latent_bits:
+        return 6 * products
+    encoder = block - d * width + attention + d * c.latent_bits  # its one query is projected once
+    table = d * c.latent_groups * 2 ** (c.latent_bits // c.latent_groups)  # one product, in the backward pass
+    return 6 * (products + encoder) + 2 * table

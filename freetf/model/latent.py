@@ -1,0 +1,151 @@
+"""The binary mapper, and the table that turns its codes into vectors."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from freetf.model.precision import widen
+
+# (tokens, table rows) scored at a time in the backward pass: cache-sized on a CPU, chip-filling on a GPU.
+CPU_TILE = (512, 2048)
+GPU_TILE = (4096, 32768)
+
+
+def pack_bits(bits: Tensor) -> Tensor:
+    """Bits (..., H) to codes (...): bit h is worth 2^h."""
+    return (bits.long() << torch.arange(bits.shape[-1], device=bits.device)).sum(-1)
+
+
+def unpack_bits(codes: Tensor, n_bits: int) -> Tensor:
+    """Codes (...) to int64 bits (..., n_bits)."""
+    return (codes.unsqueeze(-1) >> torch.arange(n_bits, device=codes.device)) & 1
+
+
+def prior_codes(noise: Tensor) -> Tensor:
+    """Uniform codes (...) from uniform noise (..., H): the mapper's draw when every logit is zero."""
+    return pack_bits(noise < 0.5)
+
+
+def bit_kl(logits: Tensor) -> Tensor:
+    """Each bit's KL from a fair coin, in nats."""
+    p = torch.sigmoid(logits)
+    return math.log(2) + p * F.logsigmoid(logits) + (1 - p) * F.logsigmoid(-logits)
+
+
+def bit_patterns(n_bits: int, like: Tensor) -> Tensor:
+    """(2^n_bits, n_bits), column h holding bit h of each code, with the type and device of `like`."""
+    return unpack_bits(torch.arange(2**n_bits, device=like.device), n_bits).to(like.dtype)
+
+
+def code_distribution(logits: Tensor) -> Tensor:
+    """The probability (..., 2^H) of each code under independent bits with `logits` (..., H)."""
+    patterns = bit_patterns(logits.shape[-1], logits)
+    with torch.autocast(logits.device.type, enabled=False):
+        return torch.exp(F.logsigmoid(logits) @ patterns.T + F.logsigmoid(-logits) @ (1 - patterns).T)
+
+
+class BinaryMapper(nn.Module):
+    """Draws one of 2^H codes for each feature vector, as H independent bits."""
+
+    def __init__(self, latent_bits: int = 16, embedding_dimension: int = 256) -> None:
+        super().__init__()
+        if latent_bits <= 0 or embedding_dimension <= 0:
+            raise ValueError(
+                f"latent_bits and embedding_dimension must be positive, not {latent_bits}, {embedding_dimension}"
+            )
+        self.latent_bits, self.latent_dim = latent_bits, 2**latent_bits
+        self.embedding_dimension = embedding_dimension
+        self.logit_projection = nn.Linear(embedding_dimension, latent_bits)
+
+    @property
+    def bit_patterns(self) -> Tensor:
+        """(2^H, H); column h is bit h. Built on demand, since the model never needs it."""
+        return bit_patterns(self.latent_bits, self.logit_projection.weight)
+
+    def bit_logits(self, features: Tensor) -> Tensor:
+        """Features (..., E) to logits (..., H), in at least float32."""
+        return widen(self.logit_projection(features))
+
+    def draw(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Codes (...) for logits (..., H). A bit is set where `noise`, uniform in [0, 1), is below its probability."""
+        return pack_bits((torch.rand_like(logits) if noise is None else noise) < torch.sigmoid(logits))
+
+    def forward(self, features: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor]:
+        """Features (B, T, E) or (B, E) to `(one_hot (..., 2^H), logits (..., H))`.
+
+        `one_hot` is exactly zeros and ones, and has the gradient of the codes' distribution.
+        """
+        logits = self.bit_logits(features)
+        codes = pack_bits(logits > 0) if deterministic else self.draw(logits)
+        distribution = code_distribution(logits)
+        one_hot = torch.zeros_like(distribution).scatter_(-1, codes.unsqueeze(-1), 1.0)
+        return (one_hot + (distribution - distribution.detach())).to(features.dtype), logits
+
+
+class LatentTable(nn.Module):
+    """`one_hot @ weight` with the mapper's gradient, as a row lookup. Each group of bits has its own rows."""
+
+    def __init__(self, latent_bits: int, groups: int, d_model: int, gated: bool = False) -> None:
+        super().__init__()
+        self.groups, self.group_bits = groups, latent_bits // groups
+        self.weight = nn.Parameter(torch.empty(groups << self.group_bits, d_model))
+        self.gate = nn.Parameter(torch.empty(d_model)) if gated else None
+
+    def forward(self, codes: Tensor, bit_logits: Tensor | None = None) -> Tensor:
+        """Codes (...) to vectors (..., d). Given the logits (..., H) they came from, those get a gradient."""
+        group = torch.arange(self.groups, device=codes.device)
+        within = (codes.unsqueeze(-1) >> group * self.group_bits) & (2**self.group_bits - 1)
+        rows = F.embedding(within + (group << self.group_bits), self.weight).sum(-2)
+        if bit_logits is not None and bit_logits.requires_grad:
+            tables = self.weight.detach().unflatten(0, (self.groups, -1))
+            dtype = torch.bfloat16 if torch.is_autocast_enabled(codes.device.type) else rows.dtype
+            rows = _StraightThrough.apply(rows, bit_logits, tables, dtype)
+        return rows if self.gate is None else rows * self.gate
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Passes the rows on unchanged, and gives the logits the gradient of `code_distribution @ table`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, logits: Tensor, tables: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(logits, tables)
+        ctx.dtype = dtype
+        return rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        logits, tables = ctx.saved_tensors
+        tokens, tile_rows = GPU_TILE if d_rows.is_cuda else CPU_TILE
+        tables = tables.to(ctx.dtype)
+        grouped = logits.reshape(-1, len(tables), logits.shape[-1] // len(tables)).transpose(0, 1)
+        chunks = zip(
+            d_rows.reshape(-1, d_rows.shape[-1]).split(tokens), grouped.split(tokens, 1), strict=True
+        )
+        d_logits = [_logit_gradient(d.to(ctx.dtype), part, tables, tile_rows) for d, part in chunks]
+        return d_rows, torch.cat(d_logits, 1).transpose(0, 1).reshape(logits.shape), None, None
+
+
+def _logit_gradient(d_rows: Tensor, logits: Tensor, tables: Tensor, tile_rows: int) -> Tensor:
+    """sum_c s_c G_c (bit_h(c) - p_h) with s = d_rows @ table.T, for (n, d), (g, n, b) and (g, 2^b, d).
+
+    G is the outer product of the distributions of the low and the high half of the bits. So s, seen as
+    (high, low), is contracted with one half's distribution to get the other half's gradient.
+    """
+    halves = logits.tensor_split([logits.shape[-1] // 2], dim=-1)
+    low, high = (code_distribution(half) for half in halves)
+    n_low = low.shape[-1]
+    step = max(1, tile_rows // n_low)
+    by_low, by_high = torch.zeros_like(low), []
+    for table, weights in zip(tables.split(step * n_low, 1), high.split(step, 2), strict=True):
+        s = (d_rows.expand(len(table), -1, -1) @ table.mT).unflatten(-1, (-1, n_low))
+        by_low += (weights.to(s.dtype).unsqueeze(-2) @ s).squeeze(-2)
+        by_high.append((low.to(s.dtype).unsqueeze(-2) @ s.mT).squeeze(-2))
+    masses = (low * by_low, high * torch.cat(by_high, -1))
+    gradients = [
+        mass @ bit_patterns(half.shape[-1], half) - torch.sigmoid(half) * mass.sum(-1, keepdim=True)
+        for half, mass in zip(halves, masses, strict=True)
+    ]
+    return torch.cat(gradients, -1)

@@ -1,0 +1,132 @@
+"""Cross-entropy without a whole batch's logits, and the free-bits KL."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freetf.model.layout import PADDING
+from freetf.model.precision import compute_dtype, widen
+
+IGNORE = -100
+
+# Logits that exist at a time. Every chunk rereads the head, so it also has a least number of tokens.
+CPU_LOGITS, GPU_LOGITS, MIN_TOKENS = 2**20, 2**29, 128
+
+
+def chunk_tokens(vocab_size: int, cuda: bool) -> int:
+    return max(1, (GPU_LOGITS if cuda else CPU_LOGITS) // vocab_size // MIN_TOKENS) * MIN_TOKENS
+
+
+def linear_cross_entropy(
+    features: Tensor, weight: Tensor, targets: Tensor, fuse: bool
+) -> tuple[Tensor, Tensor]:
+    """Cross-entropy of `features @ weight.T` in nats: its sum, and each target's (with no gradient).
+
+    features is (..., d), weight (vocab, d), and targets (...), with IGNORE for none. `fuse` compiles the
+    softmax. torch's own chunked version is newer than the oldest torch that we support.
+    """
+    flat = features.flatten(0, -2).to(compute_dtype(features))
+    wanted = (
+        torch.is_grad_enabled() and flat.requires_grad,
+        torch.is_grad_enabled() and weight.requires_grad,
+    )
+    total, each = _LinearCrossEntropy.apply(flat, weight, targets.flatten(), *wanted, fuse)
+    return total, each.view(targets.shape)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        for_features: bool,
+        for_weight: bool,
+        fuse: bool,
+    ) -> tuple[Tensor, Tensor]:
+        softmax = _fused_softmax() if fuse and not torch.compiler.is_compiling() else _softmax
+        head = weight.to(features.dtype)
+        d_weight = torch.zeros_like(widen(weight.detach())) if for_weight else None
+        size = chunk_tokens(len(weight), features.is_cuda)
+        losses, d_features = [], []
+        for x, y in zip(features.split(size), targets.split(size), strict=True):
+            loss, d_logits = softmax(x @ head.T, y)
+            losses.append(loss)
+            if for_features:
+                d_features.append(d_logits @ head)
+            if d_weight is not None:
+                _add_product(d_weight, d_logits.T, x)
+        ctx.save_for_backward(torch.cat(d_features) if for_features else None, d_weight)
+        each = torch.cat(losses)
+        ctx.mark_non_differentiable(each)
+        return each.sum(), each
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            *(None if saved is None else saved * grad for saved in ctx.saved_tensors),
+            None,
+            None,
+            None,
+            None,
+        )
+
+
+def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's cross-entropy, and its gradient with respect to the logits."""
+    scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
+    log_p = torch.log_softmax(widen(logits), -1)
+    loss = torch.where(scored, -log_p.gather(1, index), 0).squeeze(1)
+    if torch.compiler.is_compiling():  # a comparison fuses into one kernel; a scatter does not
+        hit = torch.arange(logits.shape[1], device=logits.device) == index
+        gradient = (log_p.exp() - hit.to(log_p.dtype)) * scored
+    else:
+        gradient = log_p.exp_().scatter_add_(1, index, -torch.ones_like(loss).unsqueeze(1)).mul_(scored)
+    return loss, gradient.to(logits.dtype)
+
+
+@cache
+def _fused_softmax() -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    return torch.compile(_softmax, fullgraph=True)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, summing in total's type."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b
+
+
+def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:
+    """The real positions (B, T) whose segment holds a scored target.
+
+    Their latents could all carry the answer, a prompt's too, so they all pay their KL.
+    """
+    scored = _segment_sum((targets != IGNORE).long(), segments) > 0
+    return scored if segments is None else scored & (segments != PADDING)
+
+
+def free_bits_kl(
+    kl: Tensor, charged: Tensor, segments: Tensor | None, free_bits: float, scope: str
+) -> Tensor:
+    """The sum over `charged` positions of the KL (B, T; nats) above the budget."""
+    excess = torch.where(charged, kl - free_bits * math.log(2), 0)
+    judged = excess if scope == "token" else _segment_sum(excess.detach(), segments)
+    # Written so that a NaN is kept, for the trainer to see.
+    return torch.where(judged <= 0, 0, excess).sum()
+
+
+def _segment_sum(values: Tensor, segments: Tensor | None) -> Tensor:
+    """Replaces each of the values (B, T) by the sum over its segment."""
+    if segments is None:
+        return values.sum(1, keepdim=True).expand_as(values)
+    index = segments - PADDING
+    return values.new_zeros(len(values), values.shape[1] + 1).scatter_add(1, index, values).gather(1, index)

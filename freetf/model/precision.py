@@ -1,0 +1,27 @@
+"""Which number type computes what."""
+
+import torch
+from torch import Tensor
+
+
+def resolve_precision(device: torch.device, precision: str = "auto") -> str:
+    """Turns "auto" into bf16 on a GPU that has it, else fp32: bf16 is many times slower on most CPUs."""
+    if precision != "auto":
+        return precision
+    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+
+
+def autocast(device: torch.device, precision: str = "auto", cache: bool = True) -> torch.autocast:
+    enabled = resolve_precision(device, precision) == "bf16"
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=cache)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of `x` has here."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
