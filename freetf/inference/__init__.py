@@ -1,0 +1,1 @@
+"""Using a trained model: likelihood, generation, and probes of the latent."""

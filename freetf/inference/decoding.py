@@ -1,0 +1,70 @@
+"""Running a model forward one token at a time, over a KV cache."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from freetf.model.cache import KVCache
+from freetf.model.latent import prior_codes
+from freetf.model.transformer import FreeTransformer, Output
+
+
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Tokens (B, longest), and their mask unless the rows are even."""
+    longest = max(map(len, rows))
+    tokens = torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows], device=device)
+    if all(len(row) == longest for row in rows):
+        return tokens, None
+    padding = torch.tensor([[longest - len(row)] for row in rows], device=device)
+    return tokens, torch.arange(longest, device=device) >= padding
+
+
+class Decoder:
+    """A batch in mid-generation. `noise` (B, positions, H) decides each position's latent, once.
+
+    On a GPU, steps after the first replay a CUDA graph.
+    """
+
+    def __init__(
+        self,
+        model: FreeTransformer,
+        prompts: Sequence[Sequence[int]],
+        steps: int,
+        noise: Tensor,
+        prior_prompt: bool = False,
+    ) -> None:
+        self.model = model
+        tokens, mask = left_pad(prompts, model.device)
+        width = tokens.shape[1]
+        # Collectives cannot be captured, so a sharded model is not graphed.
+        graphed = tokens.is_cuda and not hasattr(model, "unshard")
+        self.cache = KVCache(width + steps, static=graphed)
+        padding = torch.tensor([[width - len(prompt)] for prompt in prompts])
+        positions = (torch.arange(width + steps) - padding).clamp(0, noise.shape[1] - 1)
+        noise = noise[torch.arange(len(prompts)).unsqueeze(1), positions].to(model.device)
+        self.codes = prior_codes(noise)  # (B, slots), aligned with the cache
+        given = self.codes[:, :width] if prior_prompt else None
+        self.prefill: Output = model(
+            tokens, codes=given, mask=mask, noise=noise[:, :width], cache=self.cache, last=1
+        )
+        self.codes[:, :width] = self.prefill.codes
+        self._slot = self.width = width
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Reads tokens (B, 1), and returns the logits (B, 1, vocab) of the next ones."""
+        codes = self.codes[:, self._slot : self._slot + 1]
+        self._slot += 1
+        if not self.cache.static or self._slot == self.width + 1:  # the first step warms the kernels up
+            return self.model(tokens, codes=codes, cache=self.cache).logits
+        if self._graph is None:
+            self._tokens, self._codes = tokens.clone(), codes.clone()
+            self._graph = torch.cuda.CUDAGraph()
+            # thread_local: during training, the loader pins memory from another thread.
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._logits = self.model(self._tokens, codes=self._codes, cache=self.cache).logits
+        self._tokens.copy_(tokens)
+        self._codes.copy_(codes)
+        self._graph.replay()
+        return self._logits

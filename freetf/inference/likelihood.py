@@ -1,0 +1,146 @@
+"""Honest figures for held-out text: bounds on the likelihood, and what the latent does."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from freetf.data.batch import Batch, Windows
+from freetf.inference.batches import model_inputs, sample_noise
+from freetf.model.latent import bit_kl, prior_codes, unpack_bits
+from freetf.model.losses import IGNORE
+from freetf.model.transformer import FreeTransformer, Output
+
+HEADLINE = ("nll", "bits_per_byte", "ce", "kl_bits", "prior_ce", "latent_gain")
+LIVE_BIT = 0.005  # bits of information per position, from which a bit counts as live
+LN2 = math.log(2)
+
+Figures = dict[str, Any]
+
+
+@dataclass
+class Scorer:
+    """Scores windows. Their noise depends on the seed and their index alone, so no figure depends on
+    the batch size or the number of ranks. Under torch.distributed, every rank must make the same calls.
+    """
+
+    model: FreeTransformer
+    batch_size: int = 8
+    seed: int = 0
+    samples: int = 0  # posterior draws for the importance-weighted bound; 0: none
+    on_batch: Callable[[int], object] = lambda windows: None
+
+    def figures(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Figures:
+        """Figures in nats per scored token, unless named otherwise. Sources count by their weights."""
+        sums = {name: self._window_sums(windows) for name, windows in sources.items()}
+        result = _summarise([(weights[name], sums[name]) for name in sums])
+        if len(sums) > 1:
+            result["sources"] = {name: _summarise([(1.0, sums[name])]) for name in sums}
+        return result
+
+    @torch.no_grad()
+    def _window_sums(self, windows: Windows) -> dict[str, Tensor]:
+        """Each quantity's sum in each window, (windows,) or (windows, H), in float64."""
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        sums: dict[str, Tensor] = {}
+        for start in range(0, len(windows), self.batch_size * ranks):
+            stop = min(start + self.batch_size * ranks, len(windows))
+            mine = range(start + rank, stop, ranks)
+            # A rank with nothing left still runs the model, as the others need its shards.
+            for name, value in self._score(windows.batch(mine or [0]), mine or range(1)).items():
+                if name not in sums:
+                    sums[name] = value.new_zeros(len(windows), *value.shape[1:], dtype=torch.float64)
+                sums[name][start + rank : stop : ranks] = value[: len(mine)]
+            self.on_batch(stop - start)
+        if ranks > 1:
+            for total in sums.values():
+                dist.all_reduce(total)
+        return {name: total.cpu() for name, total in sums.items()}
+
+    def _score(self, batch: Batch, indices: range) -> dict[str, Tensor]:
+        model, bits = self.model, self.model.config.latent_bits
+        inputs = model_inputs(batch, model.device)
+
+        def noise(stream: str) -> Tensor:
+            return sample_noise(self.seed, stream, indices, batch["tokens"].shape[1], bits).to(model.device)
+
+        out = model(**inputs, noise=noise("posterior 0"))
+        ce, kl = _total(out.ce), _total(out.kl * out.charged)
+        prior_ce = _total(model(**inputs, codes=prior_codes(noise("prior"))).ce) if bits else ce
+        sums = {
+            "targets": (inputs["targets"] != IGNORE).sum(1),
+            "bytes": batch["n_bytes"].to(model.device),
+            "nll": ce + kl,
+            "ce": ce,
+            "kl_bits": kl / LN2,
+            "prior_ce": prior_ce,
+            "latent_gain": prior_ce - ce,
+        }
+        if self.samples:
+            sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
+        if bits:
+            charged = out.charged.unsqueeze(-1)
+            sums["positions"] = out.charged.sum(1)
+            sums["over_budget"] = (out.charged & (out.kl > model.config.free_bits * LN2)).sum(1)
+            sums["bit_kl"] = _total(bit_kl(out.bit_logits) * charged)
+            sums["bit_on"] = _total(torch.sigmoid(out.bit_logits) * charged)
+        return sums
+
+    def _importance_weighted(self, inputs: dict[str, Any], noise: Callable[[str], Tensor]) -> Tensor:
+        """-log of the mean over draws of p(x, z) / q(z | x), for each row."""
+        rows = len(inputs["tokens"])
+        log_weights = []
+        # Draws share the first half of the model, so several go into one pass.
+        for draws in torch.arange(self.samples).split(4 * self.batch_size // rows):
+            stacked = torch.stack([noise(f"posterior {draw}") for draw in draws.tolist()], 1)
+            out = self.model(**inputs, noise=stacked.flatten(0, 1), draws=len(draws))
+            log_weights.append(_log_weight(out).view(rows, -1))
+        return math.log(self.samples) - torch.cat(log_weights, 1).logsumexp(1)
+
+
+def _log_weight(out: Output) -> Tensor:
+    assert out.bit_logits is not None and out.charged is not None and out.ce is not None
+    signs = 2 * unpack_bits(out.codes, out.bit_logits.shape[-1]) - 1
+    log_ratio = (F.logsigmoid(signs * out.bit_logits) + LN2).sum(-1)
+    return -_total(out.ce) - _total(log_ratio * out.charged)
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(1, dtype=torch.float64)
+
+
+def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Figures:
+    def mean(name: str, per: str = "targets") -> Tensor:
+        return sum((w * s[name].sum(0) / s[per].sum() for w, s in sources), torch.zeros(()))
+
+    def error(name: str, per: str = "targets") -> float | None:
+        """Standard error of the ratio, with windows as the independent units."""
+        variance = 0.0
+        for weight, s in sources:
+            if (n := len(s[per])) < 2:
+                return None
+            residuals = s[name] - s[per] * s[name].sum() / s[per].sum()
+            variance += float(weight**2 * residuals.square().sum() * n / (n - 1) / s[per].sum() ** 2)
+        return math.sqrt(variance)
+
+    present = sources[0][1]
+    names = [name for name in (*HEADLINE, "iw_nll") if name in present]
+    result: Figures = {name: float(mean(name)) for name in names}
+    result["bits_per_byte"] = float(mean("nll") / mean("bytes")) / LN2
+    errors = {name: error(name) for name in names}
+    errors["bits_per_byte"] = (per_byte := error("nll", "bytes")) and per_byte / LN2
+    if "bit_kl" in present:
+        per_bit = mean("bit_kl", "positions") / LN2
+        # A bit that always leans one way has a KL, but tells the decoder nothing.
+        information = per_bit - bit_kl(torch.logit(mean("bit_on", "positions"), 1e-12)) / LN2
+        result["kl_per_bit"] = per_bit.tolist()
+        result["live_bits"] = int((information > LIVE_BIT).sum())
+        result["over_budget"] = float(mean("over_budget", "positions"))
+    result["scored_tokens"] = sum(int(s["targets"].sum()) for _, s in sources)
+    result["scored_bytes"] = sum(int(s["bytes"].sum()) for _, s in sources)
+    return result | {"stderr": errors}

@@ -1,0 +1,40 @@
+"""From logits to the next token."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from freetf.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Temperature, then top-k, then top-p. A temperature of 0 takes the likeliest token."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"the temperature must be 0 or more, not {self.temperature}.")
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"top-k must be at least 1, not {self.top_k}.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UserError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+
+    def __call__(self, logits: Tensor, noise: Tensor) -> Tensor:
+        """Tokens (B, 1) from logits (B, vocab), by inverting the distribution at `noise` (B, 1) in (0, 1)."""
+        if self.temperature == 0:
+            return logits.argmax(-1, keepdim=True)
+        order = None
+        if self.top_k is not None or self.top_p is not None:
+            logits, order = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        probabilities = torch.softmax(logits.double() / self.temperature, -1)
+        if self.top_p is not None:
+            probabilities *= probabilities.cumsum(-1) - probabilities < self.top_p
+        cumulative = probabilities.cumsum(-1)
+        chosen = torch.searchsorted(cumulative, noise * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
+        return chosen if order is None else order.gather(1, chosen)

@@ -1,0 +1,1 @@
+"""Models on disk: model folders, checkpoints, and imports from Hugging Face."""

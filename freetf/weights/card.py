@@ -1,0 +1,60 @@
+"""The model card of a model folder."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from freetf.model.config import FreeTransformerConfig
+
+MEANINGS = {
+    "nll": "nats per token; an upper bound, exact without a latent",
+    "bits_per_byte": "`nll` per byte of text, in bits",
+    "ce": "cross-entropy with posterior latents; not a likelihood",
+    "kl_bits": "KL in bits per token",
+    "prior_ce": "cross-entropy with prior latents",
+    "latent_gain": "`prior_ce` - `ce`; zero if the decoder ignores the latent",
+    "step": "optimizer steps",
+    "tokens": "tokens trained on",
+}
+
+_TEMPLATE = """\
+---
+library_name: freetf
+pipeline_tag: text-generation
+---
+
+# {kind}, {parameters:,} parameters
+
+```python
+import freetf
+
+model, tokenizer = freetf.load("FOLDER_OR_HUB_NAME")
+print(freetf.generate(model, tokenizer, "Once")[0].text)
+```
+
+## Held-out figures
+
+{figures}
+
+## Config
+
+| field | value |
+|---|---|
+{config}
+"""
+
+
+def model_card(config: FreeTransformerConfig, parameters: int, figures: Mapping[str, Any]) -> str:
+    rows = [
+        f"| `{name}` | {value:{',' if isinstance(value, int) else '.4f'}} | {meaning} |"
+        for name, meaning in MEANINGS.items()
+        if (value := figures.get(name)) is not None
+    ]
+    return _TEMPLATE.format(
+        kind="Free Transformer (arXiv:2510.17558)" if config.latent_bits else "Llama-style decoder",
+        parameters=parameters,
+        figures="\n".join(["| figure | value | meaning |", "|---|---|---|", *rows])
+        if rows
+        else "None recorded.",
+        config="\n".join(f"| `{name}` | {value} |" for name, value in asdict(config).items()),
+    )

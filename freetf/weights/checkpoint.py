@@ -1,0 +1,121 @@
+"""The checkpoint format: safetensors shards, written by torch.distributed.checkpoint, and a manifest.
+
+The default storage of torch.distributed.checkpoint keeps its index in a pickle, which can run code.
+"""
+
+import re
+import warnings
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freetf.errors import UserError
+from freetf.weights.files import NewerFormatError, read_json, write_json
+
+FORMAT_VERSION = 1
+MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "weights", "optimizer"
+
+
+def checkpoint_path(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step_{step:06d}"
+
+
+def list_checkpoints(run_dir: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    names = (re.fullmatch(r"step_([0-9]+)", path.name) for path in (run_dir / "checkpoints").glob("step_*"))
+    return {step: checkpoint_path(run_dir, step) for step in sorted(int(name[1]) for name in names if name)}
+
+
+def newest_whole(run_dir: Path) -> tuple[Path | None, list[str]]:
+    """The newest checkpoint that verifies, and what is wrong with each newer one."""
+    faults = []
+    for path in reversed(list_checkpoints(run_dir).values()):
+        try:
+            verify(path)
+            return path, faults
+        except NewerFormatError:
+            raise
+        except UserError as error:
+            faults.append(str(error))
+    return None, faults
+
+
+def fingerprint_file(path: Path) -> dict[str, int]:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+        return {"bytes": file.tell(), "crc32": crc}
+
+
+def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **state, "files": files})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    return read_json(folder / MANIFEST, FORMAT_VERSION)
+
+
+def verify(folder: Path, prefix: str = "") -> None:
+    """Raises a UserError unless every file whose name starts with `prefix` is as it was written."""
+    listed = read_manifest(folder).get("files")
+    if not isinstance(listed, dict):
+        raise UserError(f"{folder / MANIFEST} is damaged. Use another checkpoint.")
+
+    def check(name: str) -> None:
+        try:
+            fault = None if fingerprint_file(folder / name) == listed[name] else "is cut off or damaged"
+        except OSError as error:
+            fault = f"cannot be read ({error.strerror})"
+        if fault:
+            raise UserError(f"{folder / name} {fault}. Use another checkpoint.")
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, [name for name in listed if name.startswith(prefix)]))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield
+
+
+def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """All ranks call this. Each writes its shards, and its share of the tensors that all of them hold."""
+    import torch.distributed.checkpoint as dcp
+
+    with _quiet():
+        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+
+
+def fill_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Reads into `tensors`, which may be sharded otherwise than those that were written."""
+    import torch.distributed.checkpoint as dcp
+
+    with _quiet():
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+
+
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """Meta tensors with the names, whole shapes and types of what the shards hold."""
+    import torch.distributed.checkpoint as dcp
+
+    entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
+    return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
+
+
+def read_weights(checkpoint: Path) -> dict[str, Tensor]:
+    """The model's whole tensors, on the CPU."""
+    verify(checkpoint, MODEL)
+    weights = {
+        name: torch.empty_like(t, device="cpu") for name, t in stored_tensors(checkpoint / MODEL).items()
+    }
+    fill_tensors(checkpoint / MODEL, weights)
+    return weights

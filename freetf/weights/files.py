@@ -1,0 +1,76 @@
+"""Writing that survives a crash, and reading that explains itself."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from freetf.errors import UserError
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's contents, or a folder's entries, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_error(path: Path, error: BaseException) -> UserError:
+    reason = getattr(error, "strerror", None) or error
+    return UserError(f"cannot write {path}: {reason}. Check the folder's permissions and free space.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file name beside `path`, which takes its place only once it is whole."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync(path.parent)
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """A JSON object. With `version`, its `format_version` must be at most that."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
+    if version is not None:
+        found = value.get("format_version")
+        if not isinstance(found, int):
+            raise UserError(f"{path} has no format_version, so freetf did not write it. Check the path.")
+        if found > version:
+            raise NewerFormatError(
+                f"{path} has format {found}, and this freetf reads up to {version}: upgrade it."
+            )
+    return value
+
+
+class NewerFormatError(UserError):
+    """A later release wrote the file. Unlike a damaged one, it must never be passed over."""
