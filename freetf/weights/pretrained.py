@@ -29,6 +29,13 @@ _FIXED = {
     **{name: name for name in ("vocab_size", "d_model", "n_layers", "n_heads", "d_ff")},
     **{name: name for name in ("qkv_bias", "out_bias", "mlp_bias")},
 }
+# The encoder's branches grow with its query, which would otherwise drown what they read from the text.
+_STREAM_SIZED = (
+    "table.weight",
+    "encoder.query",
+    "encoder.block.attention.out.weight",
+    "encoder.block.feed_forward.down.weight",
+)
 _PROBE = (
     "The ferry left the harbour at six, and by noon the island had come into view. "
     "Nobody on deck could say how long the crossing would take in winter, so they asked the captain."
@@ -156,5 +163,5 @@ def _add_latent(weights: dict[str, Tensor], config: FreeTransformerConfig, seed:
         parameters = FreeTransformer(config).state_dict()
     for name in parameters.keys() - weights.keys():
         weights[name] = initial_value(config, name, parameters[name].shape, seed, torch.device("cpu"))
-    for name in ("table.weight", "encoder.query"):
+    for name in _STREAM_SIZED:
         weights[name] *= rms / stream_rms(config)
