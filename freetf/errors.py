@@ -3,3 +3,7 @@
 
 class UserError(ValueError):
     """Bad input or a hostile environment. The message names the cause and the cure."""
+
+
+class SharedError(UserError):
+    """Raised on every rank of a job at once, so that only the first needs to report it."""

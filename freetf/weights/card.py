@@ -7,12 +7,13 @@ from typing import Any
 from freetf.model.config import FreeTransformerConfig
 
 MEANINGS = {
-    "nll": "nats per token; an upper bound, exact without a latent",
+    "nll": "nats per token; an upper bound",
+    "iw_nll": "the importance-weighted bound, tighter than `nll`",
     "bits_per_byte": "`nll` per byte of text, in bits",
-    "ce": "cross-entropy with posterior latents; not a likelihood",
+    "ce": "with posterior latents; no likelihood",
     "kl_bits": "KL in bits per token",
-    "prior_ce": "cross-entropy with prior latents",
-    "latent_gain": "`prior_ce` - `ce`; zero if the decoder ignores the latent",
+    "prior_ce": "with latents from the prior",
+    "latent_gain": "`prior_ce` - `ce`; 0: latent ignored",
     "step": "optimizer steps",
     "tokens": "tokens trained on",
 }

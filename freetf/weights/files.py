@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,3 +75,21 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
 
 class NewerFormatError(UserError):
     """A later release wrote the file. Unlike a damaged one, it must never be passed over."""
+
+
+def check_output(path: Path, mark: str) -> None:
+    """Fails early if a JSON file cannot go to `path`, or if one is there that lacks the key `mark`."""
+    try:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder: name a file.")
+        if path.exists() and path.stat().st_size:
+            try:
+                ours = mark in read_json(path)
+            except UserError:
+                ours = False
+            if not ours:
+                raise UserError(f"{path} holds something else, which would be lost: choose another name.")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise write_error(path, error) from error

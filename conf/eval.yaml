@@ -1,0 +1,5 @@
+# The keys and their defaults are in freetf/training/config.py; `freetf eval --help` lists them.
+defaults:
+  - eval_schema
+  - _self_
+  - data: null

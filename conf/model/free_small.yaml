@@ -1,0 +1,13 @@
+# @package _global_
+# About 5M parameters: minutes on a laptop's CPU.
+model:
+  d_model: 256
+  n_layers: 6
+  n_heads: 4
+  n_kv_heads: 2
+  d_ff: 640
+  embedding_rank: 128
+  tie_embeddings: true
+  latent_groups: 4
+optimizer:
+  lr: 2e-3

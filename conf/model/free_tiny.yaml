@@ -1,0 +1,10 @@
+# @package _global_
+# For tests and the synthetic task.
+model:
+  d_model: 64
+  n_layers: 4
+  n_heads: 4
+  d_ff: 176
+  latent_groups: 4
+optimizer:
+  lr: 3e-3

@@ -1,0 +1,3 @@
+from freetf.cli.main import main
+
+main()

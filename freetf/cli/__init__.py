@@ -1,0 +1,1 @@
+"""The command line: config in, objects out, and error messages."""

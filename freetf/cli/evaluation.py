@@ -1,0 +1,77 @@
+"""`freetf eval`: its settings, and what it prints and writes."""
+
+from pathlib import Path
+from typing import Any
+
+from freetf.cli.output import print_figures, print_table, quiet_lightning
+from freetf.cli.overrides import chooses, compose_settings, print_help, to_object, wants_help
+from freetf.cli.ranks import is_first_rank
+from freetf.errors import UserError
+from freetf.training.config import EvalConfig
+
+USAGE = """usage: freetf eval checkpoint=RUN [KEY=VALUE ...]
+
+Scores a run folder, checkpoint, model folder or hub model: on its run's validation data, on
+other data (data=...), or on lm-evaluation-harness tasks (tasks=[a,b])."""
+
+
+def run(arguments: list[str]) -> int:
+    if wants_help(arguments):
+        print_help(USAGE, "eval", EvalConfig, ["data"], arguments)
+        return 0
+    # The run supplies the data's defaults, so its keys are read only once the run is known.
+    settings = _read(EvalConfig(), [a for a in arguments if not _is_about_data(a)])
+    if settings.checkpoint is None:
+        raise UserError("say what to score: checkpoint=RUN, a run folder, a checkpoint or a model folder.")
+    output = settings.output and Path(settings.output).expanduser()
+    from freetf.training.evaluation import Evaluation
+    from freetf.training.run_folder import finite
+    from freetf.weights.files import check_output, write_json
+
+    quiet_lightning()
+    if output:
+        check_output(output, "checkpoint")
+    evaluation = Evaluation(settings.checkpoint, settings.all_checkpoints)
+    other_data = chooses(arguments, "data")
+    score_text = not settings.tasks or any(map(_is_about_data, arguments))
+    if score_text and not other_data and evaluation.run is None:
+        raise UserError(
+            f"{settings.checkpoint} is not part of a run, so it has no validation data: give data=..."
+        )
+    settings = _read(EvalConfig(data=evaluation.default_data(other_data)), arguments)
+
+    results = []
+    for result in evaluation.results(settings, score_text):
+        results.append(result)
+        if is_first_rank():
+            _print(result)
+    if output and is_first_rank():
+        write_json(
+            output, finite(results[-1] | ({"checkpoints": results} if settings.all_checkpoints else {}))
+        )
+        print(f"Wrote {output}")
+    return 0
+
+
+def _is_about_data(override: str) -> bool:
+    return override.lstrip("+~").startswith(("data=", "data."))
+
+
+def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:
+    settings = to_object(compose_settings("eval", defaults, overrides)[0])
+    if problems := settings.problems():
+        raise UserError("; ".join(problems) + ".")
+    return settings
+
+
+def _print(result: dict[str, Any]) -> None:
+    if "nll" in result:
+        part = "all of the data" if result["split"] == "all" else "held-out data"
+        print_figures(f"{result['checkpoint']} on {part}", result)
+    if "tasks" in result:
+        rows = [
+            [task, metric, f"{value:.4f}" if isinstance(value, float) else str(value)]
+            for task, metrics in result["tasks"].items()
+            for metric, value in metrics.items()
+        ]
+        print_table(f"{result['checkpoint']} on tasks", ["task", "metric", "value"], rows)

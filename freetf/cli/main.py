@@ -1,0 +1,59 @@
+"""`freetf COMMAND`: finds the command, and turns a UserError into a message."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from freetf.cli.ranks import exit_status, is_first_rank
+from freetf.errors import SharedError, UserError
+
+COMMANDS = {
+    "train": "train a model, or resume a run",
+    "prepare": "tokenize a corpus ahead of training",
+    "eval": "score a model on held-out text or benchmark tasks",
+    "generate": "continue prompts, and steer the latent",
+    "report": "write an HTML page about one run or several",
+    "compare": "train a Free Transformer and its baselines over seeds, and compare them",
+    "reproduce": "run the paper's synthetic experiment, and draw its picture",
+}
+_MODULES = {"eval": "evaluation"}
+
+USAGE = "\n".join(
+    [
+        "usage: freetf COMMAND [ARGUMENTS]\n",
+        *(f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items()),
+        "\n`freetf COMMAND --help` lists a command's arguments.",
+    ]
+)
+
+
+def main(command: str | None = None) -> NoReturn:
+    """Runs `command`, or the one that the first argument names."""
+    arguments = sys.argv[1:]
+    if command is None:
+        if not arguments or arguments[0] in ("-h", "--help"):
+            print(USAGE)
+            sys.exit(0 if arguments else 2)
+        command, *arguments = arguments
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"there is no command {command!r}: choose one of {', '.join(COMMANDS)}.")
+        from freetf.cli.output import set_up_logging
+
+        set_up_logging()
+        status = import_module(f"freetf.cli.{_MODULES.get(command, command)}").run(arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        shared = isinstance(error, SharedError)
+        if is_first_rank() or not shared:
+            print(f"error: {error}", file=sys.stderr)
+        status = exit_status(1) if shared else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `freetf generate ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)

@@ -1,0 +1,85 @@
+"""What commands print."""
+
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from freetf.cli.ranks import is_first_rank
+
+
+class _Handler(logging.Handler):
+    """Looks its stream up each time, so that lines pass above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+def set_up_logging() -> None:
+    logger = logging.getLogger("freetf")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
+def quiet_lightning() -> None:
+    """Call it after the import, which sets these levels."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def command_line(command: str, *arguments: str) -> str:
+    """A freetf command to paste into a shell, in the style that this one was started in."""
+    script = Path(sys.argv[0])
+    if script.parent.name == "scripts":
+        return tool_line("python", str(script.with_name(f"{command}.py")), *arguments)
+    return tool_line("freetf", command, *arguments)
+
+
+def tool_line(tool: str, *arguments: str) -> str:
+    """A shell command that works even if the tool's environment is not activated."""
+    path = Path(sys.prefix, "bin", tool)
+    if path.exists() and str(path.parent) not in os.environ.get("PATH", "").split(os.pathsep):
+        tool = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return shlex.join([tool, *arguments])
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_header=any(header))
+    for name in header:
+        table.add_column(Text(name))
+    for row in rows:
+        table.add_row(*map(Text, row))  # as Text, so that brackets in names are not markup
+    print(f"\n{title}", flush=True)
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_figures(title: str, figures: Mapping[str, Any]) -> None:
+    from freetf.weights.card import MEANINGS
+
+    def cell(source: Mapping[str, Any], name: str) -> str:
+        value, error = source[name], source["stderr"].get(name)
+        return (
+            "not finite" if value is None else f"{value:.4f}" + ("" if error is None else f" ± {error:.4f}")
+        )
+
+    sources = figures.get("sources", {})
+    rows = [
+        [name, *(cell(source, name) for source in (figures, *sources.values())), meaning.replace("`", "")]
+        for name, meaning in MEANINGS.items()
+        if name in figures["stderr"]
+    ]
+    print_table(
+        f"{title}, {figures['scored_tokens']:,} tokens", ["figure", "value", *sources, "meaning"], rows
+    )

@@ -1,0 +1,154 @@
+"""From Hydra overrides to typed settings."""
+
+import difflib
+import re
+from dataclasses import field, fields, make_dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
+from freetf.training.config import RunConfig
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries conf/ inside the package; a checkout has it alongside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# The model's keys with no values, so that those which were set can be told from the rest.
+_ModelKeys = make_dataclass(
+    "model",
+    [(f.name, f.type, field(default=MISSING)) for f in fields(FreeTransformerConfig) if f.name != "eos_id"],
+)
+TrainKeys = make_dataclass(
+    "train", [("model", _ModelKeys, field(default_factory=_ModelKeys))], bases=(RunConfig,)
+)
+
+# Their values are paths or names, which are taken as typed: Hydra's grammar rejects or retypes many.
+_LITERAL = re.compile(
+    r"((?:run_dir|init_from|checkpoint|output|task_dir|data\.(?:path|cache_dir|tokenizer|eos_token|\w+_field)))=(.*)",
+    re.DOTALL,
+)
+
+
+def quote_literals(overrides: list[str], sweep: bool = False) -> list[str]:
+    """Quotes paths for Hydra, unless the user did, or they interpolate or, in a sweep, list several."""
+    quoted = []
+    for override in overrides:
+        match = _LITERAL.fullmatch(override)
+        if match and match[2] != "null" and not re.search(r"^['\"]|\$\{" + "|," * sweep, match[2]):
+            escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), match[2])
+            override = f"{match[1]}='{escaped}'"
+        quoted.append(override)
+    return quoted
+
+
+def chooses(overrides: list[str], group: str) -> bool:
+    return any(override.startswith(f"{group}=") for override in overrides)
+
+
+def register(name: str, schema: Any) -> DictConfig:
+    node = OmegaConf.structured(schema)
+    ConfigStore.instance().store(f"{name}_schema", node)
+    return node
+
+
+def compose_settings(name: str, schema: Any, overrides: list[str]) -> tuple[DictConfig, dict[str, Any]]:
+    """conf/`name`.yaml over `schema`, with the overrides; and the option chosen in each group."""
+    base = register(name, schema)
+    if stray := [override for override in overrides if "=" not in override and not override.startswith("~")]:
+        raise UserError(
+            f"cannot read {stray[0]!r}: arguments take the form key=value. --help lists the keys."
+        )
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            composed = compose(name, quote_literals(overrides), return_hydra_config=True)
+        choices = dict(composed.hydra.runtime.choices)
+        plain = OmegaConf.to_container(
+            OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
+        )
+        # Merging once more catches the unknown keys that a leading + gets past Hydra.
+        settings = OmegaConf.merge(base, plain)
+        assert isinstance(settings, DictConfig)
+        OmegaConf.resolve(settings)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error, base)) from None
+    return settings, choices
+
+
+def to_object(node: Any) -> Any:
+    try:
+        return OmegaConf.to_object(node)
+    except OmegaConfBaseException as error:
+        raise UserError(_explain(error, node)) from None
+
+
+def _explain(error: BaseException, schema: DictConfig) -> str:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        return f"there is no {group}={option}: choose one of {', '.join(error.options)}."
+    if isinstance(error, OverrideParseException):
+        return f"cannot read {error.override!r}: put a value with special characters in quotes, as in \"key='a,b'\"."
+    if text.startswith("Ambiguous value"):
+        return f"{text.splitlines()[0]}: add --multirun to sweep over the values."
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    key = getattr(cause, "full_key", None)
+    unknown = re.match(r"Could not override '([^']*)'", text)
+    if unknown or re.match("Key '.*' (is )?not in", str(cause)):
+        key = unknown[1] if unknown else key
+        close = difflib.get_close_matches(str(key), _keys(schema), 1, 0.7)
+        return f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else "--help lists the keys.")
+    reason = (str(cause).strip() or text).splitlines()[0]
+    return f"{key}: {reason}. --help lists the keys." if key else f"{reason}. --help lists the keys."
+
+
+def _keys(node: Any, prefix: str = "") -> list[str]:
+    tree = OmegaConf.to_container(node) if isinstance(node, DictConfig) else node
+    assert isinstance(tree, dict)
+    nested = [
+        key
+        for name, value in tree.items()
+        if isinstance(value, dict)
+        for key in _keys(value, f"{prefix}{name}.")
+    ]
+    return [f"{prefix}{name}" for name in tree] + nested
+
+
+def read_run_config(overrides: list[str]) -> tuple[RunConfig, dict[str, Any]]:
+    """The settings of `train` and `prepare`, with all their faults reported at once."""
+    node, choices = compose_settings("train", TrainKeys, overrides)
+    if node.init_from is not None and not chooses(overrides, "model"):
+        node, choices = compose_settings("train", TrainKeys, [*overrides, "model=inherited"])
+    given = {key: value for key, value in OmegaConf.to_container(node.model).items() if value != MISSING}  # type: ignore[union-attr]
+    parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
+    settings = RunConfig(
+        given, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
+    )  # type: ignore[arg-type]
+    problems = settings.problems()
+    if settings.init_from is None:
+        try:
+            FreeTransformerConfig(**settings.model)
+        except UserError as error:
+            problems.append(str(error))
+    if problems:
+        raise UserError("; ".join(problems) + ".")
+    return settings, choices
+
+
+def print_help(usage: str, name: str, schema: Any, groups: list[str], overrides: list[str]) -> None:
+    """The usage, each group's options, and every key with the value that it would have."""
+    print(usage, "", sep="\n")
+    for group in groups:
+        print(f"{group}={'|'.join(sorted(path.stem for path in (CONF / group).glob('*.yaml')))}")
+    node, _ = compose_settings(name, schema, [o for o in overrides if o not in ("-h", "--help")])
+    print("", OmegaConf.to_yaml(node).replace(MISSING, "(unset)"), sep="\n", end="")
+
+
+def wants_help(arguments: list[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments

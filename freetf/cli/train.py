@@ -1,0 +1,87 @@
+"""`freetf train`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from freetf.cli.output import command_line, print_figures, quiet_lightning, tool_line
+from freetf.cli.overrides import TrainKeys, print_help, read_run_config, wants_help
+from freetf.cli.ranks import exit_status, is_first_rank
+from freetf.training.config import RunConfig
+
+if TYPE_CHECKING:
+    from freetf.training.run import Outcome
+
+USAGE = """usage: freetf train [--multirun] [KEY=VALUE ...]
+
+Trains a model. The same command resumes. With --multirun, KEY=A,B,C sweeps."""
+
+
+def run(arguments: list[str]) -> int:
+    if wants_help(arguments):
+        print_help(
+            USAGE,
+            "train",
+            TrainKeys,
+            ["experiment", "model", "data", "optimizer", "trainer", "logger"],
+            arguments,
+        )
+        return 0
+    if "-m" in arguments or "--multirun" in arguments:
+        from freetf.cli.sweep import sweep
+
+        return sweep([argument for argument in arguments if argument not in ("-m", "--multirun")])
+    settings, choices = read_run_config(arguments)
+    if settings.dry_run:
+        from freetf.cli.dry_run import print_estimate
+
+        print_estimate(settings)
+        return 0
+    from freetf.training.run import train
+
+    quiet_lightning()
+    run_dir = Path(settings.run_dir).expanduser() if settings.run_dir else default_run_dir(settings, choices)
+    outcome = train(settings, run_dir)
+    if is_first_rank():
+        _print_outcome(outcome, settings, run_dir)
+    return exit_status(128 + outcome.signal) if outcome.signal else 0
+
+
+def default_run_dir(settings: RunConfig, choices: dict[str, Any]) -> Path:
+    """Follows from the settings, not the clock, so that all ranks agree and the same command resumes."""
+    from freetf.training.identity import short_name
+
+    model = Path(settings.init_from).name if settings.init_from else choices["model"]
+    name = choices["experiment"] or f"{model}-{choices['data']}"
+    return Path("runs", re.sub(r"[^A-Za-z0-9_.-]", "_", f"{name}-{short_name(settings)}"))
+
+
+def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> None:
+    from freetf.weights.checkpoint import checkpoint_path
+
+    state = outcome.state
+    if state.step < settings.train.steps:
+        cause = f" on {outcome.signal.name}" if outcome.signal else ""
+        print(f"Stopped{cause} at step {state.step} of {settings.train.steps}. The same command resumes from")
+        print(f"  {checkpoint_path(run_dir, state.step)}")
+        return
+    print_figures(f"Held-out figures at step {state.step}", state.summary)
+    if state.sample:
+        print(f"Sample:\n\n{state.sample}\n")
+    print(
+        f"Model: {run_dir / 'model'}\nBest checkpoint: {checkpoint_path(run_dir, state.best_step or state.step)}"
+    )
+    prompt = outcome.sample_prompt
+    flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
+    steps = [
+        command_line("generate", str(run_dir), *flag),
+        command_line("eval", f"checkpoint={run_dir}"),
+        command_line("report", str(run_dir)),
+    ]
+    if outcome.dashboard_url:
+        print(f"Dashboard: {outcome.dashboard_url}")
+    elif settings.logger.name == "wandb":
+        steps.append(tool_line("wandb", "leet", str(run_dir / "wandb")))
+    elif settings.logger.name == "tensorboard":
+        steps.append(tool_line("tensorboard", "--logdir", str(run_dir)))
+    print("\nNext:", *steps, sep="\n  ")

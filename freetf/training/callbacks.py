@@ -1,0 +1,120 @@
+"""What happens between optimizer steps, in this order: validate, record, save and stop."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch.distributed.fsdp import FSDPModule
+
+from freetf.data.corpus import Corpus
+from freetf.errors import SharedError
+from freetf.inference.generation import generate
+from freetf.inference.likelihood import Scorer
+from freetf.inference.steering import encode_prompt
+from freetf.model.cost import flops_per_token
+from freetf.model.precision import autocast
+from freetf.training.checkpoints import prune, save_checkpoint
+from freetf.training.cluster import on_first_rank
+from freetf.training.dashboards import Dashboard, scalars
+from freetf.training.diagnosis import diagnose
+from freetf.training.hardware import peak_flops
+from freetf.training.module import FreeTransformerModule
+from freetf.training.run_folder import RunFolder, finite
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
+
+
+class StepCallback(Callback):
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.after_step(module)
+
+    def after_step(self, module: FreeTransformerModule) -> None:
+        raise NotImplementedError
+
+
+class Validation(StepCallback):
+    """Not Lightning's loop: that counts from the last resume, and repeats windows to even out the ranks."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus = corpus
+        self.warned: str | None = None
+
+    def after_step(self, module: FreeTransformerModule) -> None:
+        train, state, model = module.settings.train, module.state, module.model
+        if state.step % train.val_every and state.step != train.steps:
+            return
+        scorer = Scorer(model, train.micro_batch_size or -(-train.batch_size // module.cluster.size))
+        with autocast(module.device, module.cluster.precision, cache=False):
+            figures = scorer.figures(self.corpus.validation(train.val_tokens), self.corpus.weights)
+            if train.sample_tokens and math.isfinite(figures["nll"]):
+                state.sample = self._sample(module)
+        if isinstance(model, FSDPModule):
+            model.reshard()  # with no backward pass to follow, the root would keep its whole weights
+        module.record |= scalars("val", figures)
+        progress = {"step": state.step, "tokens": state.tokens, "tokens_per_s": state.tokens / state.seconds}
+        state.summary = finite(figures | progress)
+        if figures["nll"] < (math.inf if state.best_nll is None else state.best_nll):
+            state.best_step, state.best_nll = state.step, figures["nll"]
+        if model.config.latent_bits and state.step >= PATIENCE * train.steps:
+            warning = diagnose(figures)
+            if warning and (warning != self.warned or state.step == train.steps):
+                log.warning(warning.format(**figures))
+            self.warned = warning
+
+    def _sample(self, module: FreeTransformerModule) -> str:
+        """Every rank draws it, for a fixed number of steps, since each needs the others' shards."""
+        tokenizer, model = self.corpus.tokenizer, module.model
+        prompt = self.corpus.sample_prompt[: max(1, model.config.max_seq_len // 8)]
+        ids = encode_prompt(model, tokenizer, prompt)[: model.config.max_seq_len]
+        length = module.settings.train.sample_tokens
+        (sample,) = generate(model, tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False)
+        return prompt + sample.text
+
+
+class Recorder(StepCallback):
+    """Writes each step's figures. Only rank 0 has one."""
+
+    def __init__(self, folder: RunFolder, dashboard: Dashboard) -> None:
+        self.folder, self.dashboard = folder, dashboard
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        peak = peak_flops(module.device) if module.cluster.precision == "bf16" else None
+        flops = flops_per_token(module.plan.model, module.settings.data.seq_len)
+        self.mfu_per_token = peak and flops / (peak * module.cluster.size)
+
+    def after_step(self, module: FreeTransformerModule) -> None:
+        record, state = module.record, module.state
+        if self.mfu_per_token:
+            record["train/mfu"] = self.mfu_per_token * record["train/tokens_per_s"]
+            record["train/peak_memory_gb"] = torch.cuda.max_memory_allocated(module.device) / 1e9
+        if record["train/skipped"]:
+            log.warning(f"step {state.step} was skipped: its loss or gradient is not finite.")
+        validated = "val/nll" in record
+        self.folder.append(record)
+        if validated:
+            self.folder.write_summary(state.summary)
+        self.dashboard.log(state.step, record, state.sample if validated else None)
+
+
+class SaveAndStop(StepCallback):
+    def __init__(self, folder: RunFolder, corpus: Corpus) -> None:
+        self.folder, self.tokenizer = folder, corpus.tokenizer
+
+    def after_step(self, module: FreeTransformerModule) -> None:
+        train, state, stop = module.settings.train, module.state, module.stop
+        if state.skipped_in_a_row >= min(train.max_skipped_steps, train.steps):
+            raise SharedError(
+                f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
+                f"{state.step}. None of them changed the weights. Start again with a lower optimizer.lr; "
+                "init_from can take one of this run's checkpoints."
+            )
+        stopping = bool(stop.signal) or stop.out_of_time or state.step in (train.stop_at, train.steps)
+        if stopping or state.step % train.checkpoint_every == 0 or state.step == state.best_step:
+            on_first_rank(self.folder.flush)
+            save_checkpoint(self.folder.path, module.model, module.updaters, self.tokenizer, state)
+            on_first_rank(lambda: prune(self.folder.path, train.keep_checkpoints, state.best_step))
+        module.trainer.should_stop = stopping

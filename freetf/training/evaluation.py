@@ -1,0 +1,151 @@
+"""An evaluation job: stored models, scored on any number of devices."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from rich.console import Console
+from rich.progress import Progress
+from tokenizers import Tokenizer
+
+from freetf.data.config import DataConfig
+from freetf.data.corpus import Corpus, prepare
+from freetf.errors import UserError
+from freetf.inference.likelihood import Figures, Scorer
+from freetf.model.precision import autocast
+from freetf.model.transformer import FreeTransformer
+from freetf.training.cluster import Cluster, find_cluster
+from freetf.training.config import EvalConfig, LoggerConfig
+from freetf.training.dashboards import Dashboard, open_dashboard, scalars
+from freetf.training.run_folder import RunFolder
+from freetf.weights.checkpoint import list_checkpoints
+from freetf.weights.folder import read_description
+from freetf.weights.loading import find_run, load, resolve, stored_step
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation:
+    def __init__(self, name: str, all_checkpoints: bool = False) -> None:
+        source = resolve(name)
+        self.config, self.tokenizer = read_description(source)
+        self.run = (folder := find_run(source)) and RunFolder(folder)
+        self.sources = [source]
+        if all_checkpoints:
+            if self.run is None or not (found := list_checkpoints(self.run.path)):
+                raise UserError(f"{name} is not part of a run with checkpoints: leave out all_checkpoints.")
+            self.sources = list(found.values())
+
+    def default_data(self, other: bool = False) -> DataConfig:
+        """The run's data; or, for `other` data, no more than its window and cache."""
+        if self.run is None:
+            return DataConfig(seq_len=min(self.config.max_seq_len, 2048))
+        own = DataConfig(**self.run.settings()["data"])
+        return DataConfig(seq_len=own.seq_len, cache_dir=own.cache_dir) if other else own
+
+    def results(self, settings: EvalConfig, score_text: bool = True) -> Iterator[dict[str, Any]]:
+        """Each model's figures. Every rank must go through all of them."""
+        cluster = find_cluster(settings.trainer)
+        text = self._choose_text(settings) if score_text else None
+        device = _launch(cluster)
+        with ExitStack() as stack:
+            dashboard = Dashboard()
+            if settings.all_checkpoints and cluster.rank == 0 and self.run is not None:
+                stored = self.run.settings()
+                opened = open_dashboard(
+                    LoggerConfig(**stored["logger"]), self.run.path, self.run.record()["id"], stored
+                )
+                dashboard = stack.enter_context(opened)
+            for source in self.sources:
+                model, tokenizer = load(source, device)
+                result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
+                with autocast(device, cluster.precision, cache=False):
+                    figures = _score(model, *text[:2], settings, cluster) if text else {}
+                    tasks = {"tasks": _run_tasks(model, tokenizer, settings)} if settings.tasks else {}
+                logged = scalars("eval", figures | tasks)
+                dashboard.log(result["step"], {k: v for k, v in logged.items() if isinstance(v, int | float)})
+                yield result | figures | tasks | ({"split": text[2]} if text else {})
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _choose_text(self, settings: EvalConfig) -> tuple[Corpus, int | None, str]:
+        """The corpus, the cap on its tokens, and the split."""
+        data, split, cap = settings.data, settings.split, settings.max_tokens
+        if data.seq_len > self.config.max_seq_len:
+            raise UserError(
+                f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
+            )
+        own = self.default_data() if self.run else None
+        same = own is not None and _origin(own) == _origin(data.absolute())
+        if split == "auto":
+            split = (
+                "all"
+                if not same and (data.source == "files" or data.hub_split not in (None, "train"))
+                else "val"
+            )
+            if same and self.run and cap is None:
+                cap = self.run.settings()["train"]["val_tokens"]
+        corpus = prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split)
+        if (
+            same
+            and self.run
+            and corpus.fingerprint.get("documents") != self.run.record()["fingerprint"].get("documents")
+        ):
+            log.warning(
+                "the run's data has changed since it was trained: the held-out text may include training text."
+            )
+        return corpus, cap, split
+
+
+def _origin(data: DataConfig) -> tuple:
+    return data.source, data.path, data.hub_name, data.hub_config, data.hub_split, data.sources
+
+
+def _launch(cluster: Cluster) -> torch.device:
+    if cluster.size == 1:
+        return torch.device(cluster.accelerator)
+    fabric = Fabric(
+        accelerator=cluster.accelerator,
+        strategy="ddp",
+        devices=cluster.devices,
+        num_nodes=cluster.nodes,
+        plugins=[cluster.environment],
+    )
+    fabric.launch()
+    return fabric.device
+
+
+def _score(
+    model: FreeTransformer, corpus: Corpus, cap: int | None, settings: EvalConfig, cluster: Cluster
+) -> Figures:
+    windows = corpus.validation(cap, settings.stride)
+    hidden = cluster.rank > 0 or not sys.stderr.isatty()
+    with Progress(console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden) as bar:
+        task = bar.add_task("Scoring", total=sum(map(len, windows.values())))
+        samples = settings.samples if settings.samples > 1 else 0
+        scorer = Scorer(model, settings.batch_size, settings.seed, samples, lambda n: bar.advance(task, n))
+        return scorer.figures(windows, corpus.weights)
+
+
+def _run_tasks(model: FreeTransformer, tokenizer: Tokenizer, settings: EvalConfig) -> dict[str, Any]:
+    from freetf.inference.tasks import run_tasks
+
+    limit = settings.limit
+    return run_tasks(
+        model,
+        tokenizer,
+        settings.tasks,
+        num_fewshot=settings.num_fewshot,
+        limit=int(limit) if limit is not None and limit >= 1 else limit,
+        include_path=settings.task_dir and str(Path(settings.task_dir).expanduser()),
+        draws=settings.draws,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        allow_code=settings.allow_code,
+    )

@@ -1,0 +1,54 @@
+"""Which parameter gets which optimizer, decay and learning rate, and the schedule."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch.optim import Optimizer
+
+from freetf.model.transformer import FreeTransformer
+from freetf.training.config import OptimizerConfig
+from freetf.training.muon import Muon
+
+
+def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
+    return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block."))
+
+
+def freeze_first_half(model: FreeTransformer) -> None:
+    """The embedding, with a head tied to it, and the blocks before the injection."""
+    for module in (model.embedding, model.blocks[: model.config.n_layers // 2]):
+        module.requires_grad_(False)
+
+
+def build_optimizers(model: FreeTransformer, config: OptimizerConfig) -> list[Optimizer]:
+    """Each group's `peak_lr` is what the schedule scales."""
+    sorted_parameters = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        muon = config.name == "muon" and is_hidden_matrix(name, parameter)
+        lr = (config.muon_lr if muon else None) or config.lr
+        if name.startswith(("encoder.", "mapper.", "table.")) or name.endswith("_focus"):
+            lr = config.latent_lr or lr
+        decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
+        sorted_parameters[muon, lr, decays].append(parameter)
+    groups = defaultdict(list)
+    for (muon, lr, decays), parameters in sorted_parameters.items():
+        decay = config.weight_decay if decays else 0.0
+        groups[muon].append({"params": parameters, "lr": lr, "peak_lr": lr, "weight_decay": decay})
+    adamw = torch.optim.AdamW(groups[False], betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
+    return [adamw, Muon(groups[True], config.momentum)] if groups[True] else [adamw]
+
+
+def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
+    """The share of the peak learning rate at `step`, which counts from 1 to `steps`."""
+    warmup = round(config.warmup * steps)
+    if step <= warmup:
+        return step / warmup
+    if config.schedule == "cosine":
+        left = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+    else:
+        decay = min(round(config.decay * steps), steps - warmup)
+        left = min(1.0, (steps - step) / decay) if decay else 1.0
+    return config.final_lr + (1 - config.final_lr) * left

@@ -1,0 +1,87 @@
+"""From settings to the model that they mean."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from freetf.data.corpus import Corpus, prepare
+from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.transformer import FreeTransformer
+from freetf.training.config import RunConfig
+from freetf.weights import folder
+from freetf.weights.loading import load, resolve
+
+# A GPU multiplies faster when the head's rows are a multiple of 64. Small vocabularies stay as they are.
+VOCAB_MULTIPLE, SMALL_VOCAB = 64, 1024
+
+
+@dataclass
+class Plan:
+    """A run's settings with its model's config, whose vocabulary is final after `prepare_data`."""
+
+    settings: RunConfig
+    model: FreeTransformerConfig
+    tokenizer: Tokenizer | None = None  # the starting model's, which replaces the data's own
+    origin: Path | None = None  # where `init_from` was found
+
+    def prepare_data(self) -> Corpus:
+        corpus = prepare(
+            self.settings.data, tokenizer=self.tokenizer, eos_id=self.tokenizer and self.model.eos_id
+        )
+        self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
+        return corpus
+
+    def fit_vocabulary(self, size: int, eos_id: int | None) -> None:
+        if self.tokenizer is None and "vocab_size" not in self.settings.model:
+            rows = size if size <= SMALL_VOCAB else -(-size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        elif (rows := self.model.vocab_size) < size:
+            raise UserError(
+                f"model.vocab_size is {rows}, and the tokenizer has {size} tokens: raise it or leave it out."
+            )
+        self.model = replace(self.model, vocab_size=rows, eos_id=eos_id)
+
+    def starting_weights(self) -> dict[str, Tensor]:
+        assert self.origin is not None
+        if folder.is_ours(self.origin):
+            return load(self.origin)[0].state_dict()
+        from freetf.weights.pretrained import from_pretrained
+
+        return from_pretrained(self.origin, seed=self.settings.seed, **self.settings.model)[0].state_dict()
+
+
+def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
+    """Reads no data and no weights. A run with a checkpoint, `resumed`, no longer needs its `init_from`."""
+    if settings.init_from is None:
+        plan = Plan(
+            settings, FreeTransformerConfig(**{"max_seq_len": settings.data.seq_len} | settings.model)
+        )
+    elif folder.is_ours(origin := resumed or resolve(settings.init_from)):
+        stored, tokenizer = folder.read_description(origin)
+        plan = Plan(settings, replace(stored, **settings.model), tokenizer, origin)
+        if resumed is None and _shapes(plan.model) != _shapes(stored):
+            changed = [
+                f"model.{key}" for key, value in asdict(stored).items() if getattr(plan.model, key) != value
+            ]
+            raise UserError(
+                f"the weights of {settings.init_from} do not fit {', '.join(changed)}: leave those out."
+            )
+    else:
+        from freetf.weights.pretrained import describe_pretrained
+
+        plan = Plan(settings, *describe_pretrained(origin, **settings.model), origin)
+    if settings.data.seq_len > plan.model.max_seq_len:
+        raise UserError(
+            f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({plan.model.max_seq_len}): "
+            "lower the first or raise the second."
+        )
+    return plan
+
+
+def _shapes(config: FreeTransformerConfig) -> object:
+    with torch.device("meta"):
+        shapes = {name: parameter.shape for name, parameter in FreeTransformer(config).named_parameters()}
+    return shapes, config.head_size

@@ -1,0 +1,176 @@
+"""The run folder, as rank 0 keeps it."""
+
+import errno
+import fcntl
+import json
+import logging
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from freetf.errors import UserError
+from freetf.training.identity import changed_data, changed_settings
+from freetf.weights import checkpoint
+from freetf.weights.files import read_json, sync, write_error, write_json, write_text
+from freetf.weights.loading import RUN_CONFIG
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD, METRICS, SUMMARY, MODEL = "run.json", "metrics.jsonl", "summary.json", "model"
+
+
+def finite(value: Any) -> Any:
+    """`value` with None for each NaN and infinity, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: finite(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def settings(self) -> dict[str, Any]:
+        try:
+            stored = yaml.safe_load((self.path / RUN_CONFIG).read_bytes())
+        except (OSError, yaml.YAMLError):
+            stored = None
+        if not isinstance(stored, dict) or not all(
+            isinstance(stored.get(k), dict) for k in ("data", "train")
+        ):
+            raise UserError(
+                f"{self.path / RUN_CONFIG} is missing or damaged. Give a run folder, or restore it."
+            )
+        return stored
+
+    def record(self) -> dict[str, Any]:
+        """The run's id, its data's fingerprint and its number of parameters."""
+        return read_json(self.path / RECORD, FORMAT_VERSION)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Every whole line: a killed job may have left half of one."""
+        return [record for record, _ in self._lines()]
+
+    def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
+        if not (self.path / METRICS).exists():
+            return
+        with (self.path / METRICS).open("rb") as file:
+            while line := file.readline():
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(record, dict) and "step" in record and line.endswith(b"\n"):
+                    yield record, file.tell()
+
+    @contextmanager
+    def writing(self, name: str = "") -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except OSError as error:
+            raise write_error(self.path / name, error) from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A POSIX lock: it works over NFS, dies with its process, and does not pass to forked workers."""
+        with self.writing(".lock") as path:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise UserError(
+                        f"another job is running in {self.path}: stop it, or choose another run_dir."
+                    ) from None
+                log.warning(
+                    f"{self.path} cannot be locked ({error.strerror}): see that no other job uses it."
+                )
+            yield
+        finally:
+            os.close(descriptor)
+
+    def holds_work(self) -> bool:
+        """Whether a run here has made a step. Files of another origin under our names are an error."""
+        with self.writing():
+            if (self.path / RECORD).exists():
+                return bool(checkpoint.list_checkpoints(self.path) or next(self._lines(), None))
+            for name in (RUN_CONFIG, METRICS, SUMMARY, MODEL, "checkpoints", "config.json"):
+                if (self.path / name).exists():
+                    raise UserError(
+                        f"{self.path} holds {name} but is not a run folder: choose another run_dir."
+                    )
+        return False
+
+    def refuse_if_different(
+        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str] | None = None
+    ) -> None:
+        """Call it before the data is prepared, and again with its fingerprint."""
+        if not self.holds_work():
+            return
+        record, stored = self.record(), self.settings()
+        changes = changed_settings(stored, settings, with_vocabulary=fingerprint is not None)
+        if fingerprint is not None:
+            changes += changed_data(stored, settings, record["fingerprint"], fingerprint)
+        if changes:
+            raise UserError(
+                f"{self.path} holds a different run: {'; '.join(changes)}. "
+                "Choose another run_dir; init_from starts a new run from this one's weights."
+            )
+
+    def resume_point(self) -> Path | None:
+        """The newest whole checkpoint, with a warning for each damaged one after it."""
+        newest, faults = checkpoint.newest_whole(self.path)
+        if faults and newest is None:
+            raise UserError(
+                f"no checkpoint in {self.path} is whole: {faults[0]} To start again, choose another run_dir."
+            )
+        for fault in faults:
+            log.warning(f"{fault.removesuffix(' Use another checkpoint.')} Going back to {newest}.")
+        return newest
+
+    def begin(
+        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int, step: int
+    ) -> None:
+        """Readies the folder for the steps after `step`, and forgets what a killed job logged beyond it."""
+        identifier = self.record()["id"] if self.holds_work() else uuid.uuid4().hex[:12]
+        record = {"id": identifier, "fingerprint": dict(fingerprint), "parameters": parameters}
+        write_json(self.path / RECORD, {"format_version": FORMAT_VERSION} | record)
+        write_text(
+            self.path / RUN_CONFIG, yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+        )
+        with self.writing("checkpoints") as folder:
+            folder.mkdir(exist_ok=True)
+            for leftover in folder.glob(".*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for later, path in checkpoint.list_checkpoints(self.path).items():
+                if later > step:
+                    path.rename(folder / f"damaged_{path.name}_{uuid.uuid4().hex[:8]}")
+        with self.writing(METRICS) as path:
+            path.touch()
+            os.truncate(
+                path, max((end for record, end in self._lines() if record["step"] <= step), default=0)
+            )
+
+    def append(self, record: dict[str, Any]) -> None:
+        with self.writing(METRICS) as path, path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite(record)) + "\n")
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that the metrics on the disk never lag behind it."""
+        with self.writing(METRICS) as path:
+            sync(path)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.path / SUMMARY, finite(summary))
