@@ -21,7 +21,7 @@ from freetf.weights.loading import resolve
 
 log = logging.getLogger(__name__)
 
-_LATENT = {"latent_bits": 16, "latent_groups": 1, "latent_init": "gated"}
+_LATENT: dict[str, Any] = {"latent_bits": 16, "latent_groups": 1, "latent_init": "gated"}
 # The fields that the stored tensors decide, and the attribute that holds each one's effective value.
 _FIXED = {
     "n_kv_heads": "kv_heads",
