@@ -1,0 +1,180 @@
+"""A freetf model as a language model of lm-evaluation-harness. Needs the `tasks` extra."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+from freetf.errors import UserError
+from freetf.inference.continuations import ContinuationScorer
+from freetf.inference.generation import generate
+from freetf.model.noise import stream_key
+from freetf.model.transformer import FreeTransformer
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Progress = Callable[[float], object]  # takes the share of the work just done
+
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+
+
+class _Settings(NamedTuple):
+    """The arguments of `generate` that a batch shares."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    stop: tuple[str, ...]
+    seed: int
+
+
+class HarnessModel(LM):
+    """Answers the harness's three kinds of request; `draws` is the number of latent sequences in a score.
+
+    Under torch.distributed every rank must make the same calls. Each answers its share and returns all the
+    answers, so the harness itself sees a single process.
+    """
+
+    def __init__(
+        self, model: FreeTransformer, tokenizer: Tokenizer, draws: int = 1, batch_size: int = 8, seed: int = 0
+    ) -> None:
+        super().__init__()
+        self.model, self.batch_size, self.seed = model, batch_size, seed
+        self._scorer = ContinuationScorer(model, draws, batch_size, seed)
+        # A copy, which reads a special token's name as that token, as the harness's `hf` backend does.
+        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self._start = next(iter(self.tokenizer.encode("").ids), model.config.eos_id)
+        self._start_text = None if self._start is None else self.tokenizer.id_to_token(self._start)
+        self._ignored: set[str] = set()
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        """The log-probability of each continuation, and whether it is the greedy one."""
+        pairs = [self._encode_pair(*request.args) for request in requests]
+        # A context's choices stay on one rank, where they share its cache and its cut.
+        contexts = [tuple(context[-self.model.config.max_seq_len :]) for context, _ in pairs]
+        return list(self._share("Scoring", self._scorer.scores, pairs, contexts))
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        """A lower bound on each text's log-probability, with the KL charged; exact without a latent."""
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            ids, (start,) = self._encode(request.args[0]), self._document_start()
+            for window in get_rolling_token_windows(ids, start, self.model.config.max_seq_len, 1):
+                owners.append(index)
+                windows.append(make_disjoint_window(window))
+        bounds = self._share("Scoring", self._scorer.bounds, windows, range(len(windows)))
+        totals = [0.0] * len(requests)
+        for index, bound in zip(owners, bounds, strict=True):
+            totals[index] += bound
+        return totals
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        """Each prompt's continuation, up to the first of its stop strings."""
+        window, jobs = self.model.config.max_seq_len, []
+        repeats: Counter[tuple[int, ...]] = Counter()
+        for text, options in (request.args for request in requests):
+            settings = self._settings(options)
+            # A task may ask for more new tokens than a small model's whole context.
+            room = max(window - settings.max_new_tokens, (window + 1) // 2)
+            prompt = tuple(self._encode(text) or self._document_start())[-room:]
+            jobs.append((prompt, settings._replace(seed=stream_key(self.seed, repeats[prompt]))))
+            repeats[prompt] += 1
+        return self._share("Generating", self._generate, jobs, range(len(jobs)))
+
+    def _generate(self, jobs: list[tuple[tuple[int, ...], _Settings]], progress: Progress) -> list[str]:
+        groups = defaultdict(list)
+        for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
+            groups[jobs[index][1]].append(index)
+        texts = [""] * len(jobs)
+        for settings, indices in groups.items():
+            for start in range(0, len(indices), self.batch_size):
+                batch = indices[start : start + self.batch_size]
+                done = generate(self.model, self.tokenizer, [jobs[i][0] for i in batch], **settings._asdict())
+                for index, completion in zip(batch, done, strict=True):
+                    texts[index] = completion.text
+                progress(len(batch) / len(jobs))
+        return texts
+
+    def _settings(self, options: dict[str, Any]) -> _Settings:
+        given: dict[str, Any] = dict(normalize_gen_kwargs(options))
+        sampled, temperature = given.pop("do_sample"), float(given.pop("temperature", 1.0))
+        settings = _Settings(
+            max_new_tokens=given.pop("max_gen_toks"),
+            temperature=temperature if sampled else 0.0,
+            top_k=max(given.pop("top_k", None) or 0, 0) or None,
+            top_p=given.pop("top_p", None),
+            stop=tuple(given.pop("until")),
+            seed=self.seed,
+        )
+        for name in given.keys() - self._ignored:
+            log.warning("The task's generation setting %s is not supported, and is ignored.", name)
+            self._ignored.add(name)
+        return settings
+
+    def _share(
+        self,
+        label: str,
+        work: Callable[[list[Item], Progress], Sequence[Result]],
+        items: list[Item],
+        keys: Sequence[Hashable],
+    ) -> list[Result]:
+        """The results of `work` for all items, spread over the ranks. Items with one key stay together."""
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        # The ranks of a sharded model must run the same passes, so each of them does everything.
+        ranks = 1 if hasattr(self.model, "unshard") else ranks
+        owner = {key: number % ranks for number, key in enumerate(dict.fromkeys(keys))}
+        mine = [index for index, key in enumerate(keys) if owner[key] == rank % ranks]
+        with tqdm(total=100, desc=label, bar_format=_BAR, leave=False, disable=rank > 0 or None) as bar:
+            done = work([items[i] for i in mine], lambda share: bar.update(min(100 * share, 100 - bar.n)))
+        parts = [dict(zip(mine, done, strict=True))] * ranks
+        if ranks > 1:
+            dist.all_gather_object(parts, parts[0])
+        return [parts[owner[key]][index] for index, key in enumerate(keys)]
+
+    def _encode(self, text: str, marked: bool = True) -> list[int]:
+        """The text's ids; if `marked`, behind whatever marker the tokenizer starts a text with."""
+        marked = marked and not (self._start_text and text.startswith(self._start_text))
+        try:
+            encoding = self.tokenizer.encode(text, add_special_tokens=marked)
+        except Exception as error:  # tokenizers raises a bare Exception
+            raise UserError(
+                f"this model's tokenizer cannot encode {text[:40]!r}: choose a task in its alphabet."
+            ) from error
+        ids, added = encoding.ids, encoding.special_tokens_mask
+        # A marker that the tokenizer appends would end the text before its continuation.
+        return ids[: len(ids) - added[::-1].index(0)] if 0 in added else ids[:1]
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if not context:
+            start, ids = self._document_start(), self._encode(continuation, marked=False)
+            return start, ids[1:] if ids[:1] == start else ids
+        # Tokens begin with their space, so the context's trailing space goes with the continuation.
+        text, stem = context + continuation, context.rstrip()
+        before, whole = self._encode(stem), self._encode(text)
+        if whole[: len(before)] == before:
+            return before or self._document_start(), whole[len(before) :]
+        # A token spans the join, and cutting at the context's length would leave some text unscored.
+        apart = self._encode(text[len(stem) :], marked=False)
+        if self.tokenizer.decode(before + apart) == self.tokenizer.decode(whole):
+            return before, apart
+        # This tokenizer puts a space before any text, so the spanning token is scored whole.
+        common = next(n for n in range(len(before), -1, -1) if whole[:n] == before[:n])
+        return whole[:common] or self._document_start(), whole[common:]
+
+    def _document_start(self) -> list[int]:
+        if self._start is None:
+            raise UserError("this model has no end-of-text marker to start from: choose a task with prompts.")
+        return [self._start]

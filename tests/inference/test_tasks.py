@@ -1,0 +1,207 @@
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import freetf
+from freetf.data.tokenizer import byte_tokenizer
+from freetf.errors import UserError
+from freetf.inference.continuations import ContinuationScorer
+from freetf.inference.tasks import PRESETS, run_tasks
+
+lm_eval = pytest.importorskip("lm_eval")
+
+ROWS = [{"question": f"{n} + 1 =", "choices": [str(n + 1), "no", "ten"], "gold": n % 3} for n in range(7)]
+TASKS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "gold",
+        "metric_list": [{"metric": "acc"}],
+        "tag": "sums",
+    },
+    "complete": {
+        "output_type": "loglikelihood",
+        "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}],
+    },
+    "read": {"output_type": "loglikelihood_rolling", "metric_list": [{"metric": "bits_per_byte"}]},
+    "write": {
+        "output_type": "generate_until",
+        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 3},
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    },
+}
+RANK = """
+import json, sys, torch.distributed as dist, freetf
+from freetf.inference.tasks import run_tasks
+folder, rank = sys.argv[1], int(sys.argv[2])
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+model, tokenizer = freetf.load(f"{folder}/model")
+rows = []
+model.encoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+figures = run_tasks(model, tokenizer, sys.argv[3:], include_path=folder, draws=2)
+print(json.dumps([figures, sum(rows)]))
+dist.destroy_process_group()
+"""
+
+
+def write_task(folder, name, **settings):
+    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
+    task = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+    task |= {"doc_to_text": "{{question}}", "doc_to_target": " {{choices[0]}}"}
+    (folder / f"{name}.yaml").write_text(json.dumps(task | settings))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    for name, settings in TASKS.items():
+        write_task(folder, name, **settings)
+    write_task(folder, "code", **TASKS["write"], unsafe_code=True, tag="programs")
+    write_task(folder, "lost", dataset_kwargs={"data_files": str(folder / "nothing.jsonl")})
+    write_task(folder, "typo", **TASKS["complete"], doc_to_text="{{qestion}}")
+    groups = {
+        "both": ["sums", "complete"],
+        "nested": [{"group": "inner", "task": ["programs"]}],
+        "borrowed": [{"task": "mbpp", "num_fewshot": 1}],
+        "holey": ["absent"],
+    }
+    for name, members in groups.items():
+        group = {"group": name, "task": members, "aggregate_metric_list": [{"metric": "acc"}]}
+        (folder / f"{name}.yaml").write_text(json.dumps(group))
+    torch.manual_seed(0)
+    config = freetf.FreeTransformerConfig(257, 32, 2, 2, d_ff=32, max_seq_len=64, latent_bits=4, eos_id=256)
+    freetf.save(freetf.FreeTransformer(config), byte_tokenizer(), folder / "model")
+    return folder
+
+
+@pytest.fixture
+def run(folder):
+    def run(*names, **options):
+        return run_tasks(*freetf.load(folder / "model"), list(names), **{"include_path": folder} | options)
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def indexed(monkeypatch):
+    """The folders that get indexed. Of the harness's own files only the preset's are, to save time."""
+    from lm_eval.tasks._index import TaskIndex
+
+    roots, walk = [], TaskIndex._iter_yaml_files
+
+    def some(root):
+        roots.append(root)
+        own = root == Path(lm_eval.__file__).parent / "tasks"
+        for part in ("humaneval", "mbpp", "gsm8k", "mmlu/default", "commonsense_qa") if own else ("",):
+            yield from walk(root / part)
+
+    monkeypatch.setattr(TaskIndex, "_iter_yaml_files", staticmethod(some))
+    return roots
+
+
+def test_local_tasks_of_every_kind_run_without_the_built_in_ones(run, folder, indexed, capsys):
+    state, environment = random.getstate(), dict(os.environ)
+    figures = run("both", "read", "write", draws=2)
+    assert indexed == [folder] and capsys.readouterr().out == ""
+    assert random.getstate() == state and os.environ.get("DISABLE_MULTIPROC") == environment.get(
+        "DISABLE_MULTIPROC"
+    )
+    assert json.loads(json.dumps(figures, allow_nan=False)) == figures
+    assert figures.keys() == {"both", *TASKS}
+    assert figures["write"].keys() == {"exact_match", "exact_match_stderr", "samples"}
+    assert figures["read"]["bits_per_byte"] > 7
+
+    scorer = ContinuationScorer(freetf.load(folder / "model")[0], draws=2)
+    scores = [scorer.scores([(r["question"].encode(), f" {c}".encode()) for c in r["choices"]]) for r in ROWS]
+    accuracy = sum(s.index(max(s)) == row["gold"] for s, row in zip(scores, ROWS, strict=True)) / 7
+    error = math.sqrt(accuracy * (1 - accuracy) / 6)
+    assert figures["choose"] == pytest.approx({"acc": accuracy, "acc_stderr": error, "samples": 7})
+    assert math.log(figures["complete"]["perplexity"]) == pytest.approx(-sum(s[0][0] for s in scores) / 7)
+    assert figures["both"]["acc"] == pytest.approx((accuracy + figures["complete"]["acc"]) / 2)
+
+
+def test_limit_examples_and_seed_take_effect(run):
+    options = [{}, {"num_fewshot": 2}, {"seed": 1}, {"draws": 2}, {"limit": 0.5}]
+    results = [run("complete", **{"limit": 3} | each)["complete"] for each in options]
+    assert [result["samples"] for result in results] == [3, 3, 3, 3, 4]
+    assert len({result["perplexity"] for result in results}) == 5
+    assert run("complete", limit=3, num_fewshot=2)["complete"] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "culprit"),
+    [*((n, n) for n in ("code", "programs", "nested", "borrowed")), ("paper", "humaneval_plus, mbpp")],
+)
+def test_code_is_refused_before_anything_loads(run, monkeypatch, name, culprit):
+    monkeypatch.delattr("lm_eval.tasks.TaskManager.load")
+    with pytest.raises(UserError, match=f"^{culprit} would run code.*allow_code=true"):
+        run("choose", name)
+
+
+def test_code_runs_when_allowed(run):
+    assert run("code", allow_code=True, limit=1)["code"]["samples"] == 1
+    assert "HF_ALLOW_CODE_EVAL" not in os.environ
+
+
+def test_the_papers_tasks_exist_in_the_harness():
+    from lm_eval.tasks import TaskManager
+
+    assert set(PRESETS["paper"]) <= set(TaskManager().all_tasks)
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        (["chose"], {}, "no task chose .close: choose"),
+        (["holey"], {}, "no task absent"),
+        (["lost"], {}, "cannot load lost .FileNotFoundError"),
+        (["typo"], {}, "qestion"),
+        (["gsm8k"], {"include_path": None}, "cannot load gsm8k.*can be reached"),
+        ([], {}, "no tasks"),
+        (["choose"], {"include_path": "no/such/folder"}, "task_dir"),
+        (["choose"], {"limit": 0}, "limit"),
+        (["choose"], {"limit": 2.5}, "limit"),
+        (["choose"], {"num_fewshot": -1}, "num_fewshot"),
+        (["choose"], {"num_fewshot": 50}, "cannot run choose"),
+        (["choose"], {"draws": 0}, "draws"),
+    ],
+)
+def test_mistakes_get_a_short_message(run, names, options, message):
+    with pytest.raises(UserError, match=message) as caught:
+        run(*names, **options)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_missing_harness_names_the_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    with pytest.raises(UserError, match="`tasks` extra"):
+        run("choose")
+
+
+def test_two_ranks_share_the_work_and_return_the_figures_of_one(run, folder):
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, folder, rank, *TASKS],
+            env=os.environ | {"LOCAL_RANK": rank},
+            stdout=subprocess.PIPE,
+        )
+        for rank in "01"
+    ]
+    try:
+        alone = run(*TASKS, draws=2)
+        outputs = [json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    (first, rows), (second, other_rows) = outputs
+    assert first == second
+    assert first == {name: pytest.approx(figures, rel=1e-4) for name, figures in alone.items()}
+    assert (rows, other_rows) == (3 * 4, 3 * 3)  # seven rows of each kind of request
