@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.documents import MAX_RECORD_CHARS
+from freetf.data.readers.documents import MAX_RECORD_CHARS
 from freetf.data.split import Part
 from freetf.data.tokenizer import encode_text
 from freetf.errors import UserError

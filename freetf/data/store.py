@@ -17,9 +17,9 @@ import numpy as np
 
 from freetf.data.cache import build_once, digest, has_size, read_json, write_json
 from freetf.data.config import SourceConfig
-from freetf.data.documents import Record, Skip
 from freetf.data.progress import progress
-from freetf.data.sources import open_source
+from freetf.data.readers.documents import Record, Skip
+from freetf.data.readers.sources import open_source
 from freetf.errors import UserError
 
 # Byte offsets in text.bin: a document is [start, end), and its prompt [start, body).
@@ -68,7 +68,7 @@ class TextStore:
 
 def load_store(name: str, config: SourceConfig, root: Path) -> TextStore:
     """The source's store, read anew if its files have changed."""
-    source = open_source(config)
+    source = open_source(config, root)
     limit = None if config.max_tokens is None else config.max_tokens * BYTES_PER_BUDGET_TOKEN
     note = root / "sources" / f"{digest(source.signature, limit)}.json"
 

@@ -97,7 +97,7 @@ def find_eos(tokenizer: Tokenizer, eos_token: str | None) -> int:
     if found is None:
         raise UserError(
             f"The tokenizer has no {'known end-of-text token' if eos_token is None else repr(eos_token)}. "
-            f"Set data.eos_token to one of its tokens (special ones: {', '.join(list(special)[:8]) or 'none'})."
+            f"Set data.eos_token to one of its tokens (special: {', '.join(list(special)[:8]) or 'none'})."
         )
     return found
 

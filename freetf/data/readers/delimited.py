@@ -1,0 +1,145 @@
+"""CSV and TSV. Every cell is text."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from freetf.data.config import SourceConfig
+from freetf.data.readers.decoding import format_suffix, open_text
+from freetf.data.readers.documents import MAX_RECORD_CHARS, Record, Skip
+from freetf.data.readers.fields import (
+    PREVIEW_ROWS,
+    USUAL_NAMES,
+    choose_fields,
+    fold,
+    named_fields,
+    to_record,
+    too_long,
+)
+from freetf.errors import UserError
+
+_PREVIEW_LINES = 256
+_NUMBER = re.compile(r"[-+\d\s.,:/]*")  # or a date, or nothing
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    line: int
+    names: list[str]
+    textual: list[str]
+
+
+def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    with open_text(path, config.encoding) as file:
+        lines = _lines(path, file)
+        preview = list(itertools.islice(lines, _PREVIEW_LINES))
+        if not any(line.strip() for line in preview) and len(preview) < _PREVIEW_LINES:
+            yield Skip("empty file")
+            return
+        header = _find_header(path, preview, config)
+        fields = choose_fields(f"{path}, line {header.line},", header.names, header.textual, config)
+        columns = [header.names.index(field) for field in fields]
+        width, place = len(header.names), f"{path}, line"
+        for line, row in _rows(path, itertools.chain(preview, lines), header.delimiter):
+            if line == header.line:
+                continue
+            if not _filled(row):
+                yield Skip("blank row")
+            elif line < header.line:
+                yield Skip("row above the header")
+            elif width > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header.names:
+                yield Skip("repeated header")
+            elif len(row) < _used(header.names) or _used(row) > width:
+                raise UserError(
+                    f"{path}, line {line}: {len(row)} cells where the header has {width}. Complete or "
+                    f"remove the row, and put double quotes around texts with {header.delimiter!r} "
+                    "or a line break."
+                )
+            else:
+                yield to_record(place, line, fields, [row[column] for column in columns])
+
+
+def _lines(path: Path, file: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise too_long(f"{path}, line {number}")
+        yield line
+
+
+def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with the line that it starts on."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{path}, line {line}") from error
+        raise UserError(
+            f"{path}, line {line}: bad quoting ({error}). A cell that starts with a double quote must end "
+            'with one, and those inside it must be doubled (""). Mend the row, or save the file as JSONL.'
+        ) from error
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _used(row: list[str]) -> int:
+    """The row's width without the empty cells at its end."""
+    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
+
+
+def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
+    """The delimiter and the row under which a wanted name shows up. Only a title may precede it.
+
+    csv.Sniffer goes by how often a character occurs, and prose is full of commas.
+    """
+    wanted = {fold(name) for name in named_fields(config) or USUAL_NAMES}
+    tables: dict[str, list[tuple[int, list[str]]]] = {}
+    for delimiter in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":
+        rows = tables[delimiter] = []
+        with suppress(UserError):  # The wrong delimiter, or the preview's end. Reading reports the rest.
+            for row in itertools.islice(_rows(path, lines, delimiter), PREVIEW_ROWS):
+                rows.append(row)
+
+    headers = []
+    for delimiter, rows in tables.items():
+        for i, (line, names) in enumerate(rows):
+            above = [_filled(row) for _, row in rows[:i]]
+            titled = not above or not above[-1] or max(above) < max(2, _filled(names))
+            if titled and wanted & set(map(fold, names)):
+                headers.append(_Header(delimiter, line, names, []))
+    if headers:
+        return min(headers, key=lambda header: (header.line, -len(header.names)))
+
+    # No known name. The first row of the commonest width is a header if words in it stand above numbers.
+    headers = []
+    for delimiter, rows in tables.items():
+        widths = Counter(len(row) for _, row in rows if _filled(row))
+        if widths:
+            width = max(widths, key=lambda width: (widths[width], width))
+            (line, names), *body = [item for item in rows if len(item[1]) == width and _filled(item[1])]
+            textual = [
+                n for i, n in enumerate(names) if not all(_NUMBER.fullmatch(row[i]) for _, row in body)
+            ]
+            headers.append(_Header(delimiter, line, names, textual))
+    if not headers:
+        list(_rows(path, lines, next(iter(tables))))
+        raise UserError(f"{path} has no header in its first {PREVIEW_ROWS} rows. Remove what precedes it.")
+    header = max(headers, key=lambda header: (len(header.names) > 1, -header.line, len(header.names)))
+    above_numbers = [name for name in header.names if name not in header.textual]
+    if not named_fields(config) and len(header.textual) == 1 and all(map(_NUMBER.fullmatch, above_numbers)):
+        raise UserError(
+            f"{path}, line {header.line}: cannot tell whether {header.textual[0][:40]!r} is a column's name. "
+            "If it is, set data.text_field to it; if not, add a header row that names the column 'text'."
+        )
+    return header

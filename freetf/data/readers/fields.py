@@ -1,0 +1,104 @@
+"""Picks the text out of rows with named fields."""
+
+import itertools
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from freetf.data.config import SourceConfig
+from freetf.data.readers.documents import MAX_RECORD_CHARS, Document, Record, Skip
+from freetf.errors import UserError
+
+USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
+PREVIEW_ROWS = 32
+
+
+def fold(name: str) -> str:
+    """A field's name without the differences that people do not see or mean."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def named_fields(config: SourceConfig) -> list[str]:
+    """[], [text] or [prompt, completion]."""
+    names = config.text_field, config.prompt_field, config.completion_field
+    return [name for name in names if name is not None]
+
+
+def choose_fields(
+    where: str, names: Collection[str], textual: Collection[str], config: SourceConfig
+) -> list[str]:
+    """[text] or [prompt, completion], out of `names`. `textual` are those that may hold text."""
+    listed = _listed(names)
+    chosen = []
+    for wanted in named_fields(config):
+        found = [name for name in names if name == wanted] or [n for n in names if fold(n) == fold(wanted)]
+        if len(found) != 1:
+            raise UserError(
+                f"{where} has {'several fields' if found else 'no field'} called {wanted!r}. Its fields "
+                f"are {listed}. Name one of those, or leave this file out of data.path."
+            )
+        chosen += found
+    if chosen:
+        return chosen
+    found = [name for name in names if fold(name) in USUAL_NAMES] or list(textual)
+    if len(found) == 1:
+        return found
+    problem = f"could have its text in any of {_listed(found)}" if found else f"has no text among {listed}"
+    raise UserError(
+        f"{where} {problem}. Set data.text_field (or data.prompt_field and data.completion_field), "
+        "or leave this file out of data.path."
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in itertools.islice(names, 12)) or "no fields"
+
+
+def too_long(where: str) -> UserError:
+    return UserError(
+        f"{where}: a record is longer than {MAX_RECORD_CHARS:,} characters. "
+        "Split it, or save it as a text file, which may have any length."
+    )
+
+
+def to_record(place: str, number: int, fields: list[str], values: list[Any]) -> Record:
+    """The `values` of `fields` in the row that messages call "`place` `number`"."""
+    encoded = []
+    for field, value in zip(fields, values, strict=True):
+        if value is None:
+            return Skip("null text" if len(fields) == 1 else "null prompt or completion")
+        if not isinstance(value, str):
+            raise UserError(
+                f"{place} {number}: {field!r} holds {type(value).__name__} {str(value)[:40]}, not text. "
+                "Store it as a string, or name another field."
+            )
+        if len(value) > MAX_RECORD_CHARS:
+            raise too_long(f"{place} {number}")
+        try:
+            encoded.append(value.encode())
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"{place} {number}: {field!r} holds half of a surrogate pair, {value[error.start]!a}, "
+                "which is not a character. Remove it."
+            ) from error
+    return Document(encoded[-1:], *encoded[:-1])
+
+
+def read_mappings(
+    where: str, unit: str, rows: Iterator[tuple[int, Mapping[str, Any]]], config: SourceConfig
+) -> Iterator[Record]:
+    """Numbered rows that need not all have the same fields. The first few decide which to read."""
+    preview = list(itertools.islice(rows, PREVIEW_ROWS))
+    if not preview:
+        yield Skip("empty file")
+        return
+    items = [item for _, row in preview for item in row.items()]
+    names = list(dict.fromkeys(name for name, _ in items))
+    textual = list(dict.fromkeys(name for name, value in items if isinstance(value, str)))
+    fields = choose_fields(where, names, textual, config)
+    place = f"{where}, {unit}"
+    for number, row in itertools.chain(preview, rows):
+        if all(field in row for field in fields):
+            yield to_record(place, number, fields, [row[field] for field in fields])
+        else:
+            yield Skip(f"row without {' or '.join(map(repr, fields))}")

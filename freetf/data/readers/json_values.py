@@ -1,0 +1,127 @@
+"""JSON and JSON Lines, streamed a value at a time."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from freetf.data.config import SourceConfig
+from freetf.data.readers.decoding import open_text
+from freetf.data.readers.documents import MAX_RECORD_CHARS, Record
+from freetf.data.readers.fields import USUAL_NAMES, fold, named_fields, read_mappings, too_long
+from freetf.errors import UserError
+
+_READ_CHARS = 1 << 18
+_GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order marks between the lines.
+
+
+def read_json_values(path: Path, config: SourceConfig) -> Iterator[Record]:
+    """Rows are objects or strings: one after another, in one array, or in one object's only array."""
+    with open_text(path, config.encoding) as file:
+        yield from read_mappings(str(path), "line", _rows(path, _Scanner(path, file), config), config)
+
+
+def _rows(path: Path, scanner: "_Scanner", config: SourceConfig) -> Iterator[tuple[int, dict[str, Any]]]:
+    if scanner.peek() == "[":
+        values = scanner.array()
+    elif scanner.peek():
+        line, first = scanner.value()
+        if scanner.peek():
+            values = itertools.chain([(line, first)], scanner.sequence())
+        else:
+            values = ((line, row) for row in _unwrap(first, config))
+    else:
+        return
+    text_field = config.text_field or "text"
+    for line, value in values:
+        if isinstance(value, dict):
+            yield line, value
+        elif value is None or isinstance(value, str):
+            yield line, {text_field: value}
+        else:
+            raise UserError(
+                f'{path}, line {line}: a row is {str(value)[:40]}. Write it as {{"text": "..."}}.'
+            )
+
+
+def _unwrap(value: Any, config: SourceConfig) -> list[Any]:
+    """The rows of a file that is a single value: {"data": [rows]}, {"text": [texts]}, or one row."""
+    if not isinstance(value, dict):
+        return [value]
+    wanted = {fold(name) for name in named_fields(config) or USUAL_NAMES}
+    columns = {name: column for name, column in value.items() if fold(name) in wanted}
+    if not columns:
+        arrays = [item for item in value.values() if isinstance(item, list)]
+        return arrays[0] if len(arrays) == 1 and all(isinstance(row, dict) for row in arrays[0]) else [value]
+    if all(isinstance(c, list) for c in columns.values()) and len(set(map(len, columns.values()))) == 1:
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return [value]
+
+
+class _Scanner:
+    """Feeds the json module from a buffer, and keeps count of lines."""
+
+    def __init__(self, path: Path, file: IO[str]) -> None:
+        self._path, self._file = path, file
+        self._decode = json.JSONDecoder().raw_decode
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not white space; "" at the end."""
+        while True:
+            if gap := _GAP.match(self._buffer, self._at):
+                self._advance(gap.end())
+            if self._at < len(self._buffer) or not self._fill():
+                return self._buffer[self._at : self._at + 1]
+
+    def value(self) -> tuple[int, Any]:
+        """The value that `peek` found the start of, and its first line."""
+        line = self._line
+        while True:
+            try:
+                value, end = self._decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so an error with a whole line after it is not for want of input.
+                if self._buffer.find("\n", error.pos) < 0 and self._fill():
+                    continue
+                raise self._invalid(error.msg.removesuffix(" at").removesuffix(" starting")) from error
+            except (ValueError, RecursionError) as error:
+                raise self._invalid("a number or a nesting too large") from error
+            self._advance(end)
+            return line, value
+
+    def sequence(self) -> Iterator[tuple[int, Any]]:
+        while self.peek():
+            yield self.value()
+
+    def array(self) -> Iterator[tuple[int, Any]]:
+        self._at += 1
+        while self.peek() != "]":
+            yield self.value()
+            if self.peek() == ",":
+                self._at += 1
+            elif self.peek() != "]":
+                raise self._invalid("Expecting ',' or ']'")
+        self._at += 1
+        if self.peek():
+            raise self._invalid("more follows the array; a row must be an object or a string")
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _fill(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held > MAX_RECORD_CHARS:
+            raise too_long(f"{self._path}, line {self._line}")
+        more = self._file.read(min(max(_READ_CHARS, 3 * held), MAX_RECORD_CHARS + 1 - held))
+        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _invalid(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._path}, line {self._line}: not valid JSON ({reason}). "
+            "Mend or remove the record that starts there."
+        )
