@@ -124,7 +124,7 @@ def _parts(
     if name in above:
         raise UserError(f"the group {name} contains itself: correct its task file.")
     entry = index.get(name)
-    if entry is None and not inline.keys() & {"group", "dataset_path", "custom_dataset"}:
+    if entry is None and not inline.keys() & {"group", "include", "dataset_path", "custom_dataset"}:
         yield name, None
         return
     config = {**(entry.cfg or {}), **inline} if entry else inline
