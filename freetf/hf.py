@@ -1,0 +1,244 @@
+"""Importing this module lets transformers' Auto classes open freetf model folders."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from freetf.errors import UserError
+from freetf.model.cache import KVCache
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.latent import prior_codes
+from freetf.model.layout import find_segments
+from freetf.model.losses import IGNORE, charged_positions
+from freetf.model.precision import widen
+from freetf.model.transformer import FreeTransformer, Output
+from freetf.weights.files import read_json
+from freetf.weights.folder import CONFIG, FORMAT_VERSION, TOKENIZER
+
+try:
+    import transformers
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+    from transformers.utils import cached_file
+except ImportError as error:
+    raise UserError("freetf.hf needs transformers: install the extra, freetf[transformers].") from error
+
+__all__ = ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"]
+
+_FIELDS = [field.name for field in fields(FreeTransformerConfig)]
+# Later releases of transformers 5 say `cache` for `past_key_values`. Our arguments take both names.
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+_HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+
+
+class FreetfConfig(transformers.PretrainedConfig):
+    """A model folder's config.json. Our fields are kept in `freetf`, as transformers rewrites RoPE's."""
+
+    model_type = "freetf"
+    keys_to_ignore_at_inference = [_CACHE]  # noqa: RUF012
+
+    def __init__(self, format_version: int = FORMAT_VERSION, **kwargs: Any) -> None:
+        if format_version > FORMAT_VERSION:
+            raise UserError(f"the model has format {format_version}, which is too new: upgrade freetf.")
+        ours = FreeTransformerConfig(**{name: kwargs.pop(name) for name in _FIELDS if name in kwargs})
+        for marker in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            kwargs.setdefault(marker, ours.eos_id)
+        super().__init__(**kwargs)
+        self.format_version, self.freetf = format_version, asdict(ours)
+        self.vocab_size, self.hidden_size = ours.vocab_size, ours.d_model
+        self.num_hidden_layers, self.max_position_embeddings = ours.n_layers, ours.max_seq_len
+
+    def to_dict(self) -> dict[str, Any]:
+        """Flat, so that `save_pretrained` writes a config that freetf reads."""
+        stored = super().to_dict()
+        return stored.pop("freetf") | stored
+
+
+class FreetfTokenizer(transformers.PreTrainedTokenizerFast):
+    """A model folder's tokenizer.json, which pads on the left with the end-of-text marker."""
+
+    padding_side = "left"
+
+    @classmethod
+    def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        tokenizer = super().from_pretrained(name, *args, **kwargs)
+        config = _fetch(name, CONFIG, kwargs)
+        if config and (eos_id := read_json(config).get("eos_id")) is not None:
+            tokenizer.eos_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(eos_id)
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+
+@dataclass
+class _Latents:
+    """The codes of one `generate` call, so that each position's is drawn once even without a cache.
+
+    A prompt's beams share theirs: beams then compete on their tokens, and reordering them moves no code.
+    """
+
+    beams: int = 1
+    codes: Tensor | None = None  # (rows, slots)
+
+    def noise(self, like: Tensor, length: int, bits: int) -> Tensor:
+        """Uniform numbers (rows, length, bits) for the rows of `like`, from torch's generator."""
+        shared = torch.rand(len(like) // self.beams, length, bits, device=like.device)
+        return shared.repeat_interleave(self.beams, 0)
+
+    def extend(self, like: Tensor, slots: int, bits: int) -> Tensor:
+        """The codes (rows, slots), with the missing ones drawn from the prior."""
+        known = like[:, :0] if self.codes is None else self.codes
+        self.codes = torch.cat((known, prior_codes(self.noise(like, slots - known.shape[1], bits))), 1)
+        return self.codes
+
+
+class _CacheView(KVCache):
+    """Shows a transformers cache to one forward pass, so that `generate` can still reorder its rows."""
+
+    def __init__(self, past: Any, tokens: Tensor, mask: Tensor | None) -> None:
+        if not isinstance(past, transformers.DynamicCache):
+            raise UserError(f"a {type(past).__name__} is not supported: use the default, a DynamicCache.")
+        self.past, held = past, past.get_seq_length()
+        super().__init__(held + tokens.shape[1])
+        if held:
+            self.advance(tokens.new_zeros(len(tokens), held), None if mask is None else mask[:, :held])
+
+    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.past.update(k, v, layer)
+
+
+class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+    """A FreeTransformer behind transformers' interface."""
+
+    config_class = FreetfConfig
+    _supports_sdpa = True
+
+    def __init__(self, config: FreetfConfig) -> None:
+        super().__init__(config)
+        network = FreeTransformer(FreeTransformerConfig(**config.freetf))
+        # Adopting its modules, and not itself, keeps the weights' names as they are in the folder.
+        self._modules = network._modules
+        self.network: FreeTransformer
+        object.__setattr__(self, "network", network)
+        self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        loaded: Any = super().from_pretrained(name, *args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if path := _fetch(name, TOKENIZER, kwargs):
+            # Rows past the tokenizer's last id only pad the vocabulary.
+            unused = range(Tokenizer.from_file(str(path)).get_vocab_size(), model.config.vocab_size)
+            if unused and not model.generation_config.suppress_tokens:
+                model.generation_config.suppress_tokens = list(unused)
+        return loaded
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        cache: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        codes: Tensor | None = None,
+        latents: _Latents | None = None,
+    ) -> Any:
+        """Logits (B, T, vocab) for `input_ids` (B, T); `attention_mask` covers the cached positions too.
+
+        The encoder reads all of `input_ids`, so only the last position's logits are free of the future.
+        Positions after a cache get prior latents, and `codes` (B, T) replace both. With `labels` (B, T;
+        unshifted, -100 for none), `loss` is the cross-entropy plus the whole KL, in nats per label.
+        """
+        config, length = self.network.config, input_ids.shape[1]
+        if labels is not None and codes is not None:
+            raise UserError("a loss under given codes is not a likelihood: pass labels or codes, not both.")
+        mask = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
+        cache = past_key_values if cache is None else cache
+        if cache is None and use_cache:
+            cache = transformers.DynamicCache()
+        view = None if cache is None else _CacheView(cache, input_ids, mask)
+        held = 0 if view is None else view.length
+        if (held + length if mask is None else int(mask.sum(1).max())) > config.max_seq_len:
+            raise UserError(f"the text exceeds max_seq_len ({config.max_seq_len}): ask for fewer tokens.")
+
+        latents, noise = latents or _Latents(), None
+        if codes is None and (held or latents.codes is not None):
+            codes = latents.extend(input_ids, held + length, config.latent_bits)[:, held:]
+        elif codes is None:
+            noise = latents.noise(input_ids, length, config.latent_bits)
+        mask = None if mask is None else mask[:, held:]
+        last = logits_to_keep if logits_to_keep and labels is None else None
+        out = self.network(input_ids, codes=codes, mask=mask, noise=noise, cache=view, last=last)
+        if noise is not None:
+            latents.codes = out.codes
+
+        loss: Any = None if labels is None else _bound(out, labels, mask)
+        result = CausalLMOutputWithPast(loss=loss, logits=out.logits, **{_CACHE: cache})
+        return result.to_tuple() if return_dict is False else result
+
+    def generate(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`. The encoder draws the prompt's latents, and the prior the later ones."""
+
+        def setting(name: str) -> Any:
+            configured = (getattr(c, name, None) for c in (generation_config, self.generation_config))
+            return kwargs.get(name) or next(filter(None, configured), None)
+
+        if setting("assistant_model") or setting("prompt_lookup_num_tokens"):
+            raise UserError("assisted decoding would show its draft to the encoder: generate without it.")
+        latents = _Latents(setting("num_beams") or 1)
+        return super().generate(inputs, generation_config, *args, latents=latents, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        latents: _Latents | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        cache = kwargs.get(_CACHE)
+        held = 0 if cache is None else cache.get_seq_length()
+        slots = (input_ids if attention_mask is None else attention_mask).shape[1]
+        return {
+            "input_ids": input_ids[:, -(kwargs.get("next_sequence_length") or slots - held) :],
+            "attention_mask": attention_mask,
+            "cache": cache,
+            "latents": latents,
+            "logits_to_keep": 1,
+        }
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.network.embedding
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Leaves the weights as FreeTransformer drew them."""
+
+
+def _bound(out: Output, labels: Tensor, mask: Tensor | None) -> Tensor:
+    """The negative evidence lower bound, in nats per label."""
+    assert out.logits is not None
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    if mask is not None:
+        targets = torch.where(mask & mask.roll(-1, 1), targets, IGNORE)
+    ce = F.cross_entropy(widen(out.logits).flatten(0, 1), targets.flatten(), reduction="sum")
+    kl = (out.kl * charged_positions(targets, find_segments(mask, None))).sum()
+    return (ce + kl) / (targets != IGNORE).sum().clamp(min=1)
+
+
+def _fetch(name: Any, file: str, options: dict[str, Any]) -> Path | None:
+    """A file of the model folder or hub repository `name`; None if it has none."""
+    try:
+        path = cached_file(name, file, **{key: options[key] for key in _HUB_OPTIONS if key in options})
+    except OSError:
+        return None
+    return Path(path) if path else None
+
+
+transformers.AutoConfig.register(FreetfConfig.model_type, FreetfConfig)
+transformers.AutoModelForCausalLM.register(FreetfConfig, FreetfForCausalLM)
+transformers.AutoTokenizer.register(FreetfConfig, FreetfTokenizer)

@@ -1,0 +1,143 @@
+import json
+
+import pytest
+import torch
+
+import freetf
+from freetf.data.tokenizer import byte_tokenizer
+from freetf.errors import UserError
+
+transformers = pytest.importorskip("transformers")
+import freetf.hf  # noqa: E402
+
+PROMPTS = ["a", "hello", "hello world"]
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
+
+
+def opened(folder, **settings):
+    """A model, the same through transformers, and its tokenizer through transformers."""
+    sizes = {"vocab_size": 320, "d_model": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "d_ff": 32}
+    defaults = {"max_seq_len": 32, "latent_bits": 6, "eos_id": 256}
+    model = freetf.FreeTransformer(freetf.FreeTransformerConfig(**sizes | defaults | settings)).eval()
+    freetf.save(model, byte_tokenizer(), folder)
+    wrapped = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return model, wrapped, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def seeded(call, *arguments, **options):
+    torch.manual_seed(1)
+    return call(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"latent_bits": 0},
+        {"embedding_rank": 8, "tie_embeddings": True, "rope_scaling": YARN, "rope_theta": 50.0},
+    ],
+)
+def test_logits_equal_the_models_and_survive_save_pretrained(tmp_path, settings):
+    model, wrapped, tokenizer = opened(tmp_path / "a", **settings)
+    tokens = torch.randint(256, (2, 9))
+    expected = seeded(model, tokens)
+    torch.testing.assert_close(seeded(wrapped, tokens).logits, expected.logits)
+    torch.testing.assert_close(wrapped(tokens, codes=expected.codes, return_dict=False)[0], expected.logits)
+
+    wrapped.save_pretrained(tmp_path / "b")
+    tokenizer.save_pretrained(tmp_path / "b")
+    for again in (
+        freetf.load(tmp_path / "b")[0],
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "b"),
+    ):
+        torch.testing.assert_close(seeded(again, tokens).logits, expected.logits)
+
+
+def test_the_tokenizer_pads_on_the_left_with_the_marker(tmp_path):
+    batch = opened(tmp_path)[2](["a", "bc"], padding=True)
+    assert dict(batch) == {"input_ids": [[256, 97], [98, 99]], "attention_mask": [[0, 1], [1, 1]]}
+
+
+def test_the_loss_charges_the_whole_kl_of_real_positions(tmp_path):
+    model, wrapped, tokenizer = opened(tmp_path, free_bits=8)
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    tokens, labels = batch["input_ids"], batch["input_ids"].clone()
+    labels[2, :6] = -100
+    targets = labels.roll(-1, 1)
+    targets[:, -1] = -100
+    out = seeded(model, tokens, targets, mask=batch["attention_mask"])
+    loss = seeded(wrapped, **batch, labels=labels).loss
+    assert out.kl[1:].sum() > 0.1  # the first row has nothing to predict
+    torch.testing.assert_close(loss, (out.ce.sum() + out.kl[1:].sum()) / 9)
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in wrapped.parameters())
+    with pytest.raises(UserError, match="not a likelihood"):
+        wrapped(tokens, labels=labels, codes=out.codes)
+
+
+@pytest.mark.parametrize("bits", [0, 6])
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3}], ids=str
+)
+def test_generate_draws_each_latent_once_with_or_without_a_cache(tmp_path, options, bits):
+    model, wrapped, tokenizer = opened(tmp_path, latent_bits=bits)
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    options = options | {"max_new_tokens": 6, "min_new_tokens": 6}
+    passes = []
+    with wrapped.network.register_forward_hook(lambda _, inputs, out: passes.append(out)):
+        cached = seeded(wrapped.generate, **batch, **options)
+        plain = seeded(wrapped.generate, **batch, **options, use_cache=False)
+    assert torch.equal(cached, plain)
+    assert [out.codes.shape[1] for out in passes] == [11, 1, 1, 1, 1, 1, 11, 12, 13, 14, 15, 16]
+    assert [out.bit_logits is not None for out in passes] == [bits > 0, *[False] * 5] * 2
+    codes = torch.cat([out.codes for out in passes[:6]], 1)
+    assert all(torch.equal(out.codes, codes[:, : out.codes.shape[1]]) for out in passes[6:])
+
+    if "num_beams" in options:
+        assert torch.equal(codes[0::3], codes[2::3])
+        return
+    copies = len(cached) // 3
+    assert not (bits and torch.equal(codes[0, 11:], codes[1, 11:]))
+    logits = torch.cat([out.logits for out in passes[:6]], 1)
+    for row, tokens in enumerate(cached):
+        start = 11 - len(PROMPTS[row // copies])
+        alone = model(tokens[None, start:-1], codes=codes[None, row, start:]).logits
+        torch.testing.assert_close(logits[row], alone[0, -6:], atol=1e-4, rtol=0)
+
+
+def test_the_prompts_latents_are_the_encoders_and_the_rest_the_priors(tmp_path):
+    _, wrapped, _ = opened(tmp_path)
+    torch.nn.init.constant_(wrapped.mapper.logit_projection.bias, 50)
+    codes = []
+    with wrapped.table.register_forward_pre_hook(lambda _, inputs: codes.append(inputs[0])):
+        text = wrapped.generate(torch.full((64, 3), 97), max_new_tokens=9, do_sample=True, top_k=0)
+    assert (codes[0] == 63).all()
+    assert torch.cat(codes[1:]).float().mean() == pytest.approx(31.5, abs=3)
+    assert text.max() <= 256  # the other 63 rows only pad the vocabulary
+
+
+def test_a_cache_continues_by_hand(tmp_path):
+    model, wrapped, _ = opened(tmp_path)
+    tokens, codes = torch.randint(256, (2, 9)), torch.randint(64, (2, 9))
+    cache = wrapped(tokens[:, :5], codes=codes[:, :5], use_cache=True).past_key_values
+    logits = wrapped(tokens[:, 5:], codes=codes[:, 5:], past_key_values=cache).logits
+    torch.testing.assert_close(logits, model(tokens, codes=codes).logits[:, 5:])
+    with pytest.raises(UserError, match="max_seq_len"):
+        wrapped(tokens.repeat(1, 3), past_key_values=cache)
+
+
+def test_assisted_decoding_and_static_caches_are_refused(tmp_path):
+    _, wrapped, _ = opened(tmp_path)
+    tokens = torch.tensor([[1, 2, 3, 1, 2]])
+    with pytest.raises(UserError, match="assisted"):
+        wrapped.generate(tokens, max_new_tokens=4, prompt_lookup_num_tokens=2)
+    with pytest.raises(UserError, match="StaticCache"):
+        wrapped.generate(tokens, max_new_tokens=4, cache_implementation="static")
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    opened(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="upgrade"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
