@@ -45,6 +45,7 @@ class TokenStream:
         manifest = read_json(folder / MANIFEST)
         if not manifest or manifest.get("format_version") != FORMAT_VERSION or not is_complete(folder):
             raise UserError(f"{folder} holds no complete shards of format {FORMAT_VERSION}. Delete it.")
+        mapped.cache_clear()  # A shard may have been rebuilt since it was mapped.
         self.folder = folder
         self.pairs: bool = manifest["pairs"]
         self.eos_id: int = manifest["eos_id"]

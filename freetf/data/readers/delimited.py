@@ -24,6 +24,7 @@ from freetf.data.readers.fields import (
 from freetf.errors import UserError
 
 _PREVIEW_LINES = 256
+_NO_DELIMITER = "\x1f"
 _NUMBER = re.compile(r"[-+\d\s.,:/]*")  # or a date, or nothing
 
 
@@ -46,7 +47,9 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
         fields = choose_fields(f"{path}, line {header.line},", header.names, header.textual, config)
         columns = [header.names.index(field) for field in fields]
         width, place = len(header.names), f"{path}, line"
-        for line, row in _rows(path, itertools.chain(preview, lines), header.delimiter):
+        # Spaces after the header's delimiters show that such spaces are layout, and not text.
+        spaced = width > 1 and all(name.startswith(" ") for name in header.names[1:])
+        for line, row in _rows(path, itertools.chain(preview, lines), header.delimiter, spaced):
             if line == header.line:
                 continue
             if not _filled(row):
@@ -72,9 +75,11 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    path: Path, lines: Iterable[str], delimiter: str, spaced: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the line that it starts on."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for row in reader:
@@ -118,12 +123,18 @@ def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
             titled = not above or not above[-1] or max(above) < max(2, _filled(names))
             if titled and wanted & set(map(fold, names)):
                 headers.append(_Header(delimiter, line, names, []))
+    if headers and all(len(header.names) == 1 for header in headers):
+        # One column shows no delimiter, so a comma or a semicolon in a row is part of its text.
+        return min(headers, key=lambda header: header.line)._replace(delimiter=_NO_DELIMITER)
     if headers:
         return min(headers, key=lambda header: (header.line, -len(header.names)))
 
     # No known name. The first row of the commonest width is a header if words in it stand above numbers.
     headers = []
     for delimiter, rows in tables.items():
+        top = list(itertools.takewhile(lambda item: _filled(item[1]) <= 1, rows))
+        if len(top) < len(rows):  # A blank row ends a title.
+            rows = rows[max((i for i, (_, row) in enumerate(top) if not _filled(row)), default=0) :]
         widths = Counter(len(row) for _, row in rows if _filled(row))
         if widths:
             width = max(widths, key=lambda width: (widths[width], width))

@@ -1,0 +1,82 @@
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from freetf.data import pieces, vocabulary
+from freetf.data.config import DataConfig
+from freetf.data.corpus import prepare
+from freetf.data.tokenizer import END_OF_TEXT, byte_tokenizer, encode_text, token_bytes, train_bpe
+from freetf.errors import UserError
+
+
+def trained(kind, texts):
+    if kind == "byte_level":
+        return train_bpe(texts, 400)
+    tokenizer = Tokenizer(models.BPE())
+    if kind == "sentencepiece":  # No pre-tokenizer, so merges cross the spaces.
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}|\W?\p{L}+|\W+"), "isolated")
+    trainer = trainers.BpeTrainer(vocab_size=150, special_tokens=["</s>"], show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def test_byte_tokenizer_ids_are_bytes():
+    text = "".join(map(chr, range(0x900))) + "🙂" + END_OF_TEXT
+    assert encode_text(byte_tokenizer(), [text]) == [list(text.encode())]
+
+
+def test_given_tokenizer_adds_nothing_and_is_left_unchanged(jsonl, scored):
+    tokenizer = byte_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(f"{END_OF_TEXT} $A", None, [(END_OF_TEXT, 256)])
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=20)
+    before = tokenizer.to_str()
+    assert encode_text(tokenizer, ["hello"]) == [list(b"hello")]
+    corpus = prepare(DataConfig(source="files", path=str(jsonl(["hello"]))), tokenizer=tokenizer, split="all")
+    assert scored(corpus) == [*b"hello", 256]
+    assert tokenizer.to_str() == before and not tokenizer.encode_special_tokens
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "regex"])
+def test_long_document_gets_the_ids_that_it_would_get_whole(kind, texts, tmp_path, monkeypatch, scored):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 50)
+    text = "\n".join(texts) + " " * 501 + "the" * 300 + "。日本語" * 200
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    tokenizer = trained(kind, [*texts, "。"])
+    corpus = prepare(
+        DataConfig(source="files", path=str(tmp_path / "a.txt")), tokenizer=tokenizer, split="all"
+    )
+    assert scored(corpus) == [*tokenizer.encode(text).ids, corpus.eos_id]
+
+
+def test_bytes_of_sentencepiece_tokens():
+    tokenizer = Tokenizer(models.BPE({"▁é": 0, "<0xE2>": 1, "a": 2}, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["</s>"])
+    assert token_bytes(tokenizer) == [3, 1, 1, 0]
+
+
+def test_ids_above_16_bits_are_kept(load, jsonl, scored, tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(70_000)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    keys = {"tokenizer": str(tmp_path / "tokenizer.json"), "split": "all"}
+    assert scored(load(jsonl(["w65536 w69999"]), eos_token="w1", **keys)) == [65_536, 69_999, 1]
+    with pytest.raises(UserError, match=r"data\.eos_token"):
+        load(jsonl(["w2"]), **keys)
+
+
+def test_bpe_never_sees_held_out_text(load, tmp_path):
+    (tmp_path / "a.txt").write_text("ab " * 900 + "zq " * 100)
+    vocab = load(tmp_path / "a.txt", tokenizer="bpe", val_fraction=0.1).tokenizer.get_vocab()
+    assert "ab" in vocab and "zq" not in vocab
+
+
+def test_bpe_sample_is_bounded_and_spread(load, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(vocabulary, "MIN_SAMPLE_BYTES", 40_000)
+    monkeypatch.setattr(vocabulary, "SAMPLE_BYTES_PER_TOKEN", 1)
+    monkeypatch.setattr(vocabulary, "train_bpe", lambda texts, size: seen.extend(texts) or byte_tokenizer())
+    (tmp_path / "a.txt").write_text("a " * 50_000 + "z " * 50_000)
+    load(tmp_path / "a.txt", tokenizer="bpe")
+    assert sum(map(len, seen)) < 60_000 and set("".join(seen)) == set("a z")
