@@ -29,12 +29,9 @@ def sample(start, run="KKKKKKKK", marks=()):
 
 
 def tiny(vocab_size=None, latent_bits=4):
-    return FreeTransformer(
-        FreeTransformerConfig(
-            vocab_size=vocab_size or len(ALPHABET), d_model=16, n_layers=2, n_heads=2, d_ff=32, max_seq_len=65,
-            latent_bits=latent_bits,
-        )
-    ).eval()  # fmt: skip
+    sizes = {"d_model": 16, "n_layers": 2, "n_heads": 2, "d_ff": 32, "max_seq_len": 65}
+    config = FreeTransformerConfig(vocab_size=vocab_size or len(ALPHABET), latent_bits=latent_bits, **sizes)
+    return FreeTransformer(config).eval()
 
 
 @pytest.fixture(scope="module")

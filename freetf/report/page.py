@@ -1,0 +1,86 @@
+"""The report: one HTML page that needs no other file, and its plots."""
+
+import base64
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from freetf.report.canvas import MARK
+from freetf.report.comparison import COLUMNS, Group, caveats, cells, reference, summarise
+from freetf.report.plots import comparison_plots, group_plots
+from freetf.report.runs import Texts
+
+PAGE = "index.html"
+SHADES = 8
+
+_DESCRIPTIONS = {
+    "nll": "nll over the steps of training",
+    "ce": "ce and prior_ce over the steps of training",
+    "kl": "the KL and its budget over the steps of training",
+    "kl_per_bit": "the KL of each latent bit",
+    "nll_curves": "each model's held-out nll over the steps of training",
+    "nll_by_seed": "each model's last nll, seed by seed",
+}
+PLOT_NAMES = rf"([0-9]+_)?({'|'.join(_DESCRIPTIONS)})\.png"
+
+
+def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
+    """The report's files by name. `texts` are those of each group's lead."""
+    files: dict[str, bytes] = {}
+
+    def embed(plots: dict[str, bytes], prefix: str = "") -> list[dict[str, str]]:
+        files.update({f"{prefix}{name}.png": data for name, data in plots.items()})
+        return [
+            {"alt": _DESCRIPTIONS[n], "data": base64.b64encode(data).decode()} for n, data in plots.items()
+        ]
+
+    several = len(groups) > 1
+    sections = [
+        {
+            "group": group,
+            "texts": text,
+            "plots": embed(group_plots(group), f"{number}_" if several else ""),
+            "shading": _shade(text),
+        }
+        for number, (group, text) in enumerate(zip(groups, texts, strict=True), 1)
+    ]
+    runs = [run for group in groups for run in group.runs]
+    environment = Environment(
+        loader=PackageLoader("freetf.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(
+        mark=MARK,
+        title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
+        caveats=caveats(groups),
+        table=_table(groups),
+        baseline=reference(groups) if several else None,
+        several_runs=len(runs) > 1,
+        plots=embed(comparison_plots(groups)) if several else [],
+        sections=sections,
+        shades=SHADES,
+    )
+    return files | {PAGE: page.encode(errors="replace")}
+
+
+def _table(groups: Sequence[Group]) -> list[tuple[str, ...]]:
+    """The header and the rows, without the columns that hold nothing."""
+    columns = zip(COLUMNS, *map(cells, summarise(groups)), strict=True)
+    return list(zip(*(column for column in columns if set(column[1:]) != {"-"}), strict=True))
+
+
+def _shade(texts: Texts) -> dict[str, Any]:
+    """Each piece with its shade, on a linear scale from no KL to the passages' highest."""
+    passages = [
+        [(text, kl if kl is not None and math.isfinite(kl) else None) for text, kl in passage]
+        for passage in texts.passages
+    ]
+    # The floor keeps the rounding noise of a dead latent from looking like a pattern.
+    top = max([0.1, *(kl for passage in passages for _, kl in passage if kl is not None)])
+    shaded = [[(text, kl, round(SHADES * (kl or 0) / top)) for text, kl in passage] for passage in passages]
+    return {"top": top, "passages": shaded}

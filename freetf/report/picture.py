@@ -1,0 +1,91 @@
+"""The synthetic experiment's picture: samples that share their latents beside samples that do not."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.patches import Rectangle
+
+from freetf.report.canvas import BLUE, FAINT, INK, MUTED, ORANGE, RED, drawing, png
+
+# Lengths are pixels of a picture that is shown WIDTH wide.
+WIDTH, MARGIN, GAP, WIDE_GAP = 900, 16, 16, 34
+PANEL = (WIDTH - 2 * MARGIN - GAP - WIDE_GAP - 6) / 3
+LEFTS = (MARGIN, MARGIN + PANEL + GAP, MARGIN + 2 * PANEL + GAP + WIDE_GAP)
+LINE, HEADER, FOOTER = 8, 62, 30
+ABOVE, BELOW = 28, 30  # a row's panels
+
+_LEGEND = ((BLUE, "the prompt's letter"), (ORANGE, "noise, !"), (FAINT, "blank, _"), (INK, "anything else"))
+
+
+def draw_picture(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """Each row has a `title`, `nll_per_sequence`, `kl_bits`, the probe's measures, and its `samples`, in
+    which each sample is a pair of its text and whether it is well-formed.
+    """
+    row_height = ABOVE + LINE * len(rows[0]["samples"]["same"][0]) + BELOW
+    height = HEADER + row_height * len(rows) + FOOTER
+    with drawing(WIDTH / 100, height / 100, constrained=False) as figure:
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height, 0))
+        axes.axis("off")
+        _heading(axes, LEFTS[0], "Same latents", "a line is a sample; each block shares one latent sequence")
+        _heading(axes, LEFTS[2], "Different latents", "each sample has its own")
+        for number, row in enumerate(rows):
+            _row(axes, row, HEADER + number * row_height, row_height)
+        _legend(axes, height - 16)
+        return png(figure, dpi=200)
+
+
+def _heading(axes: Axes, x: float, title: str, meaning: str) -> None:
+    axes.text(x, 30, title, size=13, weight="bold")
+    axes.text(x, 50, meaning, size=9.5, color=MUTED)
+
+
+def _row(axes: Axes, row: Mapping[str, Any], top: float, height: float) -> None:
+    axes.plot([MARGIN, WIDTH - MARGIN], [top, top], color="#cbd2d9", linewidth=0.6)
+    axes.text(MARGIN, top + 20, row["title"], size=10.5, weight="bold")
+    facts = (
+        f"nll {row['nll_per_sequence']:.1f} nats a sequence  ·  KL {row['kl_bits']:.2f} bits a token  ·  "
+        f"{_share(row['well_formed'])} well-formed"
+    )
+    axes.text(WIDTH - MARGIN, top + 20, facts, size=9.5, color=MUTED, ha="right")
+    groups = [*row["samples"]["same"][:2], row["samples"]["different"][0]]
+    for left, group in zip(LEFTS, groups, strict=True):
+        _panel(axes, group, left, top + ABOVE)
+    for left, kind in ((LEFTS[0], "same"), (LEFTS[2], "different")):
+        agreement = (
+            f"agreement: position {_share(row[f'{kind}_position'])}, noise {_share(row[f'{kind}_noise'])}"
+        )
+        axes.text(left, top + height - BELOW + 17, agreement, size=9.5)
+
+
+def _panel(axes: Axes, samples: Sequence[tuple[str, bool]], left: float, top: float) -> None:
+    boxes, colours = [], []
+    for line, (text, well_formed) in enumerate(samples):
+        letter, body, y = text[0], text[2:], top + line * LINE
+        width = PANEL / len(body)
+        for place, char in enumerate(body):
+            x = left + place * width
+            boxes.append([(x, y), (x + width, y), (x + width, y + LINE - 1.5), (x, y + LINE - 1.5)])
+            colours.append({letter: BLUE, "!": ORANGE, "_": FAINT}.get(char, INK))
+        if not well_formed:
+            _cross(axes, left + PANEL + 5.5, y + (LINE - 1.5) / 2)
+    axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidths=0, antialiaseds=False))
+
+
+def _legend(axes: Axes, y: float) -> None:
+    x = MARGIN
+    for colour, meaning in _LEGEND:
+        axes.add_patch(Rectangle((x, y - 9), 10, 10, color=colour, linewidth=0))
+        axes.text(x + 16, y, meaning, size=9.5, color=MUTED)
+        x += 46 + int(6.4 * len(meaning))
+    _cross(axes, x + 5, y - 4)
+    axes.text(x + 16, y, "not well-formed", size=9.5, color=MUTED)
+
+
+def _cross(axes: Axes, x: float, y: float) -> None:
+    axes.plot([x], [y], "x", color=RED, markersize=3, markeredgewidth=0.9)
+
+
+def _share(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.0%}"

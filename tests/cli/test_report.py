@@ -1,0 +1,98 @@
+import html
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from freetf.cli import report, train
+from freetf.cli.run_reader import find_runs, read_texts
+from freetf.errors import UserError
+
+LINE = "<b>5 € &amp; 猫</b>\n"
+TINY = [
+    "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2", "model.d_ff=32",
+    "data=files", "data.tokenizer=bytes", "data.seq_len=64", "train.steps=4", "train.val_every=2",
+    "train.batch_size=2", "train.val_tokens=128", "train.sample_tokens=0", "logger=none",
+    "trainer.accelerator=cpu",
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """A finished Free Transformer, and a baseline that stopped half way."""
+    root = tmp_path_factory.mktemp("report")
+    (root / "text.txt").write_text(LINE * 800, encoding="utf-8")
+    shared = [*TINY, f"data.path={root / 'text.txt'}", f"data.cache_dir={root / 'cache'}"]
+    train.run([*shared, "model.latent_bits=4", f"run_dir={root / 'runs' / 'free'}"])
+    train.run([*shared, "model.latent_bits=0", "train.stop_at=2", f"run_dir={root / 'runs' / 'a' / 'plain'}"])
+    return root / "runs"
+
+
+def text_of(out):
+    return html.unescape(re.sub("<[^>]*>", "", (out / "index.html").read_text(encoding="utf-8")))
+
+
+def test_a_second_report_replaces_the_first_and_nothing_else(runs, tmp_path):
+    (tmp_path / "mine.png").write_text("mine")
+    assert report.run([str(runs), "--out", str(tmp_path)]) == 0
+    text = text_of(tmp_path)
+    assert "plain is unfinished, at step 2 of 4" in text and "steps differ" in text
+    assert (tmp_path / "nll_by_seed.png").exists()
+
+    assert report.run([str(runs / "free"), "--out", str(tmp_path)]) == 0
+    names = {"index.html", "nll.png", "ce.png", "kl.png", "kl_per_bit.png", "mine.png"}
+    assert {path.name for path in tmp_path.iterdir()} == names
+    text = text_of(tmp_path)
+    assert LINE in text and "Samples that share their latents" in text and "differ" not in text
+
+
+def test_runs_are_found_below_around_and_behind_links_and_only_once(runs, tmp_path):
+    assert find_runs([str(runs), str(runs / "free")]) == [runs / "a" / "plain", runs / "free"]
+    assert find_runs([str(runs / "free" / "model")]) == [runs / "free"]
+    (tmp_path / "link").symlink_to(runs / "free")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert find_runs([str(tmp_path)]) == [tmp_path / "link"]
+
+
+def test_a_run_whose_data_or_weights_are_gone_shows_what_is_left(runs, tmp_path):
+    copy = shutil.copytree(runs / "free", tmp_path / "copy")
+    settings = (copy / "config.yaml").read_text()
+    (copy / "config.yaml").write_text(settings.replace("text.txt", "gone.txt"))
+    texts = read_texts(copy)
+    assert texts.samples and not texts.passages and "data cannot be read" in texts.notes[0]
+
+    shutil.rmtree(copy / "model")
+    shutil.rmtree(copy / "checkpoints")
+    assert report.run([str(copy), "--out", str(tmp_path / "out")]) == 0
+    assert "No samples" in text_of(tmp_path / "out") and (tmp_path / "out" / "nll.png").exists()
+
+
+@pytest.mark.parametrize("name", ["index.html", "kl.png"])
+def test_a_file_of_the_users_is_kept(runs, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match="would be lost"):
+        report.run([str(runs), "--out", str(tmp_path)])
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
+
+
+def test_a_wrong_path_is_explained(runs, tmp_path):
+    out = ["--out", str(tmp_path / "out")]
+    with pytest.raises(UserError, match="is not a folder"):
+        report.run([str(tmp_path / "missing"), *out])
+    with pytest.raises(UserError, match="holds no run"):
+        report.run([str(tmp_path), *out])
+    with pytest.raises(UserError, match="is a file"):
+        report.run([str(runs), "--out", str(runs / "free" / "run.json")])
+
+
+@pytest.mark.parametrize("command", ["report", "compare", "reproduce"])
+def test_help_needs_no_heavy_import(command):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "freetf", command, "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.startswith(f"usage: freetf {command}")
+    assert not re.search(r"\| +(torch|matplotlib|hydra)$", result.stderr, re.MULTILINE)

@@ -1,0 +1,26 @@
+import pytest
+
+from freetf.report.runs import Run
+
+
+@pytest.fixture
+def make_run():
+    def make(name, seed=0, *, nll=2.0, latent_bits=2, step=4, scored_tokens=64, changes=(), fingerprint=()):
+        settings = {"seed": seed, "model.latent_bits": latent_bits, "model.free_bits": 0.5, "train.steps": 4}
+        settings |= {"train.final_free_bits": None, "logger.name": "none"} | dict(changes)
+        metrics = [
+            {"step": i, "train/ce": 3.0 / i, "train/kl_bits": 0.25, "train/tokens_per_s": 100 if i > 1 else 1}
+            for i in range(1, step + 1)
+        ]
+        if metrics:
+            metrics[0]["train/ce"] = None
+            metrics[-1] |= {
+                "val/nll": nll,
+                "val/ce": 1.5,
+                "val/kl_bits": 0.25,
+                "val/scored_tokens": scored_tokens,
+            }
+            metrics[-1] |= {f"val/kl_per_bit/{bit:02d}": 0.125 for bit in range(latent_bits)}
+        return Run(name, settings, {"documents": "d", "tokenizer": "t"} | dict(fingerprint), 1000, metrics)
+
+    return make

@@ -1,0 +1,75 @@
+import base64
+import io
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
+
+from freetf.report.canvas import BLUE, INK, ORANGE, RED
+from freetf.report.comparison import group_runs
+from freetf.report.page import PAGE, PLOT_NAMES, render
+from freetf.report.picture import draw_picture
+from freetf.report.runs import Texts
+
+MARKUP = '</div><script src="x.js"></script>&amp; {{ 7 * 7 }} $\\nosuch{$'
+
+
+class Page(HTMLParser):
+    def __init__(self, files):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(files[PAGE].decode())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
+    runs = [make_run(f"name{MARKUP}", changes={"data.path": MARKUP})]
+    runs.append(make_run("b", latent_bits=0, changes={"data.path": "数据"}))
+    passage = [("first", None), (f"held{MARKUP}", 2.0), ("half", 1.0), ("lost", float("nan"))]
+    texts = Texts(4, [passage], f"prompt{MARKUP}", [f"own{MARKUP}"], [f"shared{MARKUP}"], [f"note{MARKUP}"])
+    files = render(group_runs(runs), [texts, Texts()])
+    page = Page(files)
+
+    for place in ("name", "data.path=", "held", "prompt", "own", "shared", "note"):
+        assert place + MARKUP in page.text
+    assert not [tag for tag, attributes in page.tags if tag == "script" or "href" in attributes]
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    embedded = {base64.b64decode(source.removeprefix("data:image/png;base64,")) for source in sources}
+    plots = {name: data for name, data in files.items() if name != PAGE}
+    assert embedded == set(plots.values())
+    assert all(re.fullmatch(PLOT_NAMES, name) for name in plots)
+    names = {"nll_curves", "nll_by_seed", "1_nll", "1_ce", "1_kl", "1_kl_per_bit", "2_nll"}  # no 2_ce
+    assert set(plots) == {f"{name}.png" for name in names}
+    shades = [(a["class"], a["title"]) for _, a in page.tags if "title" in a]
+    assert shades == [("s8", "2.00 bits"), ("s4", "1.00 bits")]
+
+
+def test_runs_with_no_figures_still_get_a_page(make_run):
+    groups = group_runs([make_run("new", step=0), make_run("nan", nll=None, latent_bits=0)])
+    files = render(groups, [Texts(), Texts()])
+    assert set(files) == {PAGE, "2_nll.png"}
+    assert "new is unfinished, at step 0 of 4" in Page(files).text
+
+
+def test_the_picture_colours_each_kind_of_character_in_its_own_panel():
+    def group(body, well_formed=True):
+        return [("K>" + body * 64, well_formed)] * 8
+
+    row = {"title": "κ = 1 bit", "nll_per_sequence": 20.0, "kl_bits": 1.0, "well_formed": 0.5}
+    row |= {"same_position": None, "different_position": 0.1, "same_noise": 0.5, "different_noise": 0.1}
+    row["samples"] = {"same": [group("K"), group("!")], "different": [group("Q", False)]}
+    pixels = imread(io.BytesIO(draw_picture([row])))[:-60, :, :3]  # without the legend
+
+    def found(colour):
+        return (np.abs(pixels - to_rgb(colour)).max(-1) < 0.01).sum(0)
+
+    thirds = [[part.sum() for part in np.array_split(found(c), 3)] for c in (BLUE, ORANGE, INK, RED)]
+    assert [np.argmax(counts) for counts in thirds] == [0, 1, 2, 2]
+    assert min(map(max, thirds[:3])) > 40_000 and thirds[3][:2] == [0, 0]
