@@ -1,0 +1,90 @@
+"""A set of runs under one folder: checked together, then trained as far as they need."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from freetf.cli.job_pool import Job, run_jobs
+from freetf.cli.overrides import read_run_config
+from freetf.data.corpus import Corpus
+from freetf.errors import UserError
+from freetf.training.identity import resolved_settings
+from freetf.training.plan import Plan, make_plan
+from freetf.training.run_folder import MODEL, SUMMARY, RunFolder
+from freetf.weights.folder import CONFIG
+from freetf.weights.loading import stored_step
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Variant:
+    folder: Path
+    overrides: list[str]
+    plan: Plan
+
+    @property
+    def finished(self) -> bool:
+        model = self.folder / MODEL
+        exported = (model / CONFIG).is_file() and (self.folder / SUMMARY).is_file()
+        return exported and stored_step(model) == self.plan.settings.train.steps
+
+
+def _key(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def refuse_keys(overrides: Sequence[str], **cures: str) -> None:
+    """For keys that a sweep sets itself, and would otherwise replace in silence."""
+    cures |= {"run_dir": "use --out", "dry_run": "give it to `freetf train`"}
+    for key in map(_key, overrides):
+        if key in cures:
+            raise UserError(f"this command takes no {key}: {cures[key]}.")
+
+
+def plan_variant(folder: Path, overrides: Sequence[str]) -> Variant:
+    """Checks the settings, and reads no data. Of two overrides of one key, the later holds."""
+    if "${" in str(folder):
+        raise UserError(f"Hydra would read the ${{ in {folder} as an interpolation: choose another --out.")
+    merged = list({_key(override): override for override in overrides}.values())
+    settings, _ = read_run_config(merged)
+    with _naming_out():
+        plan = make_plan(settings)
+        RunFolder(folder).refuse_if_different(resolved_settings(plan))
+    # With ./ before it, a relative path cannot pass for a quotation.
+    return Variant(folder, [*merged, f"run_dir={'' if folder.is_absolute() else './'}{folder}"], plan)
+
+
+def train_variants(variants: Sequence[Variant], at_once: int) -> int:
+    """Returns 0 once every run is finished, or the exit status after a stop signal."""
+    corpora: dict[str, Corpus] = {}
+    for variant in variants:  # here, so that jobs do not wait for each other, nor fail one by one
+        plan = variant.plan
+        if (origin := repr((plan.settings.data, plan.settings.init_from))) not in corpora:
+            corpora[origin] = plan.prepare_data()
+        corpus = corpora[origin]
+        plan.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
+        corpus.require_batch(plan.settings.train.batch_size)
+        with _naming_out():
+            RunFolder(variant.folder).refuse_if_different(resolved_settings(plan), corpus.fingerprint)
+    waiting = [variant for variant in variants if not variant.finished]
+    if len(waiting) < len(variants):
+        log.info(f"{len(variants) - len(waiting)} of {len(variants)} runs have already finished.")
+    jobs = [
+        Job(v.folder.name, v.overrides, v.folder.parent / "logs" / f"{v.folder.name}.log") for v in waiting
+    ]
+    if status := run_jobs(jobs, at_once):
+        return status
+    if stopped := [variant.folder.name for variant in waiting if not variant.finished]:
+        raise UserError(f"{', '.join(stopped)} stopped before the last step. The same command resumes.")
+    return 0
+
+
+@contextmanager
+def _naming_out() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace("another run_dir", "another --out")) from error
