@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, get_type_hints
 
 from freetf.errors import UserError
 
@@ -90,7 +90,8 @@ class DataConfig(SourceConfig):
     """A source (or a mixture of them), with the settings that all sources share."""
 
     source: str = "stdlib"
-    sources: dict[str, MixtureSource] = field(default_factory=dict)
+    # Each is a MixtureSource, or its keys. Hydra cannot add to a dict of dataclasses from the command line.
+    sources: dict[str, Any] = field(default_factory=dict)
     seq_len: int = 256
     mask_documents: bool = False
     tokenizer: str = "bpe"  # "bpe", "bytes", a tokenizer.json or a name on the hub
@@ -99,11 +100,7 @@ class DataConfig(SourceConfig):
     cache_dir: str | None = None  # None: freetf/ in the user's cache folder
 
     def __post_init__(self) -> None:
-        # dataclasses.asdict leaves the parts as dicts; DataConfig(**that) gives them back.
-        self.sources = {
-            name: MixtureSource(**part) if isinstance(part, dict) else part
-            for name, part in self.sources.items()
-        }
+        self.sources = {name: _mixture_source(name, part) for name, part in self.sources.items()}
         found = self._problems("data") + self._mixture_problems()
         if self.seq_len < 1:
             found.append(f"data.seq_len must be positive, not {self.seq_len}.")
@@ -139,6 +136,21 @@ class DataConfig(SourceConfig):
             tokenizer=str(_absolute(self.tokenizer)) if local else self.tokenizer,
             sources={name: part.absolute() for name, part in self.sources.items()},
         )
+
+
+def _mixture_source(name: str, part: object) -> MixtureSource:
+    if isinstance(part, MixtureSource):
+        return part
+    at, types = f"data.sources.{name}", get_type_hints(MixtureSource)
+    if not isinstance(part, dict):
+        raise UserError(f"{at} needs keys, as in '+{at}={{path:books,weight:3}}'.")
+    for key, value in part.items():
+        if key not in types:
+            raise UserError(f"{at}.{key} is unknown. A source's keys are {', '.join(types)}.")
+        if not isinstance(value, types[key]) and not (key == "weight" and isinstance(value, int)):
+            wanted = getattr(types[key], "__name__", types[key])
+            raise UserError(f"{at}.{key} must be of type {wanted}, not {value!r}.")
+    return MixtureSource(**part)
 
 
 def _absolute(path: str | None) -> str | None:

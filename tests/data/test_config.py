@@ -2,6 +2,8 @@ import dataclasses
 from pathlib import Path
 
 import pytest
+from hydra import compose, initialize
+from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from freetf.data.config import DataConfig
@@ -26,6 +28,8 @@ def test_presets_fit_the_schema_and_survive_storage(preset):
         ({"val_fraction": 1.0, "seq_len": 0}, "val_fraction.*\n.*seq_len"),
         ({"source": "files", "path": "a", "prompt_field": "q"}, "together"),
         ({"source": "mixture", "sources": {"a": {"path": "a", "weight": 0}}}, "data.sources.a.weight"),
+        ({"source": "mixture", "sources": {"a": {"path": "a", "wieght": 1}}}, "a.wieght is unknown"),
+        ({"source": "mixture", "sources": {"a": {"path": "a", "weight": "x"}}}, "a.weight must be of type"),
     ],
 )
 def test_bad_keys_are_named(keys, message):
@@ -39,3 +43,11 @@ def test_absolute_changes_local_paths_only(tmp_path, monkeypatch):
     config = DataConfig(source="mixture", sources={"a": {"path": "*.txt"}}, tokenizer="t.json").absolute()
     assert (config.sources["a"].path, config.tokenizer) == (str(tmp_path / "*.txt"), str(tmp_path / "t.json"))
     assert DataConfig(tokenizer="owner/model").absolute().tokenizer == "owner/model"
+
+
+def test_mixture_from_a_command_line():
+    ConfigStore.instance().store("data_schema_under_test", DataConfig)
+    overrides = ["source=mixture", "+sources.a={path:books,weight:3}", "+sources.b.source=stdlib"]
+    with initialize(version_base="1.3"):
+        sources = OmegaConf.to_object(compose("data_schema_under_test", overrides)).sources
+    assert (sources["a"].path, sources["a"].weight, sources["b"].source) == ("books", 3, "stdlib")
