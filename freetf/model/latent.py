@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freetf.model.precision import widen
+from freetf.model.precision import compute_dtype, widen, without_autocast
 
 # (tokens, table rows) scored at a time in the backward pass: cache-sized on a CPU, chip-filling on a GPU.
 CPU_TILE = (512, 2048)
@@ -43,7 +43,7 @@ def bit_patterns(n_bits: int, like: Tensor) -> Tensor:
 def code_distribution(logits: Tensor) -> Tensor:
     """The probability (..., 2^H) of each code under independent bits with `logits` (..., H)."""
     patterns = bit_patterns(logits.shape[-1], logits)
-    with torch.autocast(logits.device.type, enabled=False):
+    with without_autocast(logits):
         return torch.exp(F.logsigmoid(logits) @ patterns.T + F.logsigmoid(-logits) @ (1 - patterns).T)
 
 
@@ -67,7 +67,7 @@ class BinaryMapper(nn.Module):
 
     def bit_logits(self, features: Tensor) -> Tensor:
         """Features (..., E) to logits (..., H), in at least float32."""
-        return widen(self.logit_projection(features))
+        return widen(self.logit_projection(features)).clone()  # FSDP warns of outputs that are views
 
     def draw(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
         """Codes (...) for logits (..., H). A bit is set where `noise`, uniform in [0, 1), is below its probability."""
@@ -101,8 +101,7 @@ class LatentTable(nn.Module):
         rows = F.embedding(within + (group << self.group_bits), self.weight).sum(-2)
         if bit_logits is not None and bit_logits.requires_grad:
             tables = self.weight.detach().unflatten(0, (self.groups, -1))
-            dtype = torch.bfloat16 if torch.is_autocast_enabled(codes.device.type) else rows.dtype
-            rows = _StraightThrough.apply(rows, bit_logits, tables, dtype)
+            rows = _StraightThrough.apply(rows, bit_logits, tables, compute_dtype(rows))
         return rows if self.gate is None else rows * self.gate
 
 

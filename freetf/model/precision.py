@@ -1,5 +1,7 @@
 """Which number type computes what."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,10 @@ def resolve_precision(device: torch.device, precision: str = "auto") -> str:
 def autocast(device: torch.device, precision: str = "auto", cache: bool = True) -> torch.autocast:
     enabled = resolve_precision(device, precision) == "bf16"
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=cache)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
