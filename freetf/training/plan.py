@@ -14,6 +14,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.training.config import RunConfig
 from freetf.weights import folder
 from freetf.weights.loading import load, resolve
+from freetf.weights.pretrained import describe_pretrained, from_pretrained
 
 # A GPU multiplies faster when the head's rows are a multiple of 64. Small vocabularies stay as they are.
 VOCAB_MULTIPLE, SMALL_VOCAB = 64, 1024
@@ -26,7 +27,6 @@ class Plan:
     settings: RunConfig
     model: FreeTransformerConfig
     tokenizer: Tokenizer | None = None  # the starting model's, which replaces the data's own
-    origin: Path | None = None  # where `init_from` was found
 
     def prepare_data(self) -> Corpus:
         corpus = prepare(
@@ -45,12 +45,10 @@ class Plan:
         self.model = replace(self.model, vocab_size=rows, eos_id=eos_id)
 
     def starting_weights(self) -> dict[str, Tensor]:
-        assert self.origin is not None
-        if folder.is_ours(self.origin):
-            return load(self.origin)[0].state_dict()
-        from freetf.weights.pretrained import from_pretrained
-
-        return from_pretrained(self.origin, seed=self.settings.seed, **self.settings.model)[0].state_dict()
+        name = str(self.settings.init_from)
+        if folder.is_ours(resolve(name, weights=False)):
+            return load(name)[0].state_dict()
+        return from_pretrained(name, seed=self.settings.seed, **self.settings.model)[0].state_dict()
 
 
 def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
@@ -59,9 +57,9 @@ def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
         plan = Plan(
             settings, FreeTransformerConfig(**{"max_seq_len": settings.data.seq_len} | settings.model)
         )
-    elif folder.is_ours(origin := resumed or resolve(settings.init_from)):
+    elif folder.is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
         stored, tokenizer = folder.read_description(origin)
-        plan = Plan(settings, replace(stored, **settings.model), tokenizer, origin)
+        plan = Plan(settings, replace(stored, **settings.model), tokenizer)
         if resumed is None and _shapes(plan.model) != _shapes(stored):
             changed = [
                 f"model.{key}" for key, value in asdict(stored).items() if getattr(plan.model, key) != value
@@ -70,9 +68,7 @@ def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
                 f"the weights of {settings.init_from} do not fit {', '.join(changed)}: leave those out."
             )
     else:
-        from freetf.weights.pretrained import describe_pretrained
-
-        plan = Plan(settings, *describe_pretrained(origin, **settings.model), origin)
+        plan = Plan(settings, *describe_pretrained(settings.init_from, **settings.model))
     if settings.data.seq_len > plan.model.max_seq_len:
         raise UserError(
             f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({plan.model.max_seq_len}): "

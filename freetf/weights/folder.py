@@ -29,7 +29,8 @@ def save(
     figures: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a model folder. `figures`, such as a run's summary, go on its model card."""
-    write_folder(Path(path), model.config, model.state_dict(), tokenizer, figures or {})
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
+    write_folder(Path(path).expanduser(), model.config, model.state_dict(), tokenizer, figures or {})
 
 
 def write_folder(

@@ -20,18 +20,21 @@ RUN_CONFIG = "config.yaml"
 
 def load(path: str | PathLike, device: str | torch.device = "cpu") -> tuple[FreeTransformer, Tokenizer]:
     """The model, in eval mode, and its tokenizer. No code from `path` is ever run."""
-    source = resolve(path)
-    config, tokenizer = folder.read_description(source)
+    config, tokenizer = folder.read_description(source := resolve(path, weights=False))
+    source = source if Path(path).expanduser().exists() else resolve(path)
     read = checkpoint.read_weights if (source / checkpoint.MANIFEST).exists() else folder.read_weights
     return folder.assemble(config, read(source), source).to(device), tokenizer
 
 
-def resolve(name: str | PathLike) -> Path:
-    """The folder that holds the weights which `name` stands for, downloaded if it is a hub name."""
+def resolve(name: str | PathLike, weights: bool = True) -> Path:
+    """The folder that holds the weights which `name` stands for, downloaded if it is a hub name.
+
+    Without `weights` only its JSON files are, so that an unusable model is refused before the long wait.
+    """
     path = Path(name).expanduser()
     try:
         if not path.exists():
-            return _download(str(name))
+            return _download(str(name), weights)
         if (path / folder.CONFIG).is_file():
             return path
     except OSError as error:
@@ -71,7 +74,7 @@ def _latest(run: Path) -> Path:
     raise UserError(f"the run in {run} has no whole checkpoint yet: train it further.")
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weights: bool) -> Path:
     missing = f"{name} does not exist"
     cure = "Give a run folder, a checkpoint, a model folder or a hub name."
     # A missing runs/a is a typing mistake, and is not to be sent to the hub.
@@ -84,9 +87,8 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        path = Path(
-            snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"], ignore_patterns="*/*")
-        )
+        patterns = ["*.json", "model*.safetensors"] if weights else ["*.json"]
+        path = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's client and its HTTP library share no base class
         raise UserError(
             f"{missing}, and the hub did not serve it ({type(error).__name__}). {cure}"

@@ -50,10 +50,9 @@ def from_pretrained(
     By default the latent has 16 bits behind a closed gate, so the logits are the original's for any codes.
     `seed` decides the new parameters. `embedding_rank=k` keeps the embedding's k leading directions.
     """
-    source = resolve(name)
-    original, config, tokenizer = _describe(source, str(name), config_overrides)
+    original, config, tokenizer = _describe(name, config_overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
-    weights = llama_weights.read_weights(source, str(name), plain, original.tie_embeddings)
+    weights = llama_weights.read_weights(resolve(name), str(name), plain, original.tie_embeddings)
     decoder = folder.assemble(plain, weights, name)
     if config.embedding_rank is not None:
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
@@ -67,19 +66,21 @@ def describe_pretrained(
     name: str | PathLike, **config_overrides: Any
 ) -> tuple[FreeTransformerConfig, Tokenizer]:
     """The config and tokenizer that `from_pretrained` would give, without reading any weights."""
-    return _describe(resolve(name), str(name), config_overrides)[1:]
+    return _describe(name, config_overrides)[1:]
 
 
 def _describe(
-    source: Path, name: str, overrides: dict[str, Any]
+    name: str | PathLike, overrides: dict[str, Any]
 ) -> tuple[FreeTransformerConfig, FreeTransformerConfig, Tokenizer]:
     """The config before and after the overrides, and the tokenizer."""
+    source, name = resolve(name, weights=False), str(name)
     known = [field.name for field in fields(FreeTransformerConfig)]
     if unknown := sorted(overrides.keys() - set(known)):
         raise UserError(f"a model has no setting {', '.join(unknown)}: use one of {', '.join(known)}.")
     original = FreeTransformerConfig(**llama_config.read_fields(source, name) | _LATENT)
     config = _override(original, name, overrides)
-    llama_weights.weight_files(source, name)
+    if Path(name).expanduser().exists():
+        llama_weights.weight_files(source, name)
     return original, config, _read_tokenizer(source, name, config.vocab_size)
 
 
