@@ -1,0 +1,220 @@
+"""train, prepare, eval and generate, as a user meets them."""
+
+import json
+import math
+import shlex
+import sys
+
+import pytest
+import torch
+
+from freetf import FreeTransformerConfig, load
+from freetf.cli.main import main
+from freetf.cli.overrides import CONF, read_run_config
+from freetf.inference.likelihood import HEADLINE
+from freetf.model.cost import count_parameters
+from freetf.training.plan import make_plan
+
+TEXT = "".join(f"Line {i} says that {i} times two is {2 * i}.\n" for i in range(400))
+
+
+def call(*arguments):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.setattr(sys, "argv", ["freetf", *map(str, arguments)])
+        main()
+    return ending.value.code
+
+
+def settings(folder):
+    return [
+        *("model=free_tiny", "data=files", f"data.path={folder}/té xt (1).txt", "data.vocab_size=300"),
+        *(
+            "data.seq_len=32",
+            "train.steps=4",
+            "train.batch_size=4",
+            "train.val_every=2",
+            "train.val_tokens=200",
+        ),
+        *("train.checkpoint_every=2", "logger=none", "trainer.accelerator=cpu"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    (folder / "té xt (1).txt").write_text(TEXT)
+    assert call("train", *settings(folder), f"run_dir={folder}/it's a=b,c") == 0
+    return folder / "it's a=b,c"
+
+
+def evaluate(path, *arguments):
+    assert call("eval", f"output={path}", "trainer.accelerator=cpu", *arguments) == 0
+    return json.loads(path.read_text())
+
+
+def test_a_run_folder_holds_what_the_manual_says(run):
+    records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [r["step"] for r in records] == [1, 2, 3, 4] and [
+        r["step"] for r in records if "val/nll" in r
+    ] == [2, 4]
+    assert {"train/loss", "train/lr", "train/grad_norm", "val/live_bits", "val/kl_per_bit/15"} < records[
+        -1
+    ].keys()
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["step"], summary["tokens"]) == (4, 4 * 4 * 32)
+    assert all(summary[name] == records[-1][f"val/{name}"] for name in HEADLINE)
+    assert records[0]["train/ce"] == pytest.approx(math.log(300), abs=0.4)
+    last = load(run / "checkpoints/step_000004")[0].state_dict()
+    for name in (run, run / "model"):
+        torch.testing.assert_close(load(name)[0].state_dict(), last, atol=0, rtol=0)
+
+
+def test_the_commands_that_a_run_suggests_work(run, capsys):
+    assert call("train", *settings(run.parent), f"run_dir={run}") == 0
+    printed = capsys.readouterr().out
+    assert "latent_gain" in printed and "Sample:" in printed
+    for line in printed.split("Next:\n")[1].splitlines()[:2]:
+        assert call(*shlex.split(line)[1:]) == 0
+
+
+def test_eval_repeats_the_runs_figures_from_any_folder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    summary, found = (
+        json.loads((run / "summary.json").read_text()),
+        evaluate(tmp_path / "a.json", f"checkpoint={run}"),
+    )
+    for name in (*HEADLINE, "scored_tokens", "step"):
+        assert found[name] == pytest.approx(summary[name], abs=1e-5)
+
+
+def test_eval_scores_all_of_another_file_once_with_a_sliding_window(run, tmp_path):
+    (tmp_path / "other.txt").write_text(TEXT[:900])
+    common = f"checkpoint={run}", "data=files", f"data.path={tmp_path}/other.txt", "samples=4"
+    plain, sliding = (
+        evaluate(tmp_path / "a.json", *common),
+        evaluate(tmp_path / "a.json", *common, "stride=16"),
+    )
+    assert plain["scored_bytes"] == sliding["scored_bytes"] == 900 and plain["split"] == "all"
+    assert sliding["kl_bits"] > 1.7 * plain["kl_bits"]  # the overlap pays its KL too
+    assert plain["iw_nll"] < plain["nll"] and plain["stderr"]["iw_nll"] > 0
+
+
+def test_eval_scores_every_checkpoint_and_logs_to_the_runs_dashboard(run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    assert call("train", *settings(run.parent), "logger=tensorboard", f"run_dir={tmp_path}/run") == 0
+    found = evaluate(tmp_path / "a.json", f"checkpoint={tmp_path}/run", "all_checkpoints=true")["checkpoints"]
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [e.step for e in events.Scalars("eval/nll")] == [figures["step"] for figures in found] == [2, 4]
+    assert [e.value for e in events.Scalars("eval/nll")] == pytest.approx(
+        [e.value for e in events.Scalars("val/nll")]
+    )
+
+
+def test_generate_streams_replays_and_says_when_the_context_is_full(run, tmp_path, capsys):
+    def generate(*flags):
+        assert (
+            call("generate", run, "--prompt", "def f(a='${x}', #", "--ignore-eos", "--device=cpu", *flags)
+            == 0
+        )
+        return capsys.readouterr()
+
+    first = generate("--seed", 0, "--save-latents", tmp_path / "z.json")
+    assert first.out.startswith("def f(a='${x}', #") and "context of 32 tokens is full" in first.err
+    replayed = json.loads(
+        generate("--seed=0", "--latent-seed=9", "--latents", tmp_path / "z.json", "--json").out
+    )
+    assert replayed["prompt"] + replayed["text"] + "\n" == first.out
+    a, b = map(
+        json.loads, generate("--num-samples=2", "--share-latents", "--pin", "0=1", "--json").out.splitlines()
+    )
+    assert a["codes"] == b["codes"] and all(code % 2 for code in a["codes"]) and a["tokens"] != b["tokens"]
+
+
+def test_prepare_leaves_train_nothing_to_do(run, tmp_path, capsys):
+    arguments = *settings(run.parent), f"data.cache_dir={tmp_path}/cache"
+    assert call("prepare", *arguments) == 0 and "300 tokens" in capsys.readouterr().out
+    before = {
+        path: path.stat().st_mtime_ns
+        for path in (tmp_path / "cache/shards").rglob("*.*")
+        if path.suffix != ".lock"
+    }
+    assert call("train", *arguments, f"run_dir={tmp_path}/run") == 0
+    assert before and before == {path: path.stat().st_mtime_ns for path in before}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train model.d_modle=64", "did you mean model.d_model"),
+        ("train +train.step=4", "unknown key train.step"),
+        ("train model=free_huge", "free_tiny"),
+        (
+            "train model.d_model=250 train.steps=0",
+            "train.steps must be positive, not 0; impossible model: d_model",
+        ),
+        ("train train.steps=many", "train.steps"),
+        ("train model.max_seq_len=8", "data.seq_len"),
+        ("train seed=1,2", "--multirun"),
+        ("train --steps 4", "key=value"),
+        ("train data=files", "data.path"),
+        ("train data=files data.path=none.txt", "none.txt"),
+        ("train init_from=runs/none", "does not exist"),
+        ("train trainer.num_nodes=2", "torchrun"),
+        ("eval", "checkpoint="),
+        ("eval checkpoint=runs/none", "does not exist"),
+        ("eval checkpoint=. ", "not a run folder"),
+        ("eval checkpoint=RUN output=notes.txt", "would be lost"),
+        ("eval checkpoint=RUN data.seq_len=64", "exceeds"),
+        ("eval checkpoint=RUN samples=0", "samples must be positive"),
+        ("generate runs/none", "does not exist"),
+        ("generate RUN --top-p 2", "top-p"),
+        ("generate RUN --pin 3", "BIT=0"),
+        ("generate RUN --latents notes.txt", "notes.txt"),
+        ("generate RUN --save-latents notes.txt", "would be lost"),
+        ("generate RUN --prompt " + "~" * 40, "shorten"),
+        ("fit", "no command"),
+    ],
+)
+def test_bad_input_gets_one_short_error_and_changes_nothing(
+    arguments, words, run, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    assert call(*(word.replace("RUN", str(run)) for word in arguments.split())) == 1
+    error = capsys.readouterr().err
+    assert error.startswith("error: ") and words in error and len(error) < 400
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes.txt", "mine")]
+
+
+@pytest.mark.parametrize(
+    "command", ["train", "prepare", "eval", "generate", "report", "compare", "reproduce"]
+)
+def test_every_command_has_help_and_a_script(command, capsys):
+    assert call(command, "--help") == 0 and f"usage: freetf {command}" in capsys.readouterr().out
+    assert f'main("{command}")' in (CONF.parent / "scripts" / f"{command}.py").read_text()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}"
+)
+def test_every_config_builds(path):
+    needs = {"files": ["data.path=a"], "hf": ["data.path=a"], "mixture": ["+data.sources.a={path:a}"]}
+    config, choices = read_run_config([f"{path.parent.name}={path.stem}", *needs.get(path.stem, [])])
+    assert choices[path.parent.name] == path.stem
+    assert config.init_from or count_parameters(make_plan(config).model) > 0
+
+
+@pytest.mark.parametrize(("preset", "size"), [("free_small", 5e6), ("free_medium", 124e6)])
+def test_presets_have_about_their_size(preset, size):
+    config = FreeTransformerConfig(**read_run_config([f"model={preset}"])[0].model)
+    assert count_parameters(config) == pytest.approx(size, rel=0.1) and config.latent_bits == 16
+
+
+@pytest.mark.parametrize(
+    ("preset", "decoder"), [("free_1_5b", "1,543,714,304"), ("free_8b", "8,030,261,248")]
+)
+def test_a_dry_run_counts_the_published_decoders_parameters(preset, decoder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert call("train", f"experiment={preset}", "model.latent_bits=0", "dry_run=true") == 0
+    assert decoder in capsys.readouterr().out and not list(tmp_path.iterdir())

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+import torch
+
+from freetf import FreeTransformer, load
+from freetf.cli import train
+from freetf.cli.overrides import read_run_config
+from freetf.inference.batches import model_inputs, sample_noise
+from freetf.training.diagnosis import AUTOENCODER, IGNORED, diagnose
+from freetf.training.plan import make_plan
+
+
+@pytest.mark.parametrize("scope", ["token", "sequence"])
+def test_accumulated_rows_of_3_and_29_targets_give_the_full_batchs_gradient(scope, tmp_path):
+    pairs = [
+        {"prompt": f"{i:02d}" * (13 if i % 2 else 1), "completion": "ab" * (1 if i % 2 else 14)}
+        for i in range(40)
+    ]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    settings = [
+        *("model=free_tiny", "model.free_bits=0.01", f"model.free_bits_scope={scope}", "logger=none"),
+        *("data=files", f"data.path={tmp_path}/pairs.jsonl", "data.tokenizer=bytes", "data.seq_len=32"),
+        *("data.prompt_field=prompt", "data.completion_field=completion", "trainer.accelerator=cpu"),
+        *("train.steps=1", "train.batch_size=6", "train.micro_batch_size=1", f"run_dir={tmp_path}/run"),
+        # With so large an epsilon, AdamW's first step is plain gradient descent at a rate of 1.
+        *("optimizer=adamw", "optimizer.lr=1e6", "optimizer.eps=1e6", "optimizer.weight_decay=0"),
+        *("optimizer.clip=0.1", "optimizer.warmup=0", "optimizer.final_lr=1"),
+    ]
+    assert train.run(settings) == 0
+
+    plan = make_plan(read_run_config(settings)[0])
+    batch = plan.prepare_data().train_batch(range(6), seed=0)
+    assert set((batch["targets"] != -100).sum(1).tolist()) == {3, 29}
+    model = FreeTransformer(plan.model)
+    model.initialise(0)
+    out = model(**model_inputs(batch, model.device), noise=sample_noise(0, "train", range(6), 32, 16))
+    out.loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    logged = json.loads((tmp_path / "run/metrics.jsonl").read_text())
+    assert (
+        logged["train/loss"] == pytest.approx(out.loss.item(), rel=1e-5)
+        and logged["train/loss"] > logged["train/ce"]
+    )
+    assert logged["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-5) and norm > 0.1
+    expected = {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(load(tmp_path / "run")[0].state_dict(), expected, atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ce", "kl", "prior_ce", "expected"),
+    [
+        (4.1, 0.2, 4.104, IGNORED),
+        (3.9, 0.35, 4.3, None),
+        (0.1, 0.7, 0.7, None),
+        (0.005, 5, 1.5, AUTOENCODER),
+        (1.5, 2.8, 9, AUTOENCODER),
+    ],
+)
+def test_diagnosis(ce, kl, prior_ce, expected):
+    assert (
+        diagnose({"ce": ce, "nll": ce + kl, "prior_ce": prior_ce, "latent_gain": prior_ce - ce}) == expected
+    )
