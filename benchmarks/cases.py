@@ -1,0 +1,204 @@
+"""The things that are measured. `python -m benchmarks.cases NAME` runs one, and prints its result as JSON."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import models
+from benchmarks.measure import CUDA, DEVICE, SMALL, Result, peak_memory, peak_tensor_memory, timed
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.cost import flops_per_token
+from freetf.model.latent import BinaryMapper, LatentTable
+from freetf.model.losses import linear_cross_entropy
+from freetf.model.precision import autocast
+from freetf.model.transformer import FreeTransformer
+
+GROUPED = replace(SMALL, latent_groups=4)
+LARGE_BATCH, LARGE_MICRO_BATCH, LARGE_LENGTH = 32, 8, 2048
+
+
+def large(**changes: int) -> FreeTransformerConfig:
+    from freetf.cli.overrides import read_run_config
+
+    return FreeTransformerConfig(
+        **read_run_config(["model=free_1_5b"])[0].model | changes, max_seq_len=LARGE_LENGTH
+    )
+
+
+def train(
+    build: Callable[[FreeTransformerConfig], models.Trainable],
+    config: FreeTransformerConfig,
+    rows: int = 8,
+    micro_rows: int = 8,
+    repeats: int = 8,
+) -> Result:
+    """A bare loop of whole optimizer steps on random tokens, with clipping and fused AdamW."""
+    with DEVICE:
+        model, loss = build(config)
+        ids = torch.randint(config.vocab_size, (rows, config.max_seq_len + 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        for part in ids.split(micro_rows):
+            with autocast(DEVICE):
+                value = loss(part) * (micro_rows / rows)
+            value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    while True:
+        try:
+            seconds = timed(step, 1 if repeats < 3 else 2, repeats)
+            break
+        except torch.OutOfMemoryError:  # each model gets the largest micro-batch that fits
+            if (micro_rows := micro_rows // 2) == 0:
+                raise
+            torch.cuda.reset_peak_memory_stats()
+    return Result(seconds, rows * config.max_seq_len, peak_memory(), f"micro-batches of {micro_rows}" * CUDA)
+
+
+def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **changes: int) -> Result:
+    from freetf.training.hardware import peak_flops
+
+    config = large(**changes)
+    result = train(build, config, LARGE_BATCH, LARGE_MICRO_BATCH, repeats=4)
+    if peak := peak_flops(DEVICE):
+        rate = flops_per_token(config, LARGE_LENGTH) * result.tokens / statistics.median(result.seconds)
+        result.note += f", MFU {rate / peak:.1%}"
+    return result
+
+
+def train_script(overrides: list[str], steps: int) -> Result:
+    """`scripts/train.py` with its default logger, timed from outside by the lines of metrics.jsonl."""
+    with tempfile.TemporaryDirectory() as folder:
+        metrics = Path(folder, "metrics.jsonl")
+        script = Path(__file__).parent.parent / "scripts" / "train.py"
+        command = [sys.executable, str(script), *overrides, f"run_dir={folder}"]
+        arrivals = [time.perf_counter()]
+        offline = os.environ | {"WANDB_MODE": "offline"}
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=offline) as job:
+            while len(arrivals) <= steps and job.poll() is None:
+                time.sleep(0.005)
+                lines = metrics.read_text().count("\n") if metrics.exists() else 0
+                arrivals += [time.perf_counter()] * (lines + 1 - len(arrivals))
+            job.kill()
+        if len(arrivals) <= steps:
+            raise RuntimeError(f"{' '.join(command)} ended early")
+        records = [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
+    seconds = torch.tensor(arrivals, dtype=torch.float64).diff().tolist()
+    if steps == 1:
+        return Result(seconds)
+    note = f"waits {statistics.mean(r['train/data_wait'] for r in records[2:]):.2%} for data"
+    if "train/mfu" in records[-1]:
+        note += f", MFU {statistics.median(r['train/mfu'] for r in records[2:]):.1%}"
+    return Result(seconds[2:], records[0]["tokens"], 1e9 * records[-1].get("train/peak_memory_gb", 0), note)
+
+
+def script_like_the_loop() -> Result:
+    if CUDA:
+        sizes = [f"train.batch_size={LARGE_BATCH}", f"train.micro_batch_size={LARGE_MICRO_BATCH}"]
+        return train_script(["model=free_1_5b", f"data.seq_len={LARGE_LENGTH}", *sizes], 7)
+    sizes = [f"model.{key}={json.dumps(value)}" for key, value in asdict(GROUPED).items() if key != "eos_id"]
+    return train_script([*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"], 10)
+
+
+def start_up() -> Result:
+    subprocess.run([sys.executable, "-m", "freetf", "prepare"], check=True, capture_output=True)
+    return train_script([], 1)
+
+
+def show_help() -> Result:
+    command = [sys.executable, "-m", "freetf", "--help"]
+    return Result(timed(lambda: subprocess.run(command, check=True, capture_output=True), 0, 5))
+
+
+def latent(dense: bool, tokens: int = 2048) -> Result:
+    """Mapper and table, forward and backward, at H = 16."""
+    with DEVICE:
+        mapper, table = BinaryMapper(16, 256), LatentTable(16, 1, 256)
+        torch.nn.init.normal_(table.weight)
+        features, upstream = torch.randn(2, tokens, 256)
+
+    def step() -> None:
+        if dense:
+            rows = mapper(features)[0] @ table.weight
+        else:
+            logits = mapper.bit_logits(features)
+            rows = table(mapper.draw(logits), logits)
+        torch.autograd.grad(rows, [table.weight, *mapper.parameters()], upstream)
+
+    seconds = timed(step, 1, 2 if tokens > 2048 or dense else 6)
+    return Result(seconds, tokens, peak_tensor_memory(step))
+
+
+def loss(tokens: int) -> Result:
+    """Cross-entropy over 131,072 tokens of vocabulary, forward and backward, at width 64."""
+    with DEVICE:
+        features, weight = (
+            torch.randn(tokens, 64, requires_grad=True),
+            torch.randn(2**17, 64, requires_grad=True),
+        )
+        targets = torch.randint(2**17, (tokens,))
+
+    def step() -> None:
+        torch.autograd.grad(linear_cross_entropy(features, weight, targets, False)[0], [features, weight])
+
+    return Result(timed(step, 0, 1), tokens, peak_tensor_memory(step))
+
+
+def generation(ours: bool, rows: int) -> Result:
+    """128 sampled tokens after a prompt of 32."""
+    config = large() if CUDA else SMALL
+    with DEVICE:
+        model = FreeTransformer(config) if ours else models.llama(config)[0]
+        prompts = torch.randint(256, (rows, 32))
+    model.eval().to(torch.bfloat16 if CUDA else torch.float32)
+    if ours:
+        from tokenizers import Tokenizer
+        from tokenizers.models import WordLevel
+
+        from freetf.inference.generation import generate
+
+        tokenizer = Tokenizer(WordLevel({str(i): i for i in range(config.vocab_size)}))
+        call = partial(generate, model, tokenizer, prompts.tolist(), max_new_tokens=128)
+    else:
+        call = partial(model.generate, prompts, max_new_tokens=128, do_sample=True, top_k=0, pad_token_id=0)
+    return Result(timed(call, 1, 3), rows * 128, peak_memory())
+
+
+CASES: dict[str, Callable[[], Result]] = {
+    "freetf, one group": partial(train, models.freetf, SMALL),
+    "freetf, four groups": partial(train, models.freetf, GROUPED),
+    "x-transformers": partial(train, models.x_transformers, SMALL, repeats=8 if CUDA else 2),
+    "free-transformer": partial(train, models.free_transformer, SMALL, repeats=8 if CUDA else 2),
+    "Llama": partial(train, models.llama, SMALL),
+    "freetf 1.5B": partial(train_large, models.freetf),
+    "baseline 1.5B": partial(train_large, models.freetf, latent_bits=0),
+    "Llama 1.5B": partial(train_large, models.llama, latent_bits=0),
+    "Llama 1.5B, compiled": partial(train_large, models.compiled_llama, latent_bits=0),
+    "train.py": script_like_the_loop,
+    "latent": partial(latent, False),
+    "latent, dense": partial(latent, True),
+    "latent, 10x tokens": partial(latent, False, 20480),
+    "loss": partial(loss, 512),
+    "loss, 10x tokens": partial(loss, 5120),
+    **{f"generate {rows}": partial(generation, True, rows) for rows in (1, 16)},
+    **{f"Llama generate {rows}": partial(generation, False, rows) for rows in (1, 16)},
+    "start to first step": start_up,
+    "freetf --help": show_help,
+}
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print(json.dumps(asdict(CASES[sys.argv[1]]())))

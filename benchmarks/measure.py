@@ -1,0 +1,56 @@
+"""Timing, peak memory, and the shapes that are measured."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from freetf.model.config import FreeTransformerConfig
+
+CUDA = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if CUDA else "cpu")
+
+SMALL = FreeTransformerConfig(vocab_size=4096, d_model=256, n_layers=6, n_heads=4, d_ff=704, max_seq_len=256)
+
+
+@dataclass
+class Result:
+    seconds: list[float]
+    tokens: int = 0  # in each timed call
+    memory: float = 0.0  # bytes
+    note: str = ""
+
+
+def timed(call: Callable[[], object], warm_up: int, repeats: int) -> list[float]:
+    seconds = []
+    for _ in range(warm_up + repeats):
+        start = time.perf_counter()
+        call()
+        if CUDA:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return seconds[warm_up:]
+
+
+def peak_memory() -> int:
+    """Allocated on the GPU, or else resident in this whole process."""
+    if CUDA:
+        return torch.cuda.max_memory_allocated()
+    # Not ru_maxrss, which starts from the size of the parent process.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def peak_tensor_memory(call: Callable[[], object]) -> int:
+    """The most bytes that `call` holds in tensors at once, beyond those that existed before it."""
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
