@@ -46,7 +46,12 @@ def write_report(runs: dict[Path, Run], out: Path) -> Sequence[Group]:
 
     groups = group_runs(list(runs.values()))
     rows = [cells(row) for row in summarise(groups)]
-    print_table("Held-out figures: mean ± standard deviation over seeds", list(COLUMNS), rows)
+    cut = COLUMNS.index("kl_bits")  # two tables, as one would not fit a terminal
+    for title, part in (
+        ("Held-out figures: mean ± standard deviation over seeds", slice(1, cut)),
+        ("The latent, size and speed", slice(cut, None)),
+    ):
+        print_table(title, [COLUMNS[0], *COLUMNS[part]], [[row[0], *row[part]] for row in rows])
     paths = {id(run): path for path, run in runs.items()}
     texts = [read_texts(paths[id(group.lead)]) for group in groups]
     for warning in caveats(groups) + [note for text in texts for note in text.notes]:

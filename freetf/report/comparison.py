@@ -16,6 +16,7 @@ _BOOKKEEPING = (
 # A baseline ignores these.
 _LATENT = ("model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_")
 
+MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
 COLUMNS = (
     "model", "seeds", "step", "nll", "nll - baseline", "bits_per_byte", "kl_bits", "latent_gain",
     "parameters", "tokens/s",
@@ -36,7 +37,9 @@ class Group:
 
     @property
     def label(self) -> str:
-        return self.name if self.runs[0].variant or not self.settings else f"{self.name}, {self.differences}"
+        if self.runs[0].variant or not self.settings:
+            return self.name
+        return f"{self.name}, {self.differences if len(self.settings) <= MAX_NAMED else self.lead.name}"
 
     @property
     def scored(self) -> list[Run]:

@@ -59,7 +59,7 @@ def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
         caveats=caveats(groups),
         table=_table(groups),
-        baseline=reference(groups) if several else None,
+        baseline=reference(groups),
         several_runs=len(runs) > 1,
         plots=embed(comparison_plots(groups)) if several else [],
         sections=sections,

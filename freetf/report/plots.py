@@ -118,7 +118,7 @@ def _nll_by_seed(groups: Sequence[tuple[Group, str]]) -> bytes:
 def _axes(figure: Figure, title: str, unit: str, across: str = "step") -> Axes:
     axes = figure.add_subplot(title=title, xlabel=across, ylabel=unit)
     axes.grid(axis="y")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     return axes
 
 
@@ -133,12 +133,11 @@ def _line(axes: Axes, curve: Curve, label: str, **look: Any) -> None:
 
 def _skip_start(axes: Axes) -> None:
     """The first steps' loss is so high that it would flatten all the rest."""
-    points = [point for line in axes.lines for point in line.get_xydata().tolist()]  # type: ignore[union-attr]
-    if points:
-        last = max(step for step, _ in points)
-        low, high = min(v for _, v in points), max(v for step, v in points if step >= SETTLED * last)
-        if high > low:
-            axes.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
+    curves: list[Any] = [line.get_xydata() for line in axes.lines]
+    settled = [value for curve in curves for step, value in curve if step >= SETTLED * curve[-1][0]]
+    low = min((value for curve in curves for _, value in curve), default=0)
+    if span := max(settled, default=0) - low:
+        axes.set_ylim(low - 0.05 * span, low + 1.1 * span)
 
 
 def _finish(figure: Figure, axes: Axes, columns: int = 3) -> bytes:

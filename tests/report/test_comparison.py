@@ -26,6 +26,12 @@ def test_labels_name_the_settings_that_differ_and_matter(make_run):
     ]
 
 
+def test_a_label_that_would_list_many_settings_names_a_run(make_run):
+    runs = [make_run(name, changes={f"model.size{i}": name for i in range(5)}) for name in "ab"]
+    first, _ = group_runs(runs)
+    assert first.label == "Free Transformer, a" and len(first.settings) == 5
+
+
 def test_differences_pair_equal_seeds_and_ce_is_not_compared(make_run):
     runs = [make_run("f0", 0, nll=2.5), make_run("f1", 1, nll=3.5), make_run("f2", 2, nll=9.0)]
     runs += [make_run("b1", 1, nll=3.0, latent_bits=0), make_run("b0", 0, nll=2.0, latent_bits=0)]
