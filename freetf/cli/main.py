@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from freetf.cli.ranks import exit_status, is_first_rank
+from freetf.cli.ranks import die_with_parent, exit_status, is_first_rank
 from freetf.errors import SharedError, UserError
 
 COMMANDS = {
@@ -37,6 +37,7 @@ def main(command: str | None = None) -> NoReturn:
             print(USAGE)
             sys.exit(0 if arguments else 2)
         command, *arguments = arguments
+    die_with_parent()
     try:
         if command not in COMMANDS:
             raise UserError(f"there is no command {command!r}: choose one of {', '.join(COMMANDS)}.")

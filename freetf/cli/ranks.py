@@ -1,17 +1,32 @@
 """This process's place in a job, as far as its environment tells before torch is loaded."""
 
 import os
+import threading
+import time
 
 
 def is_first_rank() -> bool:
-    return all(
-        os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    )
+    # torchrun may run inside srun, and Lightning's launcher inside either: the innermost one decides.
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
 
 
 def exit_status(status: int) -> int:
-    """For an ending that all ranks share. Those that Lightning started leave the status to their parent,
-    which it would otherwise kill in mid-sentence.
+    """For an ending that all ranks share. A launcher kills its other processes once one has failed,
+    perhaps before the first has said why, so the status is left to the first.
     """
-    started_by_lightning = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ
-    return 0 if started_by_lightning else status
+    return status if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0")) == "0" else 0
+
+
+def die_with_parent() -> None:
+    """Rank 0 is the parent of the ranks that Lightning starts. If it is killed, nothing else ends them."""
+    if os.environ.get("LOCAL_RANK", "0") == "0" or "RANK" in os.environ:
+        return
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

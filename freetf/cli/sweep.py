@@ -10,6 +10,7 @@ from unittest import mock
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
@@ -29,16 +30,19 @@ def sweep(arguments: list[str]) -> int:
         text for text, override in zip(overrides, parsed, strict=True) if not override.is_sweep_override()
     ]
     fixed = [text for text in fixed if not re.match(r"[+~]*hydra[./]", text)]
-    first = {key: f"{key}={next(override.sweep_string_iterator())}" for key, override in swept.items()}
-    read_run_config([*fixed, *first.values()])  # a mistake that all jobs share is reported once
+    if open_ended := [key for key, override in swept.items() if not _is_listed(override)]:
+        raise UserError(f"cannot sweep over {open_ended[0]} like this: use KEY=A,B,C or KEY=range(...).")
+    first = [f"{key}={next(override.sweep_string_iterator())}" for key, override in swept.items()]
+    checked = [text for text in (*fixed, *first) if "${hydra:" not in text]
+    read_run_config(checked)  # a mistake that all jobs share is reported once
     own_folders = "run_dir" in swept or any(text.startswith("run_dir=") and "${" in text for text in fixed)
 
     def job(config: DictConfig) -> None:
         chosen = list(HydraConfig.get().overrides.task)
-        if config.run_dir is not None and not own_folders:
-            folder = Path(
-                config.run_dir, _folder_name([text for text in chosen if text.split("=")[0] in swept])
-            )
+        if config.run_dir is not None:  # resolved here, as ${hydra:job.num} means nothing to the job
+            folder = Path(config.run_dir)
+            if not own_folders:
+                folder /= _folder_name([text for text in chosen if text.split("=")[0] in swept])
             chosen = [text for text in chosen if not text.startswith("run_dir=")] + [f"run_dir={folder}"]
         if status := run_job(chosen):
             raise UserError(
@@ -57,6 +61,12 @@ def sweep(arguments: list[str]) -> int:
             cure = " For submitit, install the slurm extra." if "hydra/launcher" in str(error) else ""
             raise UserError(f"{str(error).strip().splitlines()[0]}.{cure}") from None
     return 0
+
+
+def _is_listed(override: Override) -> bool:
+    if not (override.is_choice_sweep() or override.is_range_sweep()) or isinstance(override.value(), Glob):
+        return False
+    return next(override.sweep_string_iterator(), None) is not None
 
 
 def _folder_name(overrides: list[str]) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from freetf.cli.output import command_line, print_figures, quiet_lightning, tool_line
 from freetf.cli.overrides import TrainKeys, print_help, read_run_config, wants_help
 from freetf.cli.ranks import exit_status, is_first_rank
+from freetf.errors import SharedError, UserError
 from freetf.training.config import RunConfig
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ def run(arguments: list[str]) -> int:
         from freetf.cli.sweep import sweep
 
         return sweep([argument for argument in arguments if argument not in ("-m", "--multirun")])
-    settings, choices = read_run_config(arguments)
+    try:
+        settings, choices = read_run_config(arguments)
+    except UserError as error:  # every rank has the same arguments
+        raise SharedError(str(error)) from None
     if settings.dry_run:
         from freetf.cli.dry_run import print_estimate
 
@@ -68,9 +72,8 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     print_figures(f"Held-out figures at step {state.step}", state.summary)
     if state.sample:
         print(f"Sample:\n\n{state.sample}\n")
-    print(
-        f"Model: {run_dir / 'model'}\nBest checkpoint: {checkpoint_path(run_dir, state.best_step or state.step)}"
-    )
+    print(f"Model: {run_dir / 'model'}")
+    print(f"Best checkpoint: {checkpoint_path(run_dir, state.best_step or state.step)}")
     prompt = outcome.sample_prompt
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
     steps = [

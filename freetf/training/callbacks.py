@@ -94,9 +94,8 @@ class Recorder(StepCallback):
         if record["train/skipped"]:
             log.warning(f"step {state.step} was skipped: its loss or gradient is not finite.")
         validated = "val/nll" in record
-        self.folder.append(record)
-        if validated:
-            self.folder.write_summary(state.summary)
+        if not self.folder.append(record, state.summary if validated else None):
+            module.stop.wanted = True
         self.dashboard.log(state.step, record, state.sample if validated else None)
 
 
@@ -104,17 +103,21 @@ class SaveAndStop(StepCallback):
     def __init__(self, folder: RunFolder, corpus: Corpus) -> None:
         self.folder, self.tokenizer = folder, corpus.tokenizer
 
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        module.stop.admit_signals()
+
     def after_step(self, module: FreeTransformerModule) -> None:
         train, state, stop = module.settings.train, module.state, module.stop
         if state.skipped_in_a_row >= min(train.max_skipped_steps, train.steps):
             raise SharedError(
                 f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
-                f"{state.step}. None of them changed the weights. Start again with a lower optimizer.lr; "
-                "init_from can take one of this run's checkpoints."
+                f"{state.step}. None of them changed the weights. Start again in another run_dir with a "
+                "lower optimizer.lr; init_from can take one of this run's checkpoints."
             )
-        stopping = bool(stop.signal) or stop.out_of_time or state.step in (train.stop_at, train.steps)
+        stopping = stop.agreed or state.step in (train.stop_at, train.steps)
         if stopping or state.step % train.checkpoint_every == 0 or state.step == state.best_step:
             on_first_rank(self.folder.flush)
             save_checkpoint(self.folder.path, module.model, module.updaters, self.tokenizer, state)
-            on_first_rank(lambda: prune(self.folder.path, train.keep_checkpoints, state.best_step))
+            if not state.skipped_in_a_row:  # these weights may be beyond repair, unlike the older ones
+                on_first_rank(lambda: prune(self.folder.path, train.keep_checkpoints, state.best_step))
         module.trainer.should_stop = stopping

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 from torch.optim import Optimizer
 
-from freetf.errors import SharedError
+from freetf.errors import SharedError, UserError
 from freetf.model.transformer import FreeTransformer
 from freetf.training.cluster import on_every_rank, on_first_rank
 from freetf.training.state import RunState
@@ -69,7 +69,7 @@ def save_checkpoint(
             raise SharedError(str(write_error(target, cause))) from None
         shares = on_every_rank(guarded(lambda: _fingerprint_share(partial)))
         on_first_rank(guarded(publish))
-    except SharedError:
+    except UserError:
         shutil.rmtree(partial, ignore_errors=True)
         raise
     return target

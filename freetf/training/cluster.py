@@ -1,8 +1,10 @@
 """The devices of a job, whoever launched it, and how its ranks agree."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -19,6 +21,8 @@ from freetf.model.precision import resolve_precision
 from freetf.training.config import DeviceConfig
 
 T = TypeVar("T")
+
+TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the others; the same as Lightning's
 
 
 @dataclass
@@ -48,25 +52,28 @@ def find_cluster(config: DeviceConfig) -> Cluster:
     env, gpus = os.environ, torch.cuda.device_count()
     accelerator = config.accelerator if config.accelerator != "auto" else "cuda" if gpus else "cpu"
     environment: ClusterEnvironment
-    if TorchElasticEnvironment.detect():
-        environment, rank = TorchElasticEnvironment(), int(env["RANK"])
-        devices = int(env["LOCAL_WORLD_SIZE"])
-        nodes = int(env["WORLD_SIZE"]) // devices
-    elif "SLURM_STEP_ID" in env and int(env.get("SLURM_NTASKS", 1)) > 1:
+    if all(name in env for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):  # torchrun, or one like it
+        environment, rank, size = TorchElasticEnvironment(), int(env["RANK"]), int(env["WORLD_SIZE"])
+        devices = int(env.get("LOCAL_WORLD_SIZE", size // (config.num_nodes or 1)))
+        nodes = size // devices
+    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        if "," in env.get("SLURM_STEP_TASKS_PER_NODE", ""):
+            raise SharedError("the nodes run different numbers of tasks: give SLURM --ntasks-per-node.")
+        nodes = int(env["SLURM_STEP_NUM_NODES"])
+        devices = int(env["SLURM_STEP_NUM_TASKS"]) // nodes
+        env["SLURM_NTASKS_PER_NODE"] = str(devices)  # Lightning needs it, and --ntasks does not set it
         # Lightning's own requeue would save from inside the signal handler, in mid-step.
         environment, rank = SLURMEnvironment(auto_requeue=False), int(env["SLURM_PROCID"])
-        nodes = int(env["SLURM_NNODES"])
-        devices = int(env["SLURM_NTASKS"]) // nodes
     else:
-        environment, nodes = LightningEnvironment(), config.num_nodes or 1
+        environment, nodes, rank = LightningEnvironment(), 1, int(env.get("LOCAL_RANK", 0))
         devices = config.devices if isinstance(config.devices, int) else gpus if accelerator == "cuda" else 1
-        rank = int(env.get("NODE_RANK", 0)) * devices + int(env.get("LOCAL_RANK", 0))
-        if nodes > 1 and "NODE_RANK" not in env:
+        if config.num_nodes not in (None, 1):
             raise UserError(
-                f"trainer.num_nodes={nodes} needs a launcher: start the job with torchrun or srun."
+                f"trainer.num_nodes={config.num_nodes} needs a launcher: start the job with torchrun, "
+                "or with srun and one task for each device."
             )
     if config.devices not in ("auto", devices) or config.num_nodes not in (None, nodes):
-        raise UserError(
+        raise SharedError(
             f"the launcher started {devices} processes on each of {nodes} nodes: "
             "leave out trainer.devices and trainer.num_nodes, or set them to match."
         )
@@ -79,8 +86,50 @@ def find_cluster(config: DeviceConfig) -> Cluster:
     return Cluster(environment, accelerator, devices, nodes, rank, precision)
 
 
+@contextmanager
+def joined(cluster: Cluster) -> Iterator[None]:
+    """Ranks that a launcher started meet at once, so that an error of one ends them all. Otherwise
+    Lightning starts the other ranks later, when rank 0 has made its checks.
+    """
+    environment = cluster.environment
+    if cluster.size > 1 and not isinstance(environment, LightningEnvironment):
+        os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+        on_gpu = cluster.accelerator == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(environment.local_rank())
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
+    try:
+        yield
+    except SharedError:
+        _leave()
+        raise
+    _leave()  # not after other errors: the ranks that are still at work would never answer
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """A block with no collective call in it. If it raises a UserError on any rank, all raise."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = error
+
+    def report() -> None:
+        if failure:
+            raise failure
+
+    on_every_rank(report)
+
+
 def on_every_rank(action: Callable[[], T]) -> list[T]:
-    """Each rank's result of `action`. If it raises a UserError on any rank, all raise, and none is left waiting."""
+    """Each rank's result of `action`. If it raises a UserError on any rank, all raise."""
     outcome: T | UserError
     try:
         outcome = action()
@@ -90,6 +139,8 @@ def on_every_rank(action: Callable[[], T]) -> list[T]:
     if dist.is_initialized():
         outcomes *= dist.get_world_size()
         dist.all_gather_object(outcomes, outcome)
+    elif isinstance(outcome, UserError):
+        raise outcome
     for found in outcomes:
         if isinstance(found, UserError):
             raise SharedError(str(found))

@@ -77,7 +77,7 @@ class _Wandb(Dashboard):
                 settings=wandb.Settings(console="off", silent=True),
             )
 
-        mode = os.environ.get("WANDB_MODE") or "online"
+        mode = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
         if mode == "online" and not _has_wandb_key():
             mode = "offline"
         try:

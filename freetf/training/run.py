@@ -3,11 +3,10 @@
 import logging
 import signal
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
@@ -16,7 +15,7 @@ from freetf.errors import UserError
 from freetf.model.cost import count_parameters
 from freetf.training.callbacks import Recorder, SaveAndStop, Validation
 from freetf.training.checkpoints import read_state
-from freetf.training.cluster import Cluster, find_cluster
+from freetf.training.cluster import Cluster, find_cluster, joined, on_first_rank, together
 from freetf.training.config import RunConfig
 from freetf.training.dashboards import open_dashboard
 from freetf.training.datamodule import StepDataModule, Steps
@@ -28,8 +27,7 @@ from freetf.training.run_folder import MODEL, RunFolder
 from freetf.training.state import RunState
 from freetf.training.stopping import StopRequests
 from freetf.weights import checkpoint
-from freetf.weights.folder import CONFIG, read_description, write_folder
-from freetf.weights.loading import stored_step
+from freetf.weights.folder import WEIGHTS, read_description, write_folder
 
 log = logging.getLogger(__name__)
 
@@ -43,56 +41,69 @@ class Outcome:
 
 
 def train(settings: RunConfig, run_dir: Path) -> Outcome:
-    """Every rank calls this. Only rank 0 touches the run folder, but for writing its shards."""
-    stop, cluster, folder = (
-        StopRequests(settings.train.max_minutes),
-        find_cluster(settings.trainer),
-        RunFolder(run_dir),
-    )
-    leader = cluster.rank == 0
-    described = [path for path in checkpoint.list_checkpoints(run_dir).values() if _is_described(path)]
-    plan = make_plan(settings, described[-1] if described else None)
-    if leader:
-        folder.refuse_if_different(resolved_settings(plan))
-    with ExitStack() as stack:
-        if leader and run_dir.exists():  # so that a second job is turned away before it reads any data
-            stack.enter_context(folder.locked())
-        corpus = plan.prepare_data()
-        corpus.require_batch(settings.train.batch_size)
-        callbacks: list[Callback] = [Validation(corpus), SaveAndStop(folder, corpus)]
-        resume_from, state, url = None, RunState(), None
-        if leader:
-            stack.enter_context(folder.locked())
-            resume_from, state = _open(folder, plan, corpus, cluster)
-        if leader and state.step < settings.train.steps:
-            run_id, resolved = folder.record()["id"], resolved_settings(plan)
-            dashboard = stack.enter_context(
-                open_dashboard(settings.logger, run_dir, run_id, resolved, state.step + 1)
-            )
-            callbacks[1:1] = [Recorder(folder, dashboard), ProgressDisplay()]
-            url = dashboard.url
+    """Every rank calls this. Only rank 0 writes to the run folder, but for the other ranks' shards."""
+    stop, folder = StopRequests(settings.train.max_minutes), RunFolder(run_dir)
+    cluster, steps = find_cluster(settings.trainer), settings.train.steps
+    leader, url = cluster.rank == 0, None
+    with joined(cluster), ExitStack() as stack:
+        with together():
+            plan = make_plan(settings, _newest_described(run_dir))
+            if leader:
+                folder.refuse_if_different(resolved_settings(plan))
+            locked = leader and run_dir.exists()
+            if locked:  # a second job is turned away before it reads any data
+                stack.enter_context(folder.locked())
+        with together():
+            corpus = plan.prepare_data()
+            corpus.require_batch(settings.train.batch_size)
+        with together():
+            if leader and not locked:
+                stack.enter_context(folder.locked())
+            opened = _open(folder, plan, corpus, cluster) if leader else (None, RunState())
+        resume_from, state = on_first_rank(lambda: opened)
+        if cluster.nodes > 1:
+            _require_same_view(folder, corpus, cluster)
+
         stack.enter_context(stop.listening())
-        # Ranks from a launcher meet even if nothing is left to do, as only rank 0 knows that.
-        if state.step < settings.train.steps or cluster.environment.creates_processes_externally:
+        if state.step < steps:
+            callbacks: list[Callback] = [Validation(corpus), SaveAndStop(folder, corpus)]
+            if leader:
+                run_id, resolved = folder.record()["id"], resolved_settings(plan)
+                dashboard = stack.enter_context(
+                    open_dashboard(settings.logger, run_dir, run_id, resolved, state.step + 1)
+                )
+                url = dashboard.url
+                callbacks.insert(1, Recorder(folder, dashboard))
+                # After the save: Ctrl-C also ends a `| tee`, and the next line printed then fails.
+                callbacks.append(ProgressDisplay())
             module = FreeTransformerModule(plan, cluster, stop, resume_from)
-            _fit(module, corpus, callbacks if state.step < settings.train.steps else [])
+            _fit(module, corpus, callbacks)
             state = module.state
-        if leader and state.step == settings.train.steps:
+        if leader and state.step == steps:
             _export(folder, state)
-    if dist.is_initialized():
-        if stop.signal:  # a launcher kills all ranks once one has exited with an error, so wait for rank 0
-            dist.barrier()
-        dist.destroy_process_group()
     received = stop.signal or (signal.Signals(stop.received) if stop.received and leader else None)
     return Outcome(state, received, corpus.sample_prompt, url)
 
 
-def _is_described(path: Path) -> bool:
-    try:
-        read_description(path)
-    except UserError:
-        return False
-    return True
+def _newest_described(run_dir: Path) -> Path | None:
+    for path in reversed(checkpoint.list_checkpoints(run_dir).values()):
+        with suppress(UserError):
+            read_description(path)
+            return path
+    return None
+
+
+def _require_same_view(folder: RunFolder, corpus: Corpus, cluster: Cluster) -> None:
+    """Else shards would land on a node's own disk, or nodes would train on different data, unnoticed."""
+    run_id, fingerprint = on_first_rank(lambda: (folder.record()["id"], corpus.fingerprint))
+    with together():
+        if corpus.fingerprint != fingerprint:
+            raise UserError(f"rank {cluster.rank} reads other data than rank 0: give all nodes the same.")
+        if not folder.becomes_visible(run_id):
+            raise UserError(
+                f"rank {cluster.rank} does not see rank 0's {folder.path}: "
+                "put run_dir on a file system that all nodes share."
+            )
 
 
 def _open(folder: RunFolder, plan: Plan, corpus: Corpus, cluster: Cluster) -> tuple[Path | None, RunState]:
@@ -114,7 +125,7 @@ def _open(folder: RunFolder, plan: Plan, corpus: Corpus, cluster: Cluster) -> tu
         log.info(f"Resuming from {resume_from}")
         if (before := folder.settings()["train"]["steps"]) != steps:
             log.warning(f"train.steps was {before} and is now {steps}: the remaining schedule changes.")
-    folder.begin(settings, corpus.fingerprint, parameters, state.step)
+    folder.begin(settings, corpus.fingerprint, parameters, state)
     return resume_from, state
 
 
@@ -143,6 +154,7 @@ def _fit(module: FreeTransformerModule, corpus: Corpus, callbacks: list[Callback
     workers = (2 if on_gpu else 0) if settings.trainer.workers is None else settings.trainer.workers
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # advice on options that are set on purpose
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed
         strategy = _strategy(settings.trainer.strategy, cluster)
         if isinstance(strategy, Strategy):
             strategy.cluster_environment = cluster.environment  # type: ignore[attr-defined]
@@ -171,6 +183,6 @@ def _export(folder: RunFolder, state: RunState) -> None:
         raise UserError("the last validation was not finite. Start again with a lower optimizer.lr.")
     folder.write_summary(state.summary)
     target, source = folder.path / MODEL, checkpoint.checkpoint_path(folder.path, state.step)
-    if not (target / CONFIG).exists() or stored_step(target) != state.step:
+    if folder.model_step() != state.step or not (target / WEIGHTS).exists():
         config, tokenizer = read_description(source)
         write_folder(target, config, checkpoint.read_weights(source), tokenizer, state.summary)

@@ -6,10 +6,12 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,16 @@ import yaml
 
 from freetf.errors import UserError
 from freetf.training.identity import changed_data, changed_settings
+from freetf.training.state import RunState
 from freetf.weights import checkpoint
 from freetf.weights.files import read_json, sync, write_error, write_json, write_text
-from freetf.weights.loading import RUN_CONFIG
+from freetf.weights.loading import RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD, METRICS, SUMMARY, MODEL = "run.json", "metrics.jsonl", "summary.json", "model"
+VISIBLE_WITHIN = 90  # seconds; NFS may remember for a minute that a file was missing
 
 
 def finite(value: Any) -> Any:
@@ -39,6 +43,7 @@ def finite(value: Any) -> Any:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._failure: UserError | None = None
 
     def settings(self) -> dict[str, Any]:
         try:
@@ -56,6 +61,24 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """The run's id, its data's fingerprint and its number of parameters."""
         return read_json(self.path / RECORD, FORMAT_VERSION)
+
+    def becomes_visible(self, run_id: str) -> bool:
+        """Whether this node sees the run that rank 0 has just begun."""
+        deadline = time.monotonic() + VISIBLE_WITHIN
+        while True:
+            with suppress(UserError):
+                if self.record()["id"] == run_id:
+                    return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(1)
+
+    def model_step(self) -> int | None:
+        """The step of the weights in model/; None if there are none."""
+        try:
+            return stored_step(self.path / MODEL)
+        except UserError:
+            return None
 
     def metrics(self) -> list[dict[str, Any]]:
         """Every whole line: a killed job may have left half of one."""
@@ -136,14 +159,20 @@ class RunFolder:
             raise UserError(
                 f"no checkpoint in {self.path} is whole: {faults[0]} To start again, choose another run_dir."
             )
+        if newest is None and self.model_step():
+            raise UserError(
+                f"the run in {self.path} has a model but no checkpoint left, so it cannot go on. "
+                "Choose another run_dir; init_from starts a new run from this one's weights."
+            )
         for fault in faults:
             log.warning(f"{fault.removesuffix(' Use another checkpoint.')} Going back to {newest}.")
         return newest
 
     def begin(
-        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int, step: int
+        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int, state: RunState
     ) -> None:
-        """Readies the folder for the steps after `step`, and forgets what a killed job logged beyond it."""
+        """Readies the folder to go on from `state`, and forgets what a killed job wrote beyond it."""
+        step = state.step
         identifier = self.record()["id"] if self.holds_work() else uuid.uuid4().hex[:12]
         record = {"id": identifier, "fingerprint": dict(fingerprint), "parameters": parameters}
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION} | record)
@@ -153,22 +182,44 @@ class RunFolder:
         with self.writing("checkpoints") as folder:
             folder.mkdir(exist_ok=True)
             for leftover in folder.glob(".*.partial"):
+                if (number := re.match(r"\.step_([0-9]+)", leftover.name)) and int(number[1]) > step:
+                    log.warning(f"the save of {number[0][1:]} was cut short, and is discarded.")
                 shutil.rmtree(leftover, ignore_errors=True)
             for later, path in checkpoint.list_checkpoints(self.path).items():
                 if later > step:
                     path.rename(folder / f"damaged_{path.name}_{uuid.uuid4().hex[:8]}")
+        with self.writing():
+            for name in (RECORD, RUN_CONFIG, SUMMARY, f"{MODEL}/*"):
+                pattern = Path(name).with_name(f".{Path(name).name}.*.partial")
+                for leftover in self.path.glob(str(pattern)):
+                    leftover.unlink()
+            if (self.model_step() or 0) > step:  # its checkpoint was damaged: the steps are made anew
+                (self.path / MODEL).rename(folder / f"replaced_{MODEL}_{uuid.uuid4().hex[:8]}")
+            if state.summary:
+                self.write_summary(state.summary)
+            else:
+                (self.path / SUMMARY).unlink(missing_ok=True)
         with self.writing(METRICS) as path:
             path.touch()
             os.truncate(
                 path, max((end for record, end in self._lines() if record["step"] <= step), default=0)
             )
 
-    def append(self, record: dict[str, Any]) -> None:
-        with self.writing(METRICS) as path, path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite(record)) + "\n")
+    def append(self, record: dict[str, Any], summary: dict[str, Any] | None = None) -> bool:
+        """Logs a step. A failure returns False, and is raised by `flush`, where all ranks hear of it."""
+        try:
+            with self.writing(METRICS) as path, path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite(record)) + "\n")
+            if summary:
+                self.write_summary(summary)
+        except UserError as error:
+            self._failure = self._failure or error
+        return self._failure is None
 
     def flush(self) -> None:
         """Before a checkpoint, so that the metrics on the disk never lag behind it."""
+        if self._failure:
+            raise self._failure
         with self.writing(METRICS) as path:
             sync(path)
 

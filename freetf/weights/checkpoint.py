@@ -64,8 +64,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def verify(folder: Path, prefix: str = "") -> None:
     """Raises a UserError unless every file whose name starts with `prefix` is as it was written."""
-    listed = read_manifest(folder).get("files")
-    if not isinstance(listed, dict):
+    manifest = read_manifest(folder)
+    listed = manifest.get("files")
+    if not (listed and isinstance(listed, dict) and isinstance(manifest.get("state"), dict)):
         raise UserError(f"{folder / MANIFEST} is damaged. Use another checkpoint.")
 
     def check(name: str) -> None:
