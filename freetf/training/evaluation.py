@@ -20,7 +20,7 @@ from freetf.errors import UserError
 from freetf.inference.likelihood import Figures, Scorer
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.training.cluster import Cluster, find_cluster
+from freetf.training.cluster import Cluster, find_cluster, together
 from freetf.training.config import EvalConfig, LoggerConfig
 from freetf.training.dashboards import Dashboard, open_dashboard, scalars
 from freetf.training.run_folder import RunFolder
@@ -63,7 +63,8 @@ class Evaluation:
                 )
                 dashboard = stack.enter_context(opened)
             for source in self.sources:
-                model, tokenizer = load(source, device)
+                with together():
+                    model, tokenizer = load(source, device)
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
                 with autocast(device, cluster.precision, cache=False):
                     figures = _score(model, *text[:2], settings, cluster) if text else {}

@@ -20,7 +20,7 @@ from freetf.inference.batches import model_inputs
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.training.checkpoints import restore_optimizers, restore_weights
-from freetf.training.cluster import Cluster, on_first_rank
+from freetf.training.cluster import Cluster, on_first_rank, together
 from freetf.training.datamodule import Step
 from freetf.training.optimizers import build_optimizers, freeze_first_half, lr_factor
 from freetf.training.parallel import assign, compile_block, gather, local, parallelise
@@ -64,7 +64,8 @@ class FreeTransformerModule(LightningModule):
         elif settings.init_from is None:
             model.initialise(settings.seed, assign)
         else:
-            weights = self.plan.starting_weights()
+            with together():
+                weights = self.plan.starting_weights()
             with torch.no_grad():
                 for name, parameter in model.named_parameters():
                     assign(parameter, weights.pop(name))
