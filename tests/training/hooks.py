@@ -1,0 +1,193 @@
+"""Spies and faults to plant in a job. Each acts at a given step, so no test depends on timing."""
+
+import os
+import resource
+import signal
+import time
+from functools import partial, wraps
+
+import torch
+import torch.distributed as dist
+
+from freetf.model.transformer import FreeTransformer
+from freetf.training import run, run_folder
+from freetf.training.module import FreeTransformerModule
+from freetf.training.parallel import gather
+from freetf.weights import checkpoint
+
+
+def hook(function):
+    """`function(...)` gives a callable that can be sent to a job, and runs the body there."""
+
+    @wraps(function)
+    def bind(*args, **kwargs):
+        return partial(_call, function.__name__, *args, **kwargs)
+
+    return bind
+
+
+def _call(name, *args, **kwargs):
+    globals()[name].__wrapped__(*args, **kwargs)
+
+
+def _rank():
+    return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+
+
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def patched(*args, **kwargs):
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def _in_step(step, action, ranks=None):
+    """Once, between the step's first forward pass and its backward pass."""
+    pending = [action] if ranks is None or _rank() in ranks else []
+
+    def check(module, loss):
+        if module.state.step == step and pending:
+            pending.pop()()
+
+    _before(FreeTransformerModule, "manual_backward", check)
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.05)
+
+
+@hook
+def record_batches(folder):
+    def save(module, batch, index):
+        folder.mkdir(exist_ok=True)
+        torch.save(batch["micro_batches"], folder / f"{module.state.step + 1}-{_rank()}.pt")
+
+    _before(FreeTransformerModule, "training_step", save)
+
+
+def recorded_rows(folder, step, name):
+    """Each rank's rows of the tensor `name` in a step."""
+    paths = sorted(folder.glob(f"{step}-*.pt"))
+    return [torch.cat([part[name] for part in torch.load(path)]) for path in paths]
+
+
+@hook
+def record_gradients(path):
+    def save(module, gradients, scale, lr_share):
+        whole = {name: gather(p.grad) * scale for name, p in module.model.named_parameters()}
+        if _rank() == 0:
+            torch.save(whole, path)
+
+    _before(FreeTransformerModule, "_update", save)
+
+
+@hook
+def record_reductions(path, step):
+    """The names of the collective calls in each of a step's backward passes."""
+    original, passes = FreeTransformerModule.manual_backward, []
+
+    def backward(module, loss):
+        if module.state.step != step:
+            return original(module, loss)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            original(module, loss)
+        passes.append(
+            [e.name for e in profile.events() if e.name.startswith("c10d::") and "reduce" in e.name]
+        )
+        if _rank() == 0:
+            torch.save(passes, path)
+
+    FreeTransformerModule.manual_backward = backward
+
+
+@hook
+def send_signal(number, step, ranks=None):
+    """To the rank's process group, which holds its loader workers and any ranks that it started."""
+    _in_step(step, lambda: os.killpg(0, number), ranks)
+
+
+@hook
+def signal_while_ranks_start(number):
+    _before(dist, "init_process_group", lambda *args, **kwargs: os.killpg(0, number))
+
+
+@hook
+def pause(step, reached, release):
+    def wait():
+        reached.touch()
+        wait_for(release)
+
+    _in_step(step, wait)
+
+
+@hook
+def start_late(rank, seconds):
+    if _rank() == rank:
+        time.sleep(seconds)
+
+
+@hook
+def poison(steps, rank=0, part="loss"):
+    """Makes the loss, or only its gradient, NaN on one rank."""
+    forward, current = FreeTransformer.forward, [0]
+
+    def note(module, batch, index):
+        current[0] = module.state.step + 1
+
+    def poisoned(*args, **kwargs):
+        out = forward(*args, **kwargs)
+        if torch.is_grad_enabled() and current[0] in steps and _rank() == rank:
+            if part == "loss":
+                out.loss = out.loss * torch.nan
+            else:
+                out.loss.register_hook(lambda gradient: gradient * torch.nan)
+        return out
+
+    _before(FreeTransformerModule, "training_step", note)
+    FreeTransformer.forward = poisoned
+
+
+@hook
+def die_while_saving(step):
+    """After the weights, and before the optimizer's state."""
+
+    def check(folder, tensors):
+        if folder.name == checkpoint.OPTIMIZER and f"step_{step:06d}" in folder.parent.name:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(checkpoint, "write_tensors", check)
+
+
+@hook
+def limit_file_size(step, size, ranks=None):
+    """As good as a full disk, and it binds root too."""
+    _in_step(step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)), ranks)
+
+
+@hook
+def block_path(step, path):
+    """Puts a folder where a file belongs."""
+
+    def block():
+        path.unlink()
+        path.mkdir()
+
+    _in_step(step, block, [0])
+
+
+@hook
+def no_wait_for_nfs():
+    run_folder.VISIBLE_WITHIN = 0
+
+
+@hook
+def fail_export():
+    def refuse(folder, *args):
+        folder.write_text("in the way")
+
+    _before(run, "write_folder", refuse)

@@ -1,0 +1,144 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from freetf.cli import ranks
+from freetf.errors import UserError
+from freetf.training.cluster import find_cluster
+from freetf.training.config import DeviceConfig
+from freetf.training.run_folder import RunFolder
+from tests.training import hooks
+from tests.training.jobs import (
+    LOOPBACK,
+    PATIENCE,
+    Job,
+    assert_agrees,
+    assert_identical,
+    column,
+    finish,
+    free_port,
+    launch,
+    names_in,
+    rank_environments,
+    saved_steps,
+    train,
+)
+
+HYBRID = ["trainer=fsdp", "trainer.shard_within_node=true"]
+SBATCH = Path(__file__).parents[2] / "scripts" / "train.sbatch"
+
+
+def test_two_torchrun_nodes(job, run, unbroken):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    commands = [[*torchrun, f"--node-rank={node}", "-m", "freetf", "train", *job, *HYBRID] for node in (0, 1)]
+    nodes = [
+        subprocess.Popen(c, env=os.environ | LOOPBACK, stdout=subprocess.PIPE, text=True) for c in commands
+    ]
+    try:
+        first, second = (node.communicate(timeout=PATIENCE)[0] for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert "2 CPU processes on 2 nodes" in first and "Held-out" not in second
+    assert_agrees(run, unbroken().run)
+
+
+def test_shards_within_nodes_are_saved_once_and_resume(job, run, unbroken):
+    arguments = ["train", *job, *HYBRID, "train.stop_at=3"]
+    finish(*(Job(arguments, env=env) for env in rank_environments(4, nodes=2))).succeeded()
+    finish(*(Job([*arguments, "train.stop_at=6"], env=env) for env in rank_environments(4, 2))).succeeded()
+    train(*job)
+    assert_agrees(run, unbroken().run)
+
+
+def srun_environments(tasks):
+    step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_NUM_NODES": 1, "SLURM_STEP_TASKS_PER_NODE": tasks}
+    job = {"SLURM_NTASKS": tasks, "SLURM_NNODES": 1, "SLURM_NODEID": 0, "SLURM_NODELIST": "localhost"}
+    shared = step | job | {"MASTER_PORT": free_port()}
+    places = [shared | {"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in range(tasks)]
+    return [{name: str(value) for name, value in place.items()} for place in places]
+
+
+def test_srun_tasks_form_one_job(job, run, unbroken):
+    finish(*(Job(["train", *job], env=env) for env in srun_environments(2))).succeeded()
+    assert_identical(run, unbroken("trainer=ddp", ranks=2).run)
+
+
+def test_the_innermost_launcher_decides(monkeypatch):
+    for name, value in (srun_environments(2)[1] | rank_environments(4, nodes=2)[0]).items():
+        monkeypatch.setenv(name, value)
+    cluster = find_cluster(DeviceConfig(accelerator="cpu"))
+    assert (cluster.rank, cluster.nodes, cluster.devices) == (0, 2, 2)
+    assert ranks.is_first_rank() and ranks.exit_status(1) == 1
+
+
+def test_several_nodes_need_a_launcher():
+    with pytest.raises(UserError, match="needs a launcher"):
+        find_cluster(DeviceConfig(accelerator="cpu", num_nodes=2))
+
+
+@pytest.mark.parametrize(
+    ("status", "requeued"), [(128 + signal.SIGUSR1, True), (143, False), (1, False), (0, False)]
+)
+def test_the_sbatch_script_requeues_only_after_the_warning(tmp_path, status, requeued):
+    for name, ending in (("srun", status), ("scontrol", 0)):
+        (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s|" {name} "$@"\nexit {ending}\n')
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "1"}
+    done = subprocess.run(["bash", SBATCH, "run_dir=a b"], env=env, capture_output=True, text=True)
+    assert done.returncode == status
+    assert done.stdout.endswith("freetf|train|run_dir=a b|" + "scontrol|requeue|7|" * requeued)
+
+
+def sweep(arguments, cwd, *faults):
+    return finish(Job(["train", "--multirun", *arguments], faults, cwd=cwd))
+
+
+def test_a_local_sweep_gives_each_job_a_folder_and_its_own_ranks(job, run, unbroken, tmp_path):
+    sweep([*job, "trainer.devices=1,2"], tmp_path).succeeded()
+    assert names_in(run) == ["trainer.devices-1", "trainer.devices-2"]
+    assert_identical(run / "trainer.devices-1", unbroken().run)
+    assert_identical(run / "trainer.devices-2", unbroken("trainer=ddp", ranks=2).run)
+
+
+def test_a_sweep_through_submitit(job, run, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    arguments = [*job, "train.steps=1", "seed=3,4", f"run_dir={run}/${{hydra:job.num}}"]
+    sweep([*arguments, "hydra/launcher=submitit_local"], tmp_path).succeeded()
+    assert [RunFolder(run / job).settings()["seed"] for job in "01"] == [3, 4]
+    assert column(run / "0", "train/loss") != column(run / "1", "train/loss")
+
+
+def test_a_signal_to_a_sweep_saves_its_job_and_starts_no_other(job, run, tmp_path):
+    running = Job(["train", "-m", *job, "seed=0,1", "train.steps=1000000"], cwd=tmp_path)
+    while not RunFolder(run / "seed-0").metrics() and running.process.is_alive():
+        running.process.join(0.1)
+    running.process.terminate()
+    ending = finish(running)
+    assert ending.status == -signal.SIGTERM and "Stopped on SIGTERM" in ending.output
+    assert names_in(run) == ["seed-0"]
+    assert saved_steps(run / "seed-0")[-1] == column(run / "seed-0", "step")[-1]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("sede=1,2", "unknown key"),
+        ("model=glob(*)", "cannot sweep"),
+        ("hydra/launcher=nope", "hydra/launcher"),
+    ],
+)
+def test_a_mistake_in_a_sweep_is_reported_once(job, run, tmp_path, mistake, named):
+    assert named in sweep([*job, mistake], tmp_path).error()
+    assert not run.exists()
+
+
+def test_an_error_of_ranks_that_lightning_started_is_reported_once(job):
+    arguments = [*job, "trainer.devices=2", "trainer=fsdp", "train.max_skipped_steps=2"]
+    assert "not finite in 2 steps" in launch(arguments, hooks=[hooks.poison([1, 2])]).error()
