@@ -6,8 +6,10 @@ defaults:
 model:
   free_bits: 1.0
 train:
-  steps: 1500
-  batch_size: 32
-  val_every: 500
+  steps: 900
+  batch_size: 24
+  val_every: 450
   val_tokens: null
-  checkpoint_every: 500
+  checkpoint_every: 450
+optimizer:
+  final_lr: 0.01

@@ -10,4 +10,5 @@ model:
   tie_embeddings: true
   latent_groups: 4
 optimizer:
-  lr: 2e-3
+  name: muon
+  lr: 3e-3

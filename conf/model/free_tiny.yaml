@@ -7,4 +7,5 @@ model:
   d_ff: 176
   latent_groups: 4
 optimizer:
-  lr: 3e-3
+  name: muon
+  lr: 6e-3

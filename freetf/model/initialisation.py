@@ -11,11 +11,15 @@ from torch import Tensor
 
 from freetf.model import rope
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.embedding import FACTOR_BOUND, initial_rms
+from freetf.model.embedding import FACTOR_BOUND
 from freetf.model.latent import bit_patterns
 from freetf.model.noise import stream_key
 
 GAIN = 3**-0.5  # a matrix's std, times sqrt(fan-in)
+VECTOR_RMS = 0.3  # of an untied embedding, and of the encoder's query
+# About the RMS that the first half's output has after a few dozen steps. A factorised or tied embedding
+# starts far smaller, and a table sized to that is soon drowned.
+TABLE_RMS = 0.6
 READOUT_GAIN = 0.24  # starts the KL near 0.16 bits at H = 16
 FOCUS = 3.0  # length of the attention biases on each rotary pair, at head size 16
 
@@ -39,34 +43,22 @@ def initial_value(
     if name in ("embedding.A.weight", "embedding.B.weight"):
         return torch.empty(shape, device=device).uniform_(-FACTOR_BOUND, FACTOR_BOUND, generator=generator)
     if name == "embedding.weight":
-        return normal(_embedding_rms(config))
+        return normal(GAIN / math.sqrt(config.d_model) if config.tie_embeddings else VECTOR_RMS)
     if name == "encoder.query":
-        return normal(stream_rms(config))
+        return normal(VECTOR_RMS)
     if name == "mapper.logit_projection.weight" and live:
         return normal(READOUT_GAIN / math.sqrt(config.d_model))
     if name == "table.weight":
         if not live:
-            return normal(stream_rms(config) / math.sqrt(config.latent_groups))
+            return normal(TABLE_RMS / math.sqrt(config.latent_groups))
         # Independent rows would average to nothing under a vague posterior, so each bit gets a direction.
         bits = config.latent_bits // config.latent_groups
         directions = normal(
-            stream_rms(config) / math.sqrt(config.latent_bits), (config.latent_groups, bits, shape[1])
+            TABLE_RMS / math.sqrt(config.latent_bits), (config.latent_groups, bits, shape[1])
         )
         return ((2 * bit_patterns(bits, directions) - 1) @ directions).flatten(0, 1)
     writes_stream = name.endswith(("out.weight", "down.weight"))
     return normal(GAIN / math.sqrt(shape[1] * (2 * config.n_layers if writes_stream else 1)))
-
-
-def stream_rms(config: FreeTransformerConfig) -> float:
-    """About the RMS of the first half's output at initialisation; a formula, as a meta model cannot run."""
-    # Branches are scaled by depth, so together they add about the same variance at any size.
-    return math.sqrt(_embedding_rms(config) ** 2 + 0.005)
-
-
-def _embedding_rms(config: FreeTransformerConfig) -> float:
-    if config.embedding_rank is not None:
-        return initial_rms(config.d_model, config.embedding_rank)
-    return GAIN / math.sqrt(config.d_model) if config.tie_embeddings else 1.0
 
 
 def _focus(config: FreeTransformerConfig, name: str, heads: int, device: torch.device) -> Tensor:

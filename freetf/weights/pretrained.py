@@ -14,7 +14,7 @@ from torch import Tensor
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.embedding import tied_head_scale
-from freetf.model.initialisation import initial_value, stream_rms
+from freetf.model.initialisation import TABLE_RMS, initial_value
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder, llama_config, llama_weights
 from freetf.weights.loading import resolve
@@ -29,13 +29,6 @@ _FIXED = {
     **{name: name for name in ("vocab_size", "d_model", "n_layers", "n_heads", "d_ff")},
     **{name: name for name in ("qkv_bias", "out_bias", "mlp_bias")},
 }
-# The encoder's branches grow with its query, which would otherwise drown what they read from the text.
-_STREAM_SIZED = (
-    "table.weight",
-    "encoder.query",
-    "encoder.block.attention.out.weight",
-    "encoder.block.feed_forward.down.weight",
-)
 _PROBE = (
     "The ferry left the harbour at six, and by noon the island had come into view. "
     "Nobody on deck could say how long the crossing would take in winter, so they asked the captain."
@@ -159,10 +152,9 @@ def _measure_stream(decoder: FreeTransformer, tokenizer: Tokenizer) -> float:
 
 
 def _add_latent(weights: dict[str, Tensor], config: FreeTransformerConfig, seed: int, rms: float) -> None:
-    """Adds the parameters that a plain decoder lacks, sized for a stream of this RMS."""
+    """Adds the parameters that a plain decoder lacks, with the table sized for a stream of this RMS."""
     with torch.device("meta"):
         parameters = FreeTransformer(config).state_dict()
     for name in parameters.keys() - weights.keys():
         weights[name] = initial_value(config, name, parameters[name].shape, seed, torch.device("cpu"))
-    for name in _STREAM_SIZED:
-        weights[name] *= rms / stream_rms(config)
+    weights["table.weight"] *= rms / TABLE_RMS

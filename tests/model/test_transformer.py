@@ -12,7 +12,6 @@ from freetf.errors import UserError
 from freetf.model import layers, rope
 from freetf.model.cache import KVCache
 from freetf.model.cost import flops_per_token
-from freetf.model.initialisation import stream_rms
 from tests.tiny import SIZES, gradients, tiny_model
 
 VARIANTS = [
@@ -153,13 +152,11 @@ def test_bf16_keeps_positions_256_and_257_apart(monkeypatch):
 )
 def test_the_start_is_sound_at_every_width(sizes):
     config = FreeTransformerConfig(n_layers=2, d_ff=256, latent_groups=4, **sizes)
-    model, tokens, stream = FreeTransformer(config), torch.randint(4096, (2, 65)), []
-    model.encoder.register_forward_pre_hook(lambda module, args: stream.append(args[0]))
+    model, tokens = FreeTransformer(config), torch.randint(4096, (2, 65))
     with torch.no_grad():
         out = model(tokens[:, :-1], targets=tokens[:, 1:])
     assert out.ce.mean() == pytest.approx(math.log(4096), abs=0.4)
     assert 0.05 < out.kl.mean() / math.log(2) < 0.35
-    assert 0.5 < stream[0].square().mean().sqrt() / stream_rms(config) < 2
 
 
 def test_a_live_encoder_starts_by_looking_ahead_and_the_injection_at_itself(monkeypatch):
