@@ -65,6 +65,7 @@ def find_cluster(config: DeviceConfig) -> Cluster:
         # Lightning's own requeue would save from inside the signal handler, in mid-step.
         environment, rank = SLURMEnvironment(auto_requeue=False), int(env["SLURM_PROCID"])
     else:
+        env.pop("RANK", None)  # some schedulers set it alone, and every rank started here would inherit it
         environment, nodes, rank = LightningEnvironment(), 1, int(env.get("LOCAL_RANK", 0))
         devices = config.devices if isinstance(config.devices, int) else gpus if accelerator == "cuda" else 1
         if config.num_nodes not in (None, 1):

@@ -34,7 +34,7 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
 
 def newest_whole(run_dir: Path) -> tuple[Path | None, list[str]]:
     """The newest checkpoint that verifies, and what is wrong with each newer one."""
-    faults = []
+    faults: list[str] = []
     for path in reversed(list_checkpoints(run_dir).values()):
         try:
             verify(path)
