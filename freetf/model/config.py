@@ -1,5 +1,6 @@
 """The model's sizes and switches."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,8 @@ class FreeTransformerConfig:
     latent_bits: int = 16  # 0: the plain decoder
     latent_groups: int = 1
     latent_init: str = "live"
+    latent_residual: bool = False  # add the latent to the stream itself, not only to keys and values
+    latent_focus: float = 3.0  # the attention biases' first length on each rotary pair, at head size 16
     latent_look_ahead: int = 1  # encoder head j starts out looking 1 + j * this many positions ahead
     free_bits: float = 0.5  # bits per token
     free_bits_scope: str = "token"
@@ -106,10 +109,11 @@ class FreeTransformerConfig:
             )
         if self.latent_init not in ("live", "plain", "gated"):
             problems.append(f"latent_init must be live, plain or gated, not {self.latent_init!r}")
-        if self.latent_look_ahead < 0:
-            problems.append(f"latent_look_ahead must not be negative, not {self.latent_look_ahead}")
-        if not self.free_bits >= 0:
-            problems.append(f"free_bits must not be negative, not {self.free_bits}")
+        problems += [
+            f"{name} must be finite and not negative, not {getattr(self, name)}"
+            for name in ("latent_focus", "latent_look_ahead", "free_bits")
+            if not 0 <= getattr(self, name) < math.inf
+        ]
         if self.free_bits_scope not in ("token", "sequence"):
             problems.append(f"free_bits_scope must be token or sequence, not {self.free_bits_scope!r}")
         return problems

@@ -21,7 +21,6 @@ VECTOR_RMS = 0.3  # of an untied embedding, and of the encoder's query
 # starts far smaller, and a table sized to that is soon drowned.
 TABLE_RMS = 0.6
 READOUT_GAIN = 0.24  # starts the KL near 0.16 bits at H = 16
-FOCUS = 3.0  # length of the attention biases on each rotary pair, at head size 16
 
 
 def initial_value(
@@ -64,7 +63,7 @@ def initial_value(
 def _focus(config: FreeTransformerConfig, name: str, heads: int, device: torch.device) -> Tensor:
     """Biases whose product, after RoPE, peaks ahead (in the encoder) or at the query's own position."""
     in_encoder = name.startswith("encoder.")
-    length = FOCUS * (16 / config.head_size) ** 0.25
+    length = config.latent_focus * (16 / config.head_size) ** 0.25  # keeps the peak attention logit
     if config.latent_init == "gated" and not in_encoder:
         length = 0.0
     ahead = torch.zeros(heads, 1, device=device)

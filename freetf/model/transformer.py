@@ -103,6 +103,8 @@ class FreeTransformer(nn.Module):
                 if draws > 1:
                     x, layout = repeat_rows(x, draws), arrangement.decoder(draws)
                 source = x + self.table(codes, bit_logits).to(x.dtype)
+                if self.config.latent_residual:
+                    x, source = source, None
             x = block(x, layout, source)
 
         kl = (

@@ -32,7 +32,7 @@ def _one_of(value: str, key: str, *choices: str) -> list[str]:
 
 @dataclass
 class TrainConfig:
-    steps: int = 400
+    steps: int = 300
     batch_size: int = 8  # sequences per step, over all devices
     micro_batch_size: int | None = None  # sequences per forward pass; None: a device's whole share
     val_every: int = 100
@@ -58,7 +58,8 @@ class OptimizerConfig:
     name: str = "adamw"
     lr: float = 3e-4
     muon_lr: float | None = None  # of the hidden matrices under Muon; None: lr
-    latent_lr: float | None = None  # of the encoder, mapper, table and attention biases; None: as the rest
+    latent_lr: float | None = None  # of all that the latent adds to the decoder; None: as the rest
+    table_lr: float | None = None  # of the latent table and its gate; None: as the rest of the latent
     weight_decay: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.95
@@ -74,7 +75,7 @@ class OptimizerConfig:
         return (
             _one_of(self.name, "optimizer.name", "adamw", "muon")
             + _one_of(self.schedule, "optimizer.schedule", "cosine", "constant")
-            + _positive(self, "optimizer", "lr", "muon_lr", "latent_lr", "eps", "clip")
+            + _positive(self, "optimizer", "lr", "muon_lr", "latent_lr", "table_lr", "eps", "clip")
             + _within(self, "optimizer", 0, math.inf, "weight_decay")
             + _within(self, "optimizer", 0, 0.99999, "beta1", "beta2", "momentum")
             + _within(self, "optimizer", 0, 1, "warmup", "decay", "final_lr")

@@ -31,6 +31,8 @@ def build_optimizers(model: FreeTransformer, config: OptimizerConfig) -> list[Op
         lr = (config.muon_lr if muon else None) or config.lr
         if name.startswith(("encoder.", "mapper.", "table.")) or name.endswith("_focus"):
             lr = config.latent_lr or lr
+        if name.startswith("table."):
+            lr = config.table_lr or lr
         decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
         sorted_parameters[muon, lr, decays].append(parameter)
     groups = defaultdict(list)

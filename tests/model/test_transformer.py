@@ -47,8 +47,9 @@ def test_bit_logits_see_later_tokens_and_differ_by_position(init):
     assert torch.pdist(logits).min() > 1e-6
 
 
-def test_the_injection_block_follows_the_paper():
-    model, seen = tiny_model(n_layers=5), {}
+@pytest.mark.parametrize("residual", [False, True])
+def test_the_injection_block_follows_the_paper_unless_told(residual):
+    model, seen = tiny_model(n_layers=5, latent_residual=residual), {}
     block = model.blocks[2]
     model.blocks[1].register_forward_hook(lambda m, args, out: seen.update(x=out))
     block.attention.register_forward_hook(
@@ -56,9 +57,11 @@ def test_the_injection_block_follows_the_paper():
     )
     block.feed_forward_norm.register_forward_pre_hook(lambda m, args: seen.update(residual=args[0]))
     codes = model(torch.randint(40, (2, 9))).codes
-    torch.testing.assert_close(seen["q"], block.attention_norm(seen["x"]))
-    torch.testing.assert_close(seen["kv"], block.attention_norm(seen["x"] + model.table.weight[codes]))
-    torch.testing.assert_close(seen["residual"], seen["x"] + seen["attended"])
+    injected = seen["x"] + model.table.weight[codes]
+    x = injected if residual else seen["x"]
+    torch.testing.assert_close(seen["q"], block.attention_norm(x))
+    torch.testing.assert_close(seen["kv"], block.attention_norm(injected))
+    torch.testing.assert_close(seen["residual"], x + seen["attended"])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

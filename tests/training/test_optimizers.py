@@ -36,6 +36,8 @@ def test_the_latent_has_its_own_rate_and_frozen_weights_have_none():
     assert not any(name.startswith(("embedding", "blocks.0", "blocks.1")) for name in rates)
     assert rates["table.weight"] == rates["blocks.2.attention.key_focus"] == rates["encoder.query"] == 2
     assert rates["blocks.2.attention.out.weight"] == rates["head.weight"] == 1
+    groups = groups_by_name(tiny_model(latent_init="gated"), latent_lr=2.0, table_lr=3.0)
+    assert [groups[name]["lr"] for name in ("encoder.query", "table.weight", "table.gate")] == [2, 3, 3]
 
 
 def test_schedules():

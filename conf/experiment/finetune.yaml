@@ -1,0 +1,27 @@
+# @package _global_
+# Wakes a latent in a pretrained decoder within minutes on a CPU. docs/pretrained.md explains the settings.
+defaults:
+  - override /model: inherited
+init_from: HuggingFaceTB/SmolLM2-135M
+model:
+  latent_groups: 8
+  latent_residual: true
+  latent_focus: 4.5
+  latent_look_ahead: 0
+  free_bits_scope: sequence
+data:
+  seq_len: 64
+train:
+  steps: 150
+  batch_size: 2
+  val_every: 15
+  val_tokens: 1024
+  checkpoint_every: 75
+  keep_checkpoints: 1
+  sample_tokens: 16
+  freeze_first_half: true
+optimizer:
+  lr: 2e-5
+  latent_lr: 2e-4
+  table_lr: 2e-2
+  schedule: constant
