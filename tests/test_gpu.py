@@ -69,7 +69,7 @@ def test_the_whole_model_compiles_as_one_graph():
 
 
 def test_decoding_by_cuda_graph_equals_the_cpu():
-    model, prompts = FreeTransformer(CONFIG).double(), ["a", "hello", "hello world"]
+    model, prompts = FreeTransformer(CONFIG).double().eval(), ["a", "hello", "hello world"]
     expected = generate(model, byte_tokenizer(), prompts, max_new_tokens=20, seed=0)
     assert generate(model.to(CUDA), byte_tokenizer(), prompts, max_new_tokens=20, seed=0) == expected
 

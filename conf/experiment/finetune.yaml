@@ -4,24 +4,24 @@ defaults:
   - override /model: inherited
 init_from: HuggingFaceTB/SmolLM2-135M
 model:
-  latent_groups: 8
+  latent_bits: 4
+  latent_groups: 4
   latent_residual: true
-  latent_focus: 4.5
+  latent_focus: 6
   latent_look_ahead: 0
-  free_bits_scope: sequence
 data:
   seq_len: 64
 train:
-  steps: 150
+  steps: 180
   batch_size: 2
-  val_every: 15
+  val_every: 20
   val_tokens: 1024
-  checkpoint_every: 75
+  checkpoint_every: 100
   keep_checkpoints: 1
   sample_tokens: 16
   freeze_first_half: true
 optimizer:
   lr: 2e-5
   latent_lr: 2e-4
-  table_lr: 2e-2
+  table_lr: 3e-2
   schedule: constant

@@ -6,6 +6,8 @@ defaults:
   - override /data: fineweb_edu
   - override /trainer: ddp
 data:
+  hub_config: sample-100BT
+  max_tokens: 48_000_000_000
   seq_len: 2048
   tokenizer: bpe
   vocab_size: 151936

@@ -6,6 +6,8 @@ defaults:
   - override /data: fineweb_edu
   - override /trainer: fsdp
 data:
+  hub_config: sample-350BT
+  max_tokens: 202_000_000_000
   seq_len: 4096
   tokenizer: bpe
   vocab_size: 128256

@@ -45,6 +45,8 @@ def run(arguments: list[str]) -> int:
         results.append(result)
         if is_first_rank():
             _print(result)
+    if not results:
+        raise UserError(f"no checkpoint of {settings.checkpoint} is whole: leave out all_checkpoints.")
     if output and is_first_rank():
         write_json(
             output, finite(results[-1] | ({"checkpoints": results} if settings.all_checkpoints else {}))

@@ -4,21 +4,20 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from freetf.cli.jobs import TRAIN, passing_on_signals
 from freetf.errors import UserError
-from freetf.training.stopping import STOP_SIGNALS
 from freetf.weights.files import write_error
 
 log = logging.getLogger(__name__)
 
-TRAIN = (sys.executable, "-m", "freetf", "train")
 POLL_SECONDS = 0.1
 
 
@@ -37,16 +36,11 @@ def run_jobs(jobs: Sequence[Job], at_once: int) -> int:
     at_once = min(at_once, len(jobs))
     waiting = list(jobs)
     running: dict[subprocess.Popen, Job] = {}
-    received: list[int] = []
     failures: list[str] = []
 
-    def pass_on(number: int, frame: object) -> None:
-        received.append(number)
-        for process in list(running):
-            process.send_signal(number)
-
-    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
-    try:
+    with ExitStack() as stack:
+        received = stack.enter_context(passing_on_signals(running))
+        stack.callback(_end, running)
         while running or (waiting and not received and not failures):
             if waiting and len(running) < at_once and not received and not failures:
                 job = waiting.pop(0)
@@ -65,18 +59,19 @@ def run_jobs(jobs: Sequence[Job], at_once: int) -> int:
                     failures.append(f"the job {job.name} ended with status {process.returncode}; {where}")
                     if running and not received:
                         log.warning(f"{failures[-1]}. Waiting for the jobs that are running.")
-    finally:
-        for process in running:  # only after an error of our own
-            process.terminate()
-            process.wait()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     if received:
         log.info(f"Stopped on {signal.Signals(received[0]).name}. The same command resumes.")
         return 128 + received[0]
     if failures:
         raise UserError(f"{', and '.join(failures)}. Once the cause is gone, the same command resumes.")
     return 0
+
+
+def _end(running: Iterable[subprocess.Popen]) -> None:
+    """Jobs are left running only after an error of our own."""
+    for process in running:
+        process.terminate()
+        process.wait()
 
 
 def _start(job: Job, at_once: int) -> subprocess.Popen:

@@ -44,6 +44,8 @@ def quote_literals(overrides: list[str], sweep: bool = False) -> list[str]:
         if match and match[2] != "null" and not re.search(r"^['\"]|\$\{" + "|," * sweep, match[2]):
             escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), match[2])
             override = f"{match[1]}='{escaped}'"
+        if override.startswith("model.rope_scaling={"):  # Hydra merges a mapping only into one that exists
+            override = f"++{override}"
         quoted.append(override)
     return quoted
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, NotRequired, Protocol, TypedDict
 import numpy as np
 import torch
 
-IGNORE = -100
+IGNORE = -100  # torch's convention, which the model follows too
 
 
 class Batch(TypedDict):

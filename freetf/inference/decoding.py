@@ -1,6 +1,7 @@
 """Running a model forward one token at a time, over a KV cache."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tenso
 class Decoder:
     """A batch in mid-generation. `noise` (B, positions, H) decides each position's latent, once.
 
-    On a GPU, steps after the first replay a CUDA graph.
+    For a model in eval mode on a GPU, steps after the first replay a CUDA graph.
     """
 
     def __init__(
@@ -37,8 +38,8 @@ class Decoder:
         self.model = model
         tokens, mask = left_pad(prompts, model.device)
         width = tokens.shape[1]
-        # Collectives cannot be captured, so a sharded model is not graphed.
-        graphed = tokens.is_cuda and not hasattr(model, "unshard")
+        # Collectives cannot be captured, and a training run has no memory to spare for a graph's own pool.
+        graphed = tokens.is_cuda and not (model.training or hasattr(model, "unshard"))
         self.cache = KVCache(width + steps, static=graphed)
         padding = torch.tensor([[width - len(prompt)] for prompt in prompts])
         positions = (torch.arange(width + steps) - padding).clamp(0, noise.shape[1] - 1)
@@ -58,13 +59,21 @@ class Decoder:
         self._slot += 1
         if not self.cache.static or self._slot == self.width + 1:  # the first step warms the kernels up
             return self.model(tokens, codes=codes, cache=self.cache).logits
-        if self._graph is None:
-            self._tokens, self._codes = tokens.clone(), codes.clone()
-            self._graph = torch.cuda.CUDAGraph()
-            # thread_local: during training, the loader pins memory from another thread.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._logits = self.model(self._tokens, codes=self._codes, cache=self.cache).logits
-        self._tokens.copy_(tokens)
-        self._codes.copy_(codes)
-        self._graph.replay()
+        with torch.cuda.device(tokens.device):
+            if self._graph is None:
+                self._tokens, self._codes = tokens.clone(), codes.clone()
+                self._graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(
+                    self._graph, stream=_capture_stream(tokens.device), capture_error_mode="thread_local"
+                ):
+                    self._logits = self.model(self._tokens, codes=self._codes, cache=self.cache).logits
+            self._tokens.copy_(tokens)
+            self._codes.copy_(codes)
+            self._graph.replay()
         return self._logits
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's default one belongs to whichever device captured first."""
+    return torch.cuda.Stream(device)

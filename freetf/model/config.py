@@ -16,6 +16,10 @@ MAX_BITS = 62  # a code is one int64
 MAX_GROUP_BITS = 20
 
 
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
 @dataclass
 class FreeTransformerConfig:
     """Everything that defines a model; docs/model.md explains each field."""
@@ -89,8 +93,10 @@ class FreeTransformerConfig:
             kind = self.rope_scaling.get("rope_type")
             if kind not in ROPE_SCALINGS:
                 problems.append(f"rope_scaling.rope_type must be one of {list(ROPE_SCALINGS)}, not {kind!r}")
-            elif missing := [key for key in ROPE_SCALINGS[kind] if key not in self.rope_scaling]:
-                problems.append(f"rope_scaling of type {kind} needs {', '.join(missing)}")
+            elif missing := [
+                key for key in ROPE_SCALINGS[kind] if not _is_positive(self.rope_scaling.get(key))
+            ]:
+                problems.append(f"rope_scaling of type {kind} needs a positive {', '.join(missing)}")
         return problems
 
     def _latent_problems(self) -> list[str]:

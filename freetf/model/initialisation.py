@@ -1,7 +1,7 @@
 """Initial weights, each a pure function of the seed and the parameter's name.
 
 So a sharded model starts as an unsharded one does, and a baseline with the same decoder as its
-Free Transformer.
+Free Transformer. A GPU draws other numbers than a CPU.
 """
 
 import math
@@ -52,9 +52,7 @@ def initial_value(
             return normal(TABLE_RMS / math.sqrt(config.latent_groups))
         # Independent rows would average to nothing under a vague posterior, so each bit gets a direction.
         bits = config.latent_bits // config.latent_groups
-        directions = normal(
-            TABLE_RMS / math.sqrt(config.latent_bits), (config.latent_groups, bits, shape[1])
-        )
+        directions = normal(TABLE_RMS / math.sqrt(config.latent_bits), (config.latent_groups, bits, shape[1]))
         return ((2 * bit_patterns(bits, directions) - 1) @ directions).flatten(0, 1)
     writes_stream = name.endswith(("out.weight", "down.weight"))
     return normal(GAIN / math.sqrt(shape[1] * (2 * config.n_layers if writes_stream else 1)))

@@ -53,9 +53,7 @@ class BinaryMapper(nn.Module):
     def __init__(self, latent_bits: int = 16, embedding_dimension: int = 256) -> None:
         super().__init__()
         if latent_bits <= 0 or embedding_dimension <= 0:
-            raise ValueError(
-                f"latent_bits and embedding_dimension must be positive, not {latent_bits}, {embedding_dimension}"
-            )
+            raise ValueError(f"both sizes must be positive, not {latent_bits} and {embedding_dimension}")
         self.latent_bits, self.latent_dim = latent_bits, 2**latent_bits
         self.embedding_dimension = embedding_dimension
         self.logit_projection = nn.Linear(embedding_dimension, latent_bits)
@@ -70,7 +68,7 @@ class BinaryMapper(nn.Module):
         return widen(self.logit_projection(features)).clone()  # FSDP warns of outputs that are views
 
     def draw(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Codes (...) for logits (..., H). A bit is set where `noise`, uniform in [0, 1), is below its probability."""
+        """Codes (...) for logits (..., H). A bit is set where uniform `noise` is below its probability."""
         return pack_bits((torch.rand_like(logits) if noise is None else noise) < torch.sigmoid(logits))
 
     def forward(self, features: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    """Grouped-query attention with RoPE. `focused` adds the query and key biases that aim it at a position."""
+    """Grouped-query attention with RoPE. `focused` adds the query and key biases that aim it."""
 
     def __init__(self, config: FreeTransformerConfig, layer: int, focused: bool) -> None:
         super().__init__()

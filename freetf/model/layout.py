@@ -53,7 +53,7 @@ class Arrangement:
             positions = torch.arange(x.shape[1], device=x.device).unsqueeze(0)
         self.cos, self.sin = rotation(config, positions, x.dtype)
         # Flex attention compiles for each shape and has no CPU backward: it pays in GPU training only.
-        self.sparse = x.is_cuda and x.requires_grad and cache is None and config.head_size >= 16
+        self.sparse = x.is_cuda and torch.is_grad_enabled() and cache is None and config.head_size >= 16
 
     def decoder(self, draws: int = 1) -> Layout:
         """For the causal blocks, with every row repeated `draws` times."""

@@ -57,7 +57,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         size = chunk_tokens(len(weight), features.is_cuda)
         losses, d_features = [], []
         for x, y in zip(features.split(size), targets.split(size), strict=True):
-            loss, d_logits = softmax(x @ head.T, y)
+            loss, d_logits = softmax(x @ head.T, y, for_features or for_weight)
             losses.append(loss)
             if for_features:
                 d_features.append(d_logits @ head)
@@ -79,11 +79,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         )
 
 
-def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's cross-entropy, and its gradient with respect to the logits."""
+def _softmax(logits: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tensor, Any]:
+    """Each row's cross-entropy, and on request its gradient with respect to the logits."""
     scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
     log_p = torch.log_softmax(widen(logits), -1)
     loss = torch.where(scored, -log_p.gather(1, index), 0).squeeze(1)
+    if not differentiate:
+        return loss, None
     if torch.compiler.is_compiling():  # a comparison fuses into one kernel; a scatter does not
         hit = torch.arange(logits.shape[1], device=logits.device) == index
         gradient = (log_p.exp() - hit.to(log_p.dtype)) * scored
@@ -93,8 +95,8 @@ def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _fused_softmax() -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(_softmax, fullgraph=True)
+def _fused_softmax() -> Callable:
+    return torch.compile(_softmax)
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from freetf.errors import UserError
 from freetf.inference.likelihood import Figures, Scorer
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.training.cluster import Cluster, find_cluster, together
+from freetf.training.cluster import Cluster, find_cluster, on_first_rank, together
 from freetf.training.config import EvalConfig, LoggerConfig
 from freetf.training.dashboards import Dashboard, open_dashboard, scalars
 from freetf.training.run_folder import RunFolder
@@ -43,11 +44,12 @@ class Evaluation:
             self.sources = list(found.values())
 
     def default_data(self, other: bool = False) -> DataConfig:
-        """The run's data; or, for `other` data, no more than its window and cache."""
+        """The run's data; or, for `other` data, no more than its windows and cache."""
         if self.run is None:
             return DataConfig(seq_len=min(self.config.max_seq_len, 2048))
         own = DataConfig(**self.run.settings()["data"])
-        return DataConfig(seq_len=own.seq_len, cache_dir=own.cache_dir) if other else own
+        shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
+        return shared if other else own
 
     def results(self, settings: EvalConfig, score_text: bool = True) -> Iterator[dict[str, Any]]:
         """Each model's figures. Every rank must go through all of them."""
@@ -62,9 +64,16 @@ class Evaluation:
                     LoggerConfig(**stored["logger"]), self.run.path, self.run.record()["id"], stored
                 )
                 dashboard = stack.enter_context(opened)
-            for source in self.sources:
-                with together():
-                    model, tokenizer = load(source, device)
+            # Ranks start seconds apart, and a live run may have saved in between.
+            for source in on_first_rank(lambda: self.sources):
+                try:
+                    with together():
+                        model, tokenizer = load(source, device)
+                except UserError as error:
+                    if len(self.sources) == 1:
+                        raise
+                    log.warning(f"left out: {error}")
+                    continue
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
                 with autocast(device, cluster.precision, cache=False):
                     figures = _score(model, *text[:2], settings, cluster) if text else {}
@@ -82,26 +91,26 @@ class Evaluation:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
             )
-        own = self.default_data() if self.run else None
-        same = own is not None and _origin(own) == _origin(data.absolute())
+        if self.run is None or _origin(own := self.default_data()) != _origin(data.absolute()):
+            meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
+            split = split if split != "auto" else "all" if meant_for_testing else "val"
+            return self._prepare(data, split), cap, split
+        # The run's own data, however it was named: any other split would hold out training text.
+        unset = [key for key in ("val_fraction", "max_tokens") if getattr(data, key) is None]
+        data = replace(data, **{key: getattr(own, key) for key in unset})
         if split == "auto":
-            split = (
-                "all"
-                if not same and (data.source == "files" or data.hub_split not in (None, "train"))
-                else "val"
-            )
-            if same and self.run and cap is None:
-                cap = self.run.settings()["train"]["val_tokens"]
-        corpus = prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split)
-        if (
-            same
-            and self.run
-            and corpus.fingerprint.get("documents") != self.run.record()["fingerprint"].get("documents")
+            split, cap = "val", cap or self.run.settings()["train"]["val_tokens"]
+        corpus, trained_on = self._prepare(data, split), self.run.record()["fingerprint"]
+        if split == "val" and any(
+            corpus.fingerprint.get(k) != trained_on.get(k) for k in ("documents", "split")
         ):
             log.warning(
-                "the run's data has changed since it was trained: the held-out text may include training text."
+                "the data or its split is not as in training: the held-out text may include training text."
             )
         return corpus, cap, split
+
+    def _prepare(self, data: DataConfig, split: str) -> Corpus:
+        return prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split)
 
 
 def _origin(data: DataConfig) -> tuple:

@@ -116,7 +116,8 @@ class FreeTransformerModule(LightningModule):
             clipping = min(1.0, (settings.optimizer.clip or math.inf) / max(grad_norm, 1e-12))
             self._update(gradients, clipping * nominal / targets, factor)
         for optimizer in self.updaters:
-            optimizer.zero_grad()
+            # DDP's gradients are views of its buckets; new ones would take the memory twice.
+            optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
 
         seconds = time.perf_counter() - self._idle_since
         state.skipped_in_a_row = 0 if finite else state.skipped_in_a_row + 1

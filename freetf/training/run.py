@@ -120,7 +120,10 @@ def _open(folder: RunFolder, plan: Plan, corpus: Corpus, cluster: Cluster) -> tu
     log.info(corpus.describe())
     log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
     if state.step == steps:
-        log.info(f"This run has already finished its {steps} steps. To go on, raise train.steps.")
+        log.info(
+            f"This run has already finished its {steps} steps. "
+            f"To go on, raise train.steps and give run_dir={folder.path}"
+        )
     elif resume_from:
         log.info(f"Resuming from {resume_from}")
         if (before := folder.settings()["train"]["steps"]) != steps:

@@ -30,7 +30,14 @@ def save(
 ) -> None:
     """Writes a model folder. `figures`, such as a run's summary, go on its model card."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
-    write_folder(Path(path).expanduser(), model.config, model.state_dict(), tokenizer, figures or {})
+    folder = Path(path).expanduser()
+    if not (folder / CONFIG).exists() and (
+        found := [n for n in (WEIGHTS, TOKENIZER, CARD) if (folder / n).exists()]
+    ):
+        raise UserError(
+            f"{folder} is no model folder, and its {found[0]} would be lost: choose another folder."
+        )
+    write_folder(folder, model.config, model.state_dict(), tokenizer, figures or {})
 
 
 def write_folder(
@@ -57,7 +64,7 @@ def write_folder(
 def write_description(
     folder: Path, config: FreeTransformerConfig, tokenizer: Tokenizer, step: int | None
 ) -> None:
-    """The files that model folders and checkpoints share. The config goes last, and marks a folder as whole."""
+    """What model folders and checkpoints share. The config goes last, and marks a folder as whole."""
     write_text(folder / TOKENIZER, tokenizer.to_str())
     header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     write_json(folder / CONFIG, header | asdict(config))

@@ -29,6 +29,8 @@ _FIXED = {
     **{name: name for name in ("vocab_size", "d_model", "n_layers", "n_heads", "d_ff")},
     **{name: name for name in ("qkv_bias", "out_bias", "mlp_bias")},
 }
+# The table's RMS over the stream's. At this size, one learning rate suits both the rows and the gate.
+_TABLE_SHARE = 1 / 3
 _PROBE = (
     "The ferry left the harbour at six, and by noon the island had come into view. "
     "Nobody on deck could say how long the crossing would take in winter, so they asked the captain."
@@ -50,9 +52,18 @@ def from_pretrained(
     if config.embedding_rank is not None:
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
         decoder = folder.assemble(replace(config, latent_bits=0), weights, name)
-    if config.latent_bits:
-        _add_latent(weights, config, seed, _measure_stream(decoder, tokenizer))
-    return folder.assemble(config, weights, name), tokenizer
+    if not config.latent_bits:
+        return decoder, tokenizer
+    with torch.device("meta"):
+        added = {
+            key: w.shape for key, w in FreeTransformer(config).state_dict().items() if key not in weights
+        }
+    weights |= {
+        key: initial_value(config, key, shape, seed, torch.device("cpu")) for key, shape in added.items()
+    }
+    model = folder.assemble(config, weights, name)
+    _calibrate(model, tokenizer)
+    return model, tokenizer
 
 
 def describe_pretrained(
@@ -88,7 +99,10 @@ def _override(original: FreeTransformerConfig, name: str, overrides: dict[str, A
     if clashes:
         raise UserError(f"the weights of {name} have {'; '.join(clashes)}: leave those settings out.")
     try:
-        config = replace(original, **{key: value for key, value in overrides.items() if key not in _FIXED})
+        config = replace(
+            original,
+            **{key: value for key, value in overrides.items() if key not in _FIXED or value is not None},
+        )
     except (TypeError, AttributeError) as error:
         raise UserError(f"a setting in {overrides} has the wrong type ({error}): correct it.") from error
     if (config.embedding_rank or 0) > (most := min(config.d_model, config.vocab_size)):
@@ -135,26 +149,22 @@ def _factorise(weights: dict[str, Tensor], rank: int, tied: bool) -> None:
 
 
 @torch.no_grad()
-def _measure_stream(decoder: FreeTransformer, tokenizer: Tokenizer) -> float:
-    """The typical RMS of the residual stream where the latent will enter."""
+def _calibrate(model: FreeTransformer, tokenizer: Tokenizer) -> None:
+    """Fits the new parameters to the pretrained stream, as it is on a short text."""
     try:
         ids = tokenizer.encode(_PROBE).ids
     except Exception:  # a tokenizer for some other alphabet; tokenizers raises a bare Exception
         ids = []
-    ids = ids if len(ids) > 1 else list(range(decoder.config.vocab_size))
+    ids = ids if len(ids) > 1 else list(range(model.config.vocab_size))
+    tokens = torch.tensor([ids[: min(64, model.config.max_seq_len)]], device=model.device)
+    # At a fine-tune's learning rate, what the encoder reads would never outgrow its constant query.
+    model.encoder.block.attention.out.weight *= 4 * math.sqrt(2 * model.config.n_layers)
     seen: list[Tensor] = []
-    block = decoder.blocks[decoder.config.n_layers // 2]
-    with block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-        decoder(torch.tensor([ids[: min(64, decoder.config.max_seq_len)]], device=decoder.device), last=1)
-    rms = seen[0].float().square().mean(-1).sqrt()
+    with model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
+        noise = torch.zeros(*tokens.shape, model.config.latent_bits, device=model.device)
+        logits = model(tokens, noise=noise, last=1).bit_logits[0]
+    # A pretrained stream has a large constant part, on which the bits would spend their budget.
+    model.mapper.logit_projection.bias -= logits.mean(0)
+    rms = seen[0].square().mean(-1).sqrt()
     # The first position is an attention sink, with a norm far above the others'.
-    return float((rms[1:] if len(rms) > 1 else rms).median())
-
-
-def _add_latent(weights: dict[str, Tensor], config: FreeTransformerConfig, seed: int, rms: float) -> None:
-    """Adds the parameters that a plain decoder lacks, with the table sized for a stream of this RMS."""
-    with torch.device("meta"):
-        parameters = FreeTransformer(config).state_dict()
-    for name in parameters.keys() - weights.keys():
-        weights[name] = initial_value(config, name, parameters[name].shape, seed, torch.device("cpu"))
-    weights["table.weight"] *= rms / TABLE_RMS
+    model.table.weight *= _TABLE_SHARE * (rms[1:] if len(rms) > 1 else rms).median() / TABLE_RMS

@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -87,6 +88,23 @@ def test_eval_repeats_the_runs_figures_from_any_folder(run, tmp_path, monkeypatc
         assert found[name] == pytest.approx(summary[name], abs=1e-5)
 
 
+def test_eval_holds_out_what_training_did_however_the_data_is_named(run, tmp_path, capsys):
+    own = settings(run.parent)
+    assert call("train", *own, "data.val_fraction=0.01", f"run_dir={tmp_path}/run") == 0
+    named = f"checkpoint={tmp_path}/run", *own[1:3], "split=val"
+    assert evaluate(tmp_path / "a.json", *named)["scored_bytes"] == pytest.approx(len(TEXT) / 100, abs=2)
+    assert "may include training text" not in capsys.readouterr().err
+    evaluate(tmp_path / "a.json", *named, "data.val_fraction=0.5")
+    assert "may include training text" in capsys.readouterr().err
+
+
+def test_eval_of_every_checkpoint_passes_over_a_damaged_one(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "run")
+    next(copy.glob("checkpoints/step_000002/weights/*")).write_bytes(b"")
+    found = evaluate(tmp_path / "a.json", f"checkpoint={copy}", "all_checkpoints=true")["checkpoints"]
+    assert [figures["step"] for figures in found] == [4] and "step_000002" in capsys.readouterr().err
+
+
 def test_eval_scores_all_of_another_file_once_with_a_sliding_window(run, tmp_path):
     (tmp_path / "other.txt").write_text(TEXT[:900])
     common = f"checkpoint={run}", "data=files", f"data.path={tmp_path}/other.txt", "samples=4"
@@ -136,7 +154,7 @@ def test_prepare_leaves_train_nothing_to_do(run, tmp_path, capsys):
     assert call("prepare", *arguments) == 0 and "300 tokens" in capsys.readouterr().out
     before = {
         path: path.stat().st_mtime_ns
-        for path in (tmp_path / "cache/shards").rglob("*.*")
+        for path in (tmp_path / "cache/v1/shards").rglob("*.*")
         if path.suffix != ".lock"
     }
     assert call("train", *arguments, f"run_dir={tmp_path}/run") == 0
@@ -155,6 +173,7 @@ def test_prepare_leaves_train_nothing_to_do(run, tmp_path, capsys):
         ),
         ("train train.steps=many", "train.steps"),
         ("train model.max_seq_len=8", "data.seq_len"),
+        ("train model.rope_scaling={rope_type:linear,factor:0}", "positive factor"),
         ("train seed=1,2", "--multirun"),
         ("train --steps 4", "key=value"),
         ("train data=files", "data.path"),

@@ -89,7 +89,7 @@ def test_each_way_to_end(model):
     assert (stopped.finish, stopped.text) == ("stop", free.text.split(stop)[0])
     full, short = run(model, ["x" * 45, "a"], max_new_tokens=30)
     assert (full.finish, len(full.tokens), len(full.codes), short) == ("context", 4, 48, free)
-    with pytest.raises(UserError, match="49 tokens.*holds 48"):
+    with pytest.raises(UserError, match=r"49 tokens.*holds 48"):
         run(model, "x" * 49)
     model.config.eos_id = free.tokens[4]
     (ended,) = run(model, "a", stop_at_eos=True)

@@ -66,6 +66,13 @@ def test_another_kind_of_model_is_neither_loaded_nor_overwritten(saved, tmp_path
     assert not (tmp_path / "model.safetensors").exists()
 
 
+def test_saving_does_not_replace_a_readme_of_the_users(saved, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(UserError, match="would be lost"):
+        freetf.save(saved[0], byte_tokenizer(), tmp_path)
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
 def test_a_hub_name_is_downloaded_and_a_mistyped_path_is_not(saved, monkeypatch):
     asked = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or saved[1])
