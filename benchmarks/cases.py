@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,12 +28,11 @@ GROUPED = replace(SMALL, latent_groups=4)
 LARGE_BATCH, LARGE_MICRO_BATCH, LARGE_LENGTH = 32, 8, 2048
 
 
-def large(**changes: int) -> FreeTransformerConfig:
+def large(**changes: Any) -> FreeTransformerConfig:
     from freetf.cli.overrides import read_run_config
 
-    return FreeTransformerConfig(
-        **read_run_config(["model=free_1_5b"])[0].model | changes, max_seq_len=LARGE_LENGTH
-    )
+    preset = read_run_config(["model=free_1_5b"])[0].model
+    return FreeTransformerConfig(**preset | changes, max_seq_len=LARGE_LENGTH)
 
 
 def train(
@@ -68,7 +68,7 @@ def train(
     return Result(seconds, rows * config.max_seq_len, peak_memory(), f"micro-batches of {micro_rows}" * CUDA)
 
 
-def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **changes: int) -> Result:
+def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **changes: Any) -> Result:
     from freetf.training.hardware import peak_flops
 
     config = large(**changes)
@@ -161,7 +161,7 @@ def generation(ours: bool, rows: int) -> Result:
     """128 sampled tokens after a prompt of 32."""
     config = large() if CUDA else SMALL
     with DEVICE:
-        model = FreeTransformer(config) if ours else models.llama(config)[0]
+        model: Any = FreeTransformer(config) if ours else models.llama(config)[0]
         prompts = torch.randint(256, (rows, 32))
     model.eval().to(torch.bfloat16 if CUDA else torch.float32)
     if ours:

@@ -96,7 +96,7 @@ def _explain(error: BaseException, schema: DictConfig) -> str:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"there is no {group}={option}: choose one of {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
-        return f"cannot read {error.override!r}: put a value with special characters in quotes, as in \"key='a,b'\"."
+        return f"cannot read {error.override!r}: quote the value, as in \"key='a,b'\"."
     if text.startswith("Ambiguous value"):
         return f"{text.splitlines()[0]}: add --multirun to sweep over the values."
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
@@ -111,8 +111,7 @@ def _explain(error: BaseException, schema: DictConfig) -> str:
 
 
 def _keys(node: Any, prefix: str = "") -> list[str]:
-    tree = OmegaConf.to_container(node) if isinstance(node, DictConfig) else node
-    assert isinstance(tree, dict)
+    tree: Any = OmegaConf.to_container(node) if isinstance(node, DictConfig) else node
     nested = [
         key
         for name, value in tree.items()
@@ -127,11 +126,12 @@ def read_run_config(overrides: list[str]) -> tuple[RunConfig, dict[str, Any]]:
     node, choices = compose_settings("train", TrainKeys, overrides)
     if node.init_from is not None and not chooses(overrides, "model"):
         node, choices = compose_settings("train", TrainKeys, [*overrides, "model=inherited"])
-    given = {key: value for key, value in OmegaConf.to_container(node.model).items() if value != MISSING}  # type: ignore[union-attr]
+    model: Any = OmegaConf.to_container(node.model)
+    given = {key: value for key, value in model.items() if value != MISSING}
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
     settings = RunConfig(
         given, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
-    )  # type: ignore[arg-type]
+    )
     problems = settings.problems()
     if settings.init_from is None:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,8 +57,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     if layout.mask is not None and not isinstance(layout.mask, Tensor):
         from torch.nn.attention.flex_attention import flex_attention
 
-        flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        return flex(q, k, v, block_mask=layout.mask, enable_gqa=grouped)  # type: ignore[return-value]
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+        return flex(q, k, v, block_mask=layout.mask, enable_gqa=grouped)
     if grouped and q.shape[2] == 1 and not layout.causal:
         # In decoding, a group's heads can pose as positions, so each cached key is read once.
         folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])

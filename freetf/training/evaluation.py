@@ -36,7 +36,7 @@ class Evaluation:
     def __init__(self, name: str, all_checkpoints: bool = False) -> None:
         source = resolve(name)
         self.config, self.tokenizer = read_description(source)
-        self.run = (folder := find_run(source)) and RunFolder(folder)
+        self.run = RunFolder(folder) if (folder := find_run(source)) else None
         self.sources = [source]
         if all_checkpoints:
             if self.run is None or not (found := list_checkpoints(self.run.path)):

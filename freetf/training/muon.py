@@ -39,11 +39,11 @@ def _iterate(x: Tensor) -> Tensor:
 def _iterate_on_gram(x: Tensor) -> Tensor:
     """The same, touching the wide matrix only twice. Squaring its condition number needs float32."""
     a, b, c = COEFFICIENTS
-    gram, total = x @ x.mT, None
+    gram, total = x @ x.mT, x.new_empty(0)
     for remaining in reversed(range(ITERATIONS)):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        total = factor if total is None else factor @ total
+        total = factor @ total if total.numel() else factor
         if remaining:
             gram = factor @ gram @ factor
     return total @ x
@@ -79,7 +79,7 @@ class Muon(torch.optim.Optimizer):
             nesterov = gather(parameter.grad.lerp(state["momentum"], group["momentum"]))
             if index % ranks == rank:
                 mine.append(nesterov)
-        updates = orthogonalise(torch.stack(mine)) if mine else []
+        updates: Any = orthogonalise(torch.stack(mine)) if mine else []
         scale = 0.2 * max(nesterov.shape) ** 0.5
         for index, parameter in enumerate(parameters):
             update = updates[index // ranks] if index % ranks == rank else torch.empty_like(nesterov)

@@ -55,7 +55,7 @@ def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
     """Reads no data and no weights. A run with a checkpoint, `resumed`, no longer needs its `init_from`."""
     if settings.init_from is None:
         plan = Plan(
-            settings, FreeTransformerConfig(**{"max_seq_len": settings.data.seq_len} | settings.model)
+            settings, replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **settings.model)
         )
     elif folder.is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
         stored, tokenizer = folder.read_description(origin)

@@ -158,13 +158,13 @@ def _calibrate(model: FreeTransformer, tokenizer: Tokenizer) -> None:
     ids = ids if len(ids) > 1 else list(range(model.config.vocab_size))
     tokens = torch.tensor([ids[: min(64, model.config.max_seq_len)]], device=model.device)
     # At a fine-tune's learning rate, what the encoder reads would never outgrow its constant query.
-    model.encoder.block.attention.out.weight *= 4 * math.sqrt(2 * model.config.n_layers)
+    model.encoder.block.attention.out.weight.mul_(4 * math.sqrt(2 * model.config.n_layers))
     seen: list[Tensor] = []
     with model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         noise = torch.zeros(*tokens.shape, model.config.latent_bits, device=model.device)
         logits = model(tokens, noise=noise, last=1).bit_logits[0]
     # A pretrained stream has a large constant part, on which the bits would spend their budget.
-    model.mapper.logit_projection.bias -= logits.mean(0)
+    model.mapper.logit_projection.bias.sub_(logits.mean(0))
     rms = seen[0].square().mean(-1).sqrt()
     # The first position is an attention sink, with a norm far above the others'.
-    model.table.weight *= _TABLE_SHARE * (rms[1:] if len(rms) > 1 else rms).median() / TABLE_RMS
+    model.table.weight.mul_(_TABLE_SHARE * (rms[1:] if len(rms) > 1 else rms).median() / TABLE_RMS)

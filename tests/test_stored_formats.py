@@ -1,0 +1,48 @@
+"""What a release stored must open in every later one. Never regenerate these fixtures: add new ones.
+
+fixtures/run_v1 is a finished run of SETTINGS with train.steps=2, trainer=fsdp and trainer.devices=2.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from freetf import load
+from freetf.cli import evaluation, train
+from freetf.inference.steering import load_latents
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RUN = FIXTURES / "run_v1"
+SETTINGS = """
+model=free_tiny model.d_model=8 model.n_layers=2 model.n_heads=2 model.n_kv_heads=1 model.d_ff=8
+model.embedding_rank=4 model.tie_embeddings=true model.latent_bits=4 model.latent_groups=2 data=synthetic
+optimizer=muon optimizer.lr=0.1 train.batch_size=2 train.val_tokens=128 train.sample_tokens=0
+logger=none trainer.accelerator=cpu
+"""
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return json.loads((FIXTURES / "run_v1_expected.json").read_text())
+
+
+@pytest.mark.parametrize("part", ["model", "checkpoints/step_000002"])
+def test_stored_weights_and_latents_give_the_same_logits(part, expected):
+    model, tokenizer = load(RUN / part)
+    tokens = torch.tensor([tokenizer.encode("K>__KK!_").ids])
+    out = model(tokens, codes=torch.tensor(load_latents(FIXTURES / "latents_v1.json")))
+    assert out.logits[0, -1].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    assert model(tokens).bit_logits[0, 0].tolist() == pytest.approx(expected["bit_logits"], abs=1e-5)
+
+
+def test_a_stored_run_scores_and_resumes_as_it_did(expected, tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    evaluation.run([f"checkpoint={run}", f"output={tmp_path}/a.json", "trainer.accelerator=cpu"])
+    stored = json.loads((RUN / "summary.json").read_text())["nll"]
+    assert json.loads((tmp_path / "a.json").read_text())["nll"] == pytest.approx(stored, abs=1e-4)
+    assert train.run([*SETTINGS.split(), "train.steps=5", f"run_dir={run}"]) == 0
+    losses = [json.loads(line)["train/loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx(expected["losses"], abs=1e-4)
