@@ -3,7 +3,6 @@
 FROM python:3.12-slim-bookworm
 
 # torch.compile builds its kernels with a C++ compiler.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/* \

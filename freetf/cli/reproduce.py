@@ -7,11 +7,20 @@ from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.errors import UserError
 
-# Each run's folder, and its overrides, which come after experiment=synthetic and the user's.
+# Each run's folder, the override that defines it, and those that the user's may replace.
 VARIANTS = (
     ("baseline", ["model.latent_bits=0"]),
     ("kappa-1_64", ["model.free_bits=0.015625"]),
-    ("kappa-1_8", ["model.free_bits=0.125"]),
+    # Aimed attention finds the noise first; unaimed, the encoder settles on the run's position.
+    (
+        "kappa-1_8",
+        [
+            "model.free_bits=0.125",
+            "model.free_bits_scope=sequence",
+            "model.latent_focus=0",
+            "train.steps=1800",
+        ],
+    ),
     ("kappa-1", ["model.free_bits=1"]),
     ("kappa-8", ["model.free_bits=8"]),
 )
@@ -44,7 +53,8 @@ def run(arguments: list[str]) -> int:
     check_drawing(out / PICTURE)
     check_output(out / RESULTS, "entropy_per_sequence")
     variants = [
-        plan_variant(out / name, ["experiment=synthetic", *options.overrides, *own]) for name, own in VARIANTS
+        plan_variant(out / name, ["experiment=synthetic", *usual, *options.overrides, own])
+        for name, (own, *usual) in VARIANTS
     ]
     if any(variant.plan.settings.data.source != "synthetic" for variant in variants):
         raise UserError("this command measures the synthetic task: for other data, use `freetf compare`.")
@@ -75,9 +85,10 @@ def _measure(folder: Path) -> dict[str, Any]:
     if "nll" not in run.figures:
         raise UserError(f"the metrics of {folder} hold no validation: remove the folder to train it again.")
     kappa = run.budget(run.step) if run.has_latent else None
+    per_sequence = run.has_latent and run.settings["model.free_bits_scope"] == "sequence"
     return {
         "name": folder.name,
-        "title": _title(kappa),
+        "title": _title(kappa) + " (mean)" * per_sequence,
         "free_bits": kappa,
         "step": run.step,
         "nll_per_sequence": run.figures["nll"] * LENGTH,
