@@ -89,7 +89,7 @@ def train_script(overrides: list[str], steps: int) -> Result:
         offline = os.environ | {"WANDB_MODE": "offline"}
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=offline) as job:
             while len(arrivals) <= steps and job.poll() is None:
-                time.sleep(0.005)
+                time.sleep(0.02)
                 lines = metrics.read_text().count("\n") if metrics.exists() else 0
                 arrivals += [time.perf_counter()] * (lines + 1 - len(arrivals))
             job.kill()

@@ -7,5 +7,11 @@ from freetf.cli.overrides import read_run_config
 from freetf.data.corpus import prepare
 
 if __name__ == "__main__":
-    text = "".join(prepare(read_run_config(sys.argv[1:])[0].data).validation_text()).encode()
-    print(f"gzip -9: {8 * len(gzip.compress(text, 9)) / len(text):.3f} bits per byte on {len(text):,} bytes")
+    settings, _ = read_run_config(sys.argv[1:])
+    corpus = prepare(settings.data)
+    sources = corpus.validation(settings.train.val_tokens).values()
+    rows = [row for windows in sources for row in windows.batch(range(len(windows)))["targets"]]
+    validated = corpus.tokenizer.decode_batch([row[row >= 0].tolist() for row in rows])
+    for name, texts in (("what training validates", validated), ("all held out", corpus.validation_text())):
+        text = "".join(texts).encode()
+        print(f"{name}: {8 * len(gzip.compress(text, 9)) / len(text):.3f} bits per byte of {len(text):,}")
