@@ -31,7 +31,8 @@ TrainKeys = make_dataclass(
 
 # Their values are paths or names, which are taken as typed: Hydra's grammar rejects or retypes many.
 _LITERAL = re.compile(
-    r"((?:run_dir|init_from|checkpoint|output|task_dir|data\.(?:path|cache_dir|tokenizer|eos_token|\w+_field)))=(.*)",
+    r"(run_dir|init_from|checkpoint|output|task_dir|data\.(?:cache_dir|tokenizer|eos_token)"
+    r"|\+*data\.(?:sources\.[\w-]+\.)?(?:path|\w+_field))=(.*)",
     re.DOTALL,
 )
 

@@ -110,7 +110,8 @@ def read_texts(path: Path) -> Texts:
 
 
 def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, notes: list[str]) -> Corpus:
-    corpus = prepare(DataConfig(**folder.settings()["data"]), tokenizer=tokenizer, eos_id=model.config.eos_id)
+    data = DataConfig(**folder.settings()["data"])
+    corpus = prepare(data, tokenizer=tokenizer, eos_id=model.config.eos_id, training=False)
     if corpus.fingerprint.get("documents") != folder.record()["fingerprint"].get("documents"):
         notes.append(f"The data of {folder.path} has changed: the text shown may have been trained on.")
     return corpus

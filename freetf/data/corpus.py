@@ -22,8 +22,6 @@ from freetf.data.windows import Layout, PackedLayout, PairLayout, StreamWindows,
 from freetf.data.writer import write_shards
 from freetf.errors import UserError
 
-__all__ = ["Corpus", "Windows", "prepare"]
-
 
 class Corpus(Protocol):
     """Prepared data. It pickles without its tokens, for loader workers."""
@@ -56,11 +54,17 @@ class Corpus(Protocol):
 
 
 def prepare(
-    config: DataConfig, *, tokenizer: Tokenizer | None = None, eos_id: int | None = None, split: str = "val"
+    config: DataConfig,
+    *,
+    tokenizer: Tokenizer | None = None,
+    eos_id: int | None = None,
+    split: str = "val",
+    training: bool = True,
 ) -> Corpus:
     """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
 
     A given `tokenizer` replaces the config's. With split="all", everything is validation data.
+    Without `training`, only the held-out part is tokenized.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
@@ -92,7 +96,7 @@ def prepare(
     for name, (train, held_out) in parts.items():
         pairs, budget = configs[name].pairs, configs[name].max_tokens
         layout = None
-        if train is not None:
+        if train is not None and training:
             stream = shards.load(f"Tokenizing {name}", train, pairs, budget)
             layout = _layout(stream, config.seq_len, None, pad=False)
         stream = shards.load(f"Tokenizing {name}, held out", held_out, pairs, None if train else budget)
@@ -207,7 +211,7 @@ class _TextCorpus:
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
         if not self._train:
-            raise UserError("With split=all there is no training data.")
+            raise UserError("This corpus was prepared for validation only: it has no training data.")
         places = (self._order(int(index), seed) for index in indices)
         return self._collate([read_row(self._train[source], window) for source, window in places])
 

@@ -14,7 +14,8 @@ from freetf.data.split import Part
 from freetf.data.tokenizer import encode_text
 from freetf.errors import UserError
 
-PIECE_BYTES = 1 << 15
+# The tokenizer is a quarter slower on texts of 32 KiB, and shorter pieces spend more on their cuts.
+PIECE_BYTES = 1 << 13
 _CONTEXT_CHARS = 64
 _SEARCH_BYTES = 1 << 11
 _CUTS_TO_TRY = 8
@@ -80,17 +81,34 @@ def encode_pieces(
     tokenizer: Tokenizer, batch: Sequence[Piece], eos_id: int, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     """(n,) ids, with a marker after each document, and (n,) flags that are True on prompts."""
-    encoded = encode_text(tokenizer, [piece.context + piece.text for piece in batch])
-    contexts = iter(encode_text(tokenizer, [piece.context for piece in batch if piece.context]))
+    # One call: a second would queue behind another thread's batch, and then both threads would be idle.
+    texts = [piece.context + piece.text for piece in batch]
+    everything = encode_text(tokenizer, texts + [piece.context for piece in batch if piece.context])
+    encoded, contexts = everything[: len(batch)], iter(everything[len(batch) :])
     for i, piece in enumerate(batch):
         if piece.context:
             known = next(contexts)
             if encoded[i][: len(known)] == known:
                 del encoded[i][: len(known)]
-            else:  # A token would span the end of a prompt; generation, too, starts afresh there.
-                encoded[i] = encode_text(tokenizer, [piece.text])[0]
+            else:
+                prompt = encoded[i - 1] if i and batch[i - 1].is_prompt else []
+                encoded[i] = _after_prompt(tokenizer, piece.text, prompt, known, encoded[i])
         if piece.closes:
             encoded[i].append(eos_id)
     lengths = [len(ids) for ids in encoded]
     ids = np.fromiter(itertools.chain.from_iterable(encoded), dtype, sum(lengths))
     return ids, np.repeat([piece.is_prompt for piece in batch], lengths)
+
+
+def _after_prompt(
+    tokenizer: Tokenizer, text: str, prompt: list[int], known: list[int], joined: list[int]
+) -> list[int]:
+    """The ids of a completion, where a token would span the join. `known` are those of the prompt's end."""
+    (apart,) = encode_text(tokenizer, [text])  # Generation, too, starts afresh there.
+    shared = next(n for n in range(len(known), -1, -1) if joined[:n] == known[:n])
+    spanned = known[shared:]
+    if tokenizer.decode(known + apart) == tokenizer.decode(joined) or prompt[-len(spanned) :] != spanned:
+        return apart
+    # This tokenizer puts a space before any text, so the spanning token moves out of the prompt.
+    del prompt[-len(spanned) :]
+    return joined[shared:]

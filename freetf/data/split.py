@@ -14,6 +14,7 @@ from freetf.errors import UserError
 
 DEFAULT_FRACTION = 0.05
 DEFAULT_MAX_BYTES = 4 << 20
+_REVISION = 2  # Raise it when some store comes to be split differently.
 
 
 class Span(NamedTuple):
@@ -76,7 +77,7 @@ def _rows(block: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
 
 def load_split(store: TextStore, fraction: float | None, pairs: bool, root: Path) -> tuple[Part, Part]:
     """The training part and the validation part; neither is empty."""
-    path = root / "splits" / f"{digest(store.digest, fraction, pairs)}.json"
+    path = root / "splits" / f"{digest(_REVISION, store.digest, fraction, pairs)}.json"
     build_once(
         path, lambda: read_json(path) is not None, lambda: write_json(path, _choose(store, fraction, pairs))
     )
@@ -123,14 +124,15 @@ def _choose(store: TextStore, fraction: float | None, pairs: bool) -> list[list[
 
 
 def _tail(store: TextStore, taken: list[list[int]], size: float) -> list[list[int]]:
-    """The last `size` bytes of the longest document left, cut between two characters."""
+    """`size` bytes from the ends of the longest document left and its copies, cut between characters."""
     starts = [start for start, _ in taken]
-    start = end = 0
+    start = end = name = 0
     for block in store.index():
         lengths = np.where(np.isin(block["start"], starts), 0, block["end"] - block["start"])
         if lengths.max() >= max(1, end - start):
-            start, _, end, _ = block[len(block) - 1 - lengths[::-1].argmax()].tolist()
-    cut = max(start, end - max(1, round(size)))
+            start, _, end, name = block[len(block) - 1 - lengths[::-1].argmax()].tolist()
+    ends = [at for block in store.index() for at in block["end"][block["hash"] == np.uint64(name)].tolist()]
+    cut = max(start, end - max(1, round(size / max(1, len(ends)))))
     while cut > start and store.read(cut, cut + 1)[0] & 0xC0 == 0x80:
         cut -= 1
-    return [[cut, end]]
+    return [[at - (end - cut), at] for at in ends]

@@ -18,12 +18,14 @@ def encode_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     """The ids of each text and nothing else: a special token's name in a text stays text."""
     if tokenizer.truncation or tokenizer.padding:
         tokenizer = plain_copy(tokenizer)
-    before = tokenizer.encode_special_tokens
-    tokenizer.encode_special_tokens = True
+    # Setting the switch waits for every thread that is encoding, even when its value stays the same.
+    if switched := not tokenizer.encode_special_tokens:
+        tokenizer.encode_special_tokens = True
     try:
         return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
     finally:
-        tokenizer.encode_special_tokens = before
+        if switched:
+            tokenizer.encode_special_tokens = False
 
 
 def plain_copy(tokenizer: Tokenizer) -> Tokenizer:

@@ -74,13 +74,17 @@ class Steering:
 
 
 def encode_prompt(model: FreeTransformer, tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text's ids; an empty text is the start of a document."""
+    """The text's ids, behind an imported model's start marker; an empty text is the start of a document."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise UserError("the text is not valid UTF-8: convert it.") from error
     try:
         (ids,) = encode_text(tokenizer, [text])
+        # Imports are gated. A model trained from scratch never saw the marker that its tokenizer may add.
+        if model.config.latent_init == "gated":
+            marked = tokenizer.encode(text or "a")
+            ids = marked.ids[:1] + ids if marked.special_tokens_mask[:1] == [1] else ids
     except Exception as error:  # tokenizers raises a bare Exception
         raise UserError(
             f"this model's tokenizer cannot encode {text[:40]!r}: use its own characters."

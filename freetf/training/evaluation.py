@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -110,7 +109,7 @@ class Evaluation:
         return corpus, cap, split
 
     def _prepare(self, data: DataConfig, split: str) -> Corpus:
-        return prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split)
+        return prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split, training=False)
 
 
 def _origin(data: DataConfig) -> tuple:
@@ -153,7 +152,7 @@ def _run_tasks(model: FreeTransformer, tokenizer: Tokenizer, settings: EvalConfi
         settings.tasks,
         num_fewshot=settings.num_fewshot,
         limit=int(limit) if limit is not None and limit >= 1 else limit,
-        include_path=settings.task_dir and str(Path(settings.task_dir).expanduser()),
+        include_path=settings.task_dir,
         draws=settings.draws,
         batch_size=settings.batch_size,
         seed=settings.seed,

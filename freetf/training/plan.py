@@ -69,6 +69,8 @@ def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
             )
     else:
         plan = Plan(settings, *describe_pretrained(settings.init_from, **settings.model))
+    if settings.data.eos_token is not None and resumed is None:
+        plan.model = replace(plan.model, eos_id=None)  # the data decides it
     if settings.data.seq_len > plan.model.max_seq_len:
         raise UserError(
             f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({plan.model.max_seq_len}): "

@@ -129,6 +129,54 @@ def test_eval_scores_every_checkpoint_and_logs_to_the_runs_dashboard(run, tmp_pa
     )
 
 
+def test_eval_runs_tasks_and_logs_them(run, tmp_path, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    from tests.inference.test_tasks import ROWS, TASKS, write_task
+
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    write_task(tmp_path, "choose", **TASKS["choose"])
+    assert call("train", *settings(run.parent), "logger=tensorboard", f"run_dir={tmp_path}/run") == 0
+    keys = "tasks=[choose]", f"task_dir={tmp_path}", "limit=5", "num_fewshot=1", "all_checkpoints=true"
+    found = evaluate(tmp_path / "a.json", f"checkpoint={tmp_path}/run", *keys)
+    assert "nll" not in found and found["tasks"]["choose"]["samples"] == 5
+    assert "acc_stderr" in capsys.readouterr().out
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("eval/tasks/choose/acc")
+    assert [e.step for e in events] == [2, 4]
+    assert events[-1].value == pytest.approx(found["tasks"]["choose"]["acc"])
+
+
+def test_a_masked_mixture_is_validated_and_evaluated_by_source(run, tmp_path):
+    (tmp_path / "é, (2).txt").write_text(TEXT.upper())
+    others = [key for key in settings(run.parent) if not key.startswith(("data=", "data.path"))]
+    sources = (
+        f"+data.sources.a.path={run.parent}/té xt (1).txt",
+        f"+data.sources.b.path={tmp_path}/é, (2).txt",
+    )
+    mixture = "data=mixture", *sources, "+data.sources.b.weight=3", "data.mask_documents=true"
+    assert call("train", *others, *mixture, f"run_dir={tmp_path}/run") == 0
+    last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    a, b = (last[f"val/sources/{name}/nll"] for name in "ab")
+    assert a != b and last["val/nll"] == pytest.approx(a / 4 + 3 * b / 4)
+    found = evaluate(tmp_path / "a.json", f"checkpoint={tmp_path}/run")["sources"]
+    assert [found[name]["nll"] for name in "ab"] == pytest.approx([a, b], abs=1e-5)
+
+
+def test_training_starts_from_a_pretrained_decoder(run, tmp_path):
+    from tests.weights.test_pretrained import write
+
+    original = write(tmp_path / "llama")
+    own = [key for key in settings(run.parent) if not key.startswith(("model=", "data.vocab_size"))]
+    start = "experiment=finetune", f"init_from={tmp_path}/llama", "data.eos_token=#", "train.stop_at=2"
+    assert call("train", *own, *start, f"run_dir={tmp_path}/run") == 0
+    assert call("train", *own, *start[:-1], f"run_dir={tmp_path}/run") == 0
+    model, _ = load(tmp_path / "run")
+    assert model.config.eos_id == ord("#") and model.table.gate.abs().min() > 0
+    first, _, last = (layer.mlp.down_proj.weight for layer in original.model.layers)
+    assert torch.equal(model.blocks[0].feed_forward.down.weight, first)
+    assert 0 < (model.blocks[2].feed_forward.down.weight - last).abs().max() < 1e-3
+
+
 def test_generate_streams_replays_and_says_when_the_context_is_full(run, tmp_path, capsys):
     def generate(*flags):
         assert (

@@ -96,6 +96,12 @@ def test_copies_of_a_document_stay_on_one_side(load, jsonl, texts):
     assert held_out and all(held_out.count(text) == 2 for text in held_out)
 
 
+def test_copies_of_a_single_document_all_hold_out_their_tail(load, jsonl):
+    corpus = load(jsonl(["a" * 950 + "z" * 50] * 2))
+    assert list(corpus.validation_text()) == ["z" * 50] * 2
+    assert ord("z") not in one_pass(corpus)["tokens"]
+
+
 def test_few_documents_are_split_whole(load, jsonl):
     assert list(load(jsonl(["a" * 90, "b" * 80, "c" * 99])).validation_text()) == ["b" * 80]
 

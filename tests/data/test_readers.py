@@ -41,6 +41,7 @@ SAME = {
     "array.json": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "wrapped_strings.json": json.dumps({"version": 1, "data": TEXTS}),
     "columns.json": json.dumps({"text": TEXTS}),
     "clean.csv": table(),
     "a.csv.bz2": bz2.compress(table().encode()),
@@ -90,6 +91,12 @@ BROKEN = {
     "number.jsonl": ('{"text": "a"}\n{"text": 7}\n', "line 2: 'text' holds int"),
     "half.jsonl": ('{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
     "two.jsonl": ('{"question": "a", "answer": "b"}\n', "'question', 'answer'.*data.text_field"),
+    "chat.jsonl": ('{"id": "c-1", "turns": [{"say": "hi there"}]}\n' * 2, "words in 'id'.*nested in 'turns'"),
+    "versioned.json": ('{"version": "1.1", "data": ["one", "two"]}', "words in 'version'.*nested in 'data'"),
+    "splits.json": ('{"name": "c", "train": [{"text": "ab"}], "test": [{"text": "cd"}]}', "'train', 'test'"),
+    "deep.json": ('{"data": [\n{"text": "a"},\n{"text": "b"}\n{"text": "c"}]}', "on line 4"),
+    "deep_number.json": ('{"data": [\n{"text": "a"},\n{"text": 7}]}', "row 2: 'text' holds int"),
+    "double_spaced.csv": ("type,review\r\r\nstory,Once\r\r\nnews,Today\r\r\n", "'type', 'review'"),
     "two.csv": ("text,content\na,b\n", "'text', 'content'.*data.text_field"),
     "headless.csv": ("1,first\n2,second\n", "line 1: .*header"),
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3: 3 cells"),
@@ -108,8 +115,26 @@ def test_errors_name_the_file_and_the_cause(read, name):
         read(name, content)
 
 
+def test_the_only_string_is_the_text_beside_tags(read):
+    assert read("a.json", '{"review": "good", "tags": []}') == ["good"]
+    assert read("b.jsonl", '{"review": "so good", "tags": ["a very long tag"]}\n' * 2) == ["so good"] * 2
+
+
+def test_ids_beside_nested_text_in_parquet_are_refused(read):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist([{"id": "c-1", "turns": [{"say": "hi there"}]}]), out)
+    with pytest.raises(UserError, match="nested in 'turns'"):
+        read("a.parquet", out.getvalue())
+
+
 def test_named_field(read):
     assert read("a.csv", "Question;Answer\na;b\n", text_field="answer") == ["b"]
+    assert read("b.csv", "Reviews, May\nid,text\n1,a\n", text_field="text") == ["a"]
+    assert read("c.json", BROKEN["versioned.json"][0], text_field="data") == ["one", "two"]
+    assert read("d.jsonl", BROKEN["chat.jsonl"][0], text_field="id") == ["c-1", "c-1"]
     with pytest.raises(UserError, match=r"no field called 'txt'.*'id', 'text'"):
         read("a.jsonl", JSONL, text_field="txt")
 

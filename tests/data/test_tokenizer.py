@@ -1,5 +1,7 @@
+import itertools
+
 import pytest
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from freetf.data import pieces, vocabulary
 from freetf.data.config import DataConfig
@@ -48,6 +50,41 @@ def test_long_document_gets_the_ids_that_it_would_get_whole(kind, texts, tmp_pat
         DataConfig(source="files", path=str(tmp_path / "a.txt")), tokenizer=tokenizer, split="all"
     )
     assert scored(corpus) == [*tokenizer.encode(text).ids, corpus.eos_id]
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_pairs_decode_to_their_text_where_a_token_spans_the_join(kind, texts, jsonl, scored):
+    tokenizer = trained(kind, texts)
+    if kind == "sentencepiece":
+        tokenizer.decoder = decoders.Metaspace()
+    pairs = [{"q": "the ", "a": "cat"}, {"q": "the cat " * 20 + "s", "a": "at"}, {"q": "th", "a": "e"}]
+    config = DataConfig(source="files", path=str(jsonl(pairs)), prompt_field="q", completion_field="a")
+    corpus = prepare(config, tokenizer=tokenizer, split="all")
+    batch = corpus.validation()["files"].batch([0])
+    ids = [*batch["tokens"][batch["mask"]].tolist(), corpus.eos_id]
+    ends = [i for i, token in enumerate(ids) if token == corpus.eos_id]
+    decoded = [tokenizer.decode(ids[a + 1 : b]) for a, b in itertools.pairwise(ends)]
+    assert decoded == [pair["q"] + pair["a"] for pair in pairs]
+    assert "cat" in tokenizer.decode(scored(corpus))
+
+
+def test_hub_tokenizer(load, jsonl, texts, scored, tmp_path, monkeypatch):
+    tokenizer = train_bpe(texts, 300)
+    tokenizer.save(str(tmp_path / "downloaded.json"))
+    hub = {("openai-community/gpt2", "tokenizer.json"): tmp_path / "downloaded.json"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: hub[name])
+    corpus = load(jsonl(["the cat"]), "all", tokenizer="openai-community/gpt2")
+    assert scored(corpus) == [*tokenizer.encode("the cat").ids, corpus.eos_id]
+    with pytest.raises(UserError, match="nobody/nothing is not a file"):
+        load(jsonl(["the cat"]), "all", tokenizer="nobody/nothing")
+
+
+def test_validation_alone_tokenizes_no_training_text(jsonl, texts, scored, tmp_path):
+    config = DataConfig(source="files", path=str(jsonl(texts)), max_tokens=900, cache_dir=str(tmp_path / "c"))
+    alone = prepare(config, tokenizer=byte_tokenizer(), training=False)
+    assert len(list(tmp_path.glob("c/*/shards/*/manifest.json"))) == 1
+    whole = prepare(config, tokenizer=byte_tokenizer())
+    assert (scored(alone), alone.fingerprint) == (scored(whole), whole.fingerprint)
 
 
 def test_bytes_of_sentencepiece_tokens():

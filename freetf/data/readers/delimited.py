@@ -120,8 +120,10 @@ def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
     for delimiter, rows in tables.items():
         for i, (line, names) in enumerate(rows):
             above = [_filled(row) for _, row in rows[:i]]
-            titled = not above or not above[-1] or max(above) < max(2, _filled(names))
-            if titled and wanted & set(map(fold, names)):
+            # A blank row ends a title, unless one follows every row.
+            set_off = above[-1:] == [0] and any(_filled(row) for _, row in rows[i + 1 : i + 2])
+            titled = not above or set_off or max(above) < max(2, _filled(names))
+            if (titled or named_fields(config)) and wanted & set(map(fold, names)):
                 headers.append(_Header(delimiter, line, names, []))
     if headers and all(len(header.names) == 1 for header in headers):
         # One column shows no delimiter, so a comma or a semicolon in a row is part of its text.

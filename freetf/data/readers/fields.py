@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from freetf.data.config import SourceConfig
@@ -48,6 +48,34 @@ def choose_fields(
         f"{where} {problem}. Set data.text_field (or data.prompt_field and data.completion_field), "
         "or leave this file out of data.path."
     )
+
+
+def refuse_labels(
+    where: str, fields: list[str], rows: Sequence[Mapping[str, Any]], config: SourceConfig
+) -> None:
+    """A field chosen only as the one plain string may be an id, with the text nested beside it."""
+    if named_fields(config) or fold(field := fields[0]) in USUAL_NAMES:
+        return
+    values = [row[field] for row in rows if isinstance(row.get(field), str)]
+    others = dict.fromkeys(name for row in rows for name in row if name != field)
+    size = sum(map(len, values))
+    nested = [name for name in others if sum(_text_size(row.get(name)) for row in rows) > size]
+    if nested and all(len(value.split()) <= 1 for value in values):
+        raise UserError(
+            f"{where} has only single words in {field!r}, and more text nested in {_listed(nested)}. "
+            "Set data.text_field to the one you mean, or save each row's text as one string."
+        )
+
+
+def _text_size(value: Any) -> int:
+    pending, size = [value], 0
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            size += len(item)
+        elif isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+    return size
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -96,6 +124,7 @@ def read_mappings(
     names = list(dict.fromkeys(name for name, _ in items))
     textual = list(dict.fromkeys(name for name, value in items if isinstance(value, str)))
     fields = choose_fields(where, names, textual, config)
+    refuse_labels(where, fields, [row for _, row in preview], config)
     place = f"{where}, {unit}"
     for number, row in itertools.chain(preview, rows):
         if all(field in row for field in fields):

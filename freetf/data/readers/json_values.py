@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,30 +20,33 @@ _GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order mar
 def read_json_values(path: Path, config: SourceConfig) -> Iterator[Record]:
     """Rows are objects or strings: one after another, in one array, or in one object's only array."""
     with open_text(path, config.encoding) as file:
-        yield from read_mappings(str(path), "line", _rows(path, _Scanner(path, file), config), config)
+        unit, values = _values(_Scanner(path, file), config)
+        yield from read_mappings(str(path), unit, _rows(f"{path}, {unit}", values, config), config)
 
 
-def _rows(path: Path, scanner: "_Scanner", config: SourceConfig) -> Iterator[tuple[int, dict[str, Any]]]:
+def _values(scanner: "_Scanner", config: SourceConfig) -> tuple[str, Iterable[tuple[int, Any]]]:
+    """The file's rows, numbered, and what the numbers count."""
+    if not scanner.peek():
+        return "line", []
     if scanner.peek() == "[":
-        values = scanner.array()
-    elif scanner.peek():
-        line, first = scanner.value()
-        if scanner.peek():
-            values = itertools.chain([(line, first)], scanner.sequence())
-        else:
-            values = ((line, row) for row in _unwrap(first, config))
-    else:
-        return
+        return "line", scanner.array()
+    line, first = scanner.value()
+    if scanner.peek() or (rows := _unwrap(first, config)) == [first]:
+        return "line", itertools.chain([(line, first)], scanner.sequence())
+    return "row", enumerate(rows, 1)
+
+
+def _rows(
+    place: str, values: Iterable[tuple[int, Any]], config: SourceConfig
+) -> Iterator[tuple[int, dict[str, Any]]]:
     text_field = config.text_field or "text"
-    for line, value in values:
+    for number, value in values:
         if isinstance(value, dict):
-            yield line, value
+            yield number, value
         elif value is None or isinstance(value, str):
-            yield line, {text_field: value}
+            yield number, {text_field: value}
         else:
-            raise UserError(
-                f'{path}, line {line}: a row is {str(value)[:40]}. Write it as {{"text": "..."}}.'
-            )
+            raise UserError(f'{place} {number}: a row is {str(value)[:40]}. Write it as {{"text": "..."}}.')
 
 
 def _unwrap(value: Any, config: SourceConfig) -> list[Any]:
@@ -54,7 +57,11 @@ def _unwrap(value: Any, config: SourceConfig) -> list[Any]:
     columns = {name: column for name, column in value.items() if fold(name) in wanted}
     if not columns:
         arrays = [item for item in value.values() if isinstance(item, list)]
-        return arrays[0] if len(arrays) == 1 and all(isinstance(row, dict) for row in arrays[0]) else [value]
+        if len(arrays) != 1:
+            return [value]
+        objects = arrays[0] and all(isinstance(row, dict) for row in arrays[0])
+        # Strings beside a string may be one row's tags.
+        return arrays[0] if objects or not any(isinstance(item, str) for item in value.values()) else [value]
     if all(isinstance(c, list) for c in columns.values()) and len(set(map(len, columns.values()))) == 1:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return [value]
@@ -86,7 +93,10 @@ class _Scanner:
                 # No token spans lines, so an error with a whole line after it is not for want of input.
                 if self._buffer.find("\n", error.pos) < 0 and self._fill():
                     continue
-                raise self._invalid(error.msg.removesuffix(" at").removesuffix(" starting")) from error
+                reason = error.msg.removesuffix(" at").removesuffix(" starting")
+                if further := self._buffer.count("\n", self._at, error.pos):
+                    reason += f" on line {line + further}"
+                raise self._invalid(reason) from error
             except (ValueError, RecursionError) as error:
                 raise self._invalid("a number or a nesting too large") from error
             self._advance(end)

@@ -1,5 +1,6 @@
 """Parquet, a few rows of the needed columns at a time."""
 
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import IO
 from freetf.data.config import SourceConfig
 from freetf.data.readers.decoding import open_bytes
 from freetf.data.readers.documents import Record
-from freetf.data.readers.fields import choose_fields, to_record
+from freetf.data.readers.fields import PREVIEW_ROWS, choose_fields, refuse_labels, to_record
 from freetf.errors import UserError
 
 _ROWS_AT_ONCE = 256
@@ -31,6 +32,9 @@ def read_parquet(path: Path, config: SourceConfig) -> Iterator[Record]:
                 if (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) in strings
             ]
             fields = choose_fields(str(path), schema.names, textual, config)
+            if textual == fields and any(pa.types.is_nested(field.type) for field in schema):
+                for batch in itertools.islice(table.iter_batches(PREVIEW_ROWS, use_threads=False), 1):
+                    refuse_labels(str(path), fields, batch.to_pylist(), config)
             number, place = 0, f"{path}, row"
             for batch in table.iter_batches(_ROWS_AT_ONCE, columns=fields, use_threads=False):
                 for values in zip(*(batch[field].to_pylist() for field in fields), strict=True):

@@ -15,6 +15,7 @@ from freetf.data.readers.hub import read_dataset
 from freetf.errors import UserError
 
 HASHED_BYTES = 64 << 20
+_READERS_REVISION = 2  # Raise it when some file comes to be read differently.
 _NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
@@ -37,7 +38,8 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
         config.completion_field,
     ]
     if config.source == "files":
-        return Source([settings, hidden, _signature(files)], lambda: read_files(files, hidden, config))
+        signature = [_READERS_REVISION, settings, hidden, _signature(files)]
+        return Source(signature, lambda: read_files(files, hidden, config))
     dataset = [config.hub_name, config.hub_config, config.hub_split, config.hub_revision]
     names = [str(file) for file in files]  # In a dataset repository, names decide the splits.
     return Source([settings, dataset, names, _signature(files)], lambda: read_dataset(config))
