@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from freetf.data.readers.documents import MAX_RECORD_CHARS
 from freetf.data.split import Part
-from freetf.data.tokenizer import encode_text
+from freetf.data.tokenizer import encode_text, splits_at_word_ends
 from freetf.errors import UserError
 
 # The tokenizer is a quarter slower on texts of 32 KiB, and shorter pieces spend more on their cuts.
@@ -21,6 +21,7 @@ _SEARCH_BYTES = 1 << 11
 _CUTS_TO_TRY = 8
 # The end of a word. Within a word, or a run of spaces, a merge may depend on text far away.
 _CUT = re.compile(r"(?<=[^\W_])[^\w']|(?<=\S)\s|(?<=\n)\S")
+_WORD_END = re.compile(rb"[!-~][ \n]")
 
 
 class Piece(NamedTuple):
@@ -35,18 +36,22 @@ class Piece(NamedTuple):
 
 def pieces(part: Part, tokenizer: Tokenizer, offset: int = 0) -> Iterator[Piece]:
     """The part's text from `offset`, which is 0 or the end of an earlier piece."""
+    by_words = splits_at_word_ends(tokenizer)
     with part.store.text_path.open("rb") as file:
         for span in part.spans(offset):
-            at = max(span.start, offset)
+            at, afresh = max(span.start, offset), False
             while at < span.end:
                 stop = span.body if at < span.body else span.end
-                end = stop if stop - at <= PIECE_BYTES else _cut(file, tokenizer, at + PIECE_BYTES, stop, at)
+                end, safe = stop, None
+                if stop - at > PIECE_BYTES:
+                    safe = _word_end(file, at + PIECE_BYTES // 2, stop) if by_words else None
+                    end = safe or _cut(file, tokenizer, at + PIECE_BYTES, stop, at)
                 context = ""
-                if at > span.start:
+                if at > span.start and not afresh:
                     context = _read(file, max(span.start, at - 4 * _CONTEXT_CHARS), at)[1][-_CONTEXT_CHARS:]
                 file.seek(at)
                 yield Piece(context, file.read(end - at).decode(), end, at < span.body, end == span.end)
-                at = end
+                at, afresh = end, safe is not None
 
 
 def _read(file: IO[bytes], start: int, end: int) -> tuple[int, str]:
@@ -55,6 +60,12 @@ def _read(file: IO[bytes], start: int, end: int) -> tuple[int, str]:
     raw = file.read(end - start)
     whole = raw.lstrip(bytes(range(0x80, 0xC0)))
     return start + len(raw) - len(whole), codecs.utf_8_decode(whole, "strict", False)[0]
+
+
+def _word_end(file: IO[bytes], near: int, stop: int) -> int | None:
+    file.seek(near)
+    match = _WORD_END.search(file.read(min(_SEARCH_BYTES, stop - near)))
+    return near + match.start() + 1 if match else None
 
 
 def _cut(file: IO[bytes], tokenizer: Tokenizer, near: int, stop: int, start: int) -> int:

@@ -104,6 +104,18 @@ def find_eos(tokenizer: Tokenizer, eos_token: str | None) -> int:
     return found
 
 
+def splits_at_word_ends(tokenizer: Tokenizer) -> bool:
+    """Whether the texts before and after any word's end are encoded apart, as with GPT-2's pattern."""
+    splitter = tokenizer.pre_tokenizer
+    return (
+        isinstance(splitter, pre_tokenizers.ByteLevel)
+        and splitter.use_regex
+        and not splitter.add_prefix_space
+        and tokenizer.normalizer is None
+        and all(token.special for token in tokenizer.get_added_tokens_decoder().values())
+    )
+
+
 def tokenizer_digest(tokenizer: Tokenizer, eos_id: int | None) -> str:
     """Stands for all that decides which ids a text gets."""
     spec = json.loads(tokenizer.to_str())

@@ -11,8 +11,10 @@ from freetf.errors import UserError
 
 
 def trained(kind, texts):
-    if kind == "byte_level":
-        return train_bpe(texts, 400)
+    if kind in ("byte_level", "added_phrase"):
+        tokenizer = train_bpe(texts, 400)
+        tokenizer.add_tokens(["the cat"] if kind == "added_phrase" else [])
+        return tokenizer
     tokenizer = Tokenizer(models.BPE())
     if kind == "sentencepiece":  # No pre-tokenizer, so merges cross the spaces.
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -40,7 +42,7 @@ def test_given_tokenizer_adds_nothing_and_is_left_unchanged(jsonl, scored):
     assert tokenizer.to_str() == before and not tokenizer.encode_special_tokens
 
 
-@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "regex"])
+@pytest.mark.parametrize("kind", ["byte_level", "added_phrase", "sentencepiece", "regex"])
 def test_long_document_gets_the_ids_that_it_would_get_whole(kind, texts, tmp_path, monkeypatch, scored):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 50)
     text = "\n".join(texts) + " " * 501 + "the" * 300 + "。日本語" * 200
