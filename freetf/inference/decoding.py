@@ -1,6 +1,7 @@
 """Running a model forward one token at a time, over a KV cache."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 
 import torch
@@ -39,8 +40,9 @@ class Decoder:
         tokens, mask = left_pad(prompts, model.device)
         width = tokens.shape[1]
         # Collectives cannot be captured, and a training run has no memory to spare for a graph's own pool.
-        graphed = tokens.is_cuda and not (model.training or hasattr(model, "unshard"))
-        self.cache = KVCache(width + steps, static=graphed)
+        # Nor may the weights that FSDP gathers be inference tensors.
+        self._alone = not (model.training or hasattr(model, "unshard"))
+        self.cache = KVCache(width + steps, static=tokens.is_cuda and self._alone)
         padding = torch.tensor([[width - len(prompt)] for prompt in prompts])
         positions = (torch.arange(width + steps) - padding).clamp(0, noise.shape[1] - 1)
         noise = noise[torch.arange(len(prompts)).unsqueeze(1), positions].to(model.device)
@@ -58,7 +60,8 @@ class Decoder:
         codes = self.codes[:, self._slot : self._slot + 1]
         self._slot += 1
         if not self.cache.static or self._slot == self.width + 1:  # the first step warms the kernels up
-            return self.model(tokens, codes=codes, cache=self.cache).logits
+            with torch.inference_mode() if self._alone and not self.cache.static else nullcontext():
+                return self.model(tokens, codes=codes, cache=self.cache).logits
         with torch.cuda.device(tokens.device):
             if self._graph is None:
                 self._tokens, self._codes = tokens.clone(), codes.clone()

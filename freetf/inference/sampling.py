@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from freetf.errors import UserError
+from freetf.model.precision import widen
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Sampler:
         order = None
         if self.top_k is not None or self.top_p is not None:
             logits, order = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        probabilities = torch.softmax(logits.double() / self.temperature, -1)
+        # Only a very low temperature needs float64. The sums always do, or they would lose the rare tokens.
+        logits = logits.double() if self.temperature < 0.01 else widen(logits)
+        probabilities = torch.softmax(logits / self.temperature, -1).double()
         if self.top_p is not None:
             probabilities *= probabilities.cumsum(-1) - probabilities < self.top_p
-        cumulative = probabilities.cumsum(-1)
+        cumulative = probabilities.cumsum_(-1)
         chosen = torch.searchsorted(cumulative, noise * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
         return chosen if order is None else order.gather(1, chosen)

@@ -53,7 +53,8 @@ class KVCache:
         first = layer not in self.layers
         if first:
             shape = (*k.shape[:2], self.capacity, k.shape[3])
-            self.layers[layer] = (k.new_zeros(shape), v.new_zeros(shape))
+            new = k.new_zeros if self.static else k.new_empty  # only a static cache shows unwritten slots
+            self.layers[layer] = (new(shape), new(shape))
         keys, values = self.layers[layer]
         keys.index_copy_(2, self.slots, k)
         values.index_copy_(2, self.slots, v)

@@ -1,9 +1,10 @@
-"""The block's pointwise steps, each as its plain formula and as a hand-differentiated CPU version.
+"""The block's steps, each as its plain formula and as a faster CPU version.
 
-Eager autograd makes a dozen passes over memory for each of these. On a GPU, torch.compile fuses the
-plain formulas; on a CPU it takes most of a minute to start, so training there uses the versions below.
+Eager autograd makes a dozen passes over memory for each pointwise step. On a GPU, torch.compile fuses the
+plain formulas; on a CPU it takes most of a minute to start, so the versions below are used there.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,15 +13,36 @@ from torch import Tensor
 
 from freetf.model import rope
 
+FEW_ROWS = 32  # up to here a product's time goes to reading the weights
+FEWER_ROWS = 8  # up to here it is faster with the weights on the left
+
 
 def by_hand(x: Tensor) -> bool:
     return x.is_cpu and x.dtype.itemsize >= 4 and not torch.compiler.is_compiling()
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear. On a decoding step's few rows, MKL is faster given the weights as a batch of slices."""
+    outputs, width = weight.shape
+    if torch.is_grad_enabled() or not by_hand(x) or not 0 < (rows := x.numel() // width) <= FEW_ROWS:
+        return F.linear(x, weight, bias)
+    count = math.gcd(outputs, 4 * torch.get_num_threads())
+    slices, inputs = weight.reshape(count, -1, width), x.reshape(rows, width).expand(count, -1, -1)
+    if rows > FEWER_ROWS:
+        y = torch.bmm(inputs, slices.mT).transpose(0, 1)
+    else:
+        y = torch.bmm(slices, inputs.mT)
+        y = y if rows == 1 else y.permute(2, 0, 1)
+    y = y.contiguous().view(*x.shape[:-1], outputs)
+    return y if bias is None else y.add_(bias)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if by_hand(x) and torch.is_grad_enabled():
+    if not by_hand(x):
+        return F.rms_norm(x, weight.shape, weight, eps)
+    if torch.is_grad_enabled():
         return _RMSNorm.apply(x, weight, eps)
-    return F.rms_norm(x, weight.shape, weight, eps)
+    return (x * _inverse_rms(x, eps)).mul_(weight)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -37,12 +59,15 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotate.apply(x, cos, sin) if x.requires_grad else _turn(x, cos, sin, 1)
 
 
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        inverse = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        )
+        inverse = _inverse_rms(x, eps)
         ctx.save_for_backward(x, weight, inverse)
         return (x * inverse).mul_(weight)
 

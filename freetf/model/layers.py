@@ -9,8 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.kernels import rms_norm, rotate, swiglu
+from freetf.model.kernels import linear, rms_norm, rotate, swiglu
 from freetf.model.layout import Layout
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class RMSNorm(nn.Module):
@@ -30,9 +35,9 @@ class Attention(nn.Module):
         super().__init__()
         self.layer, self.size = layer, config.head_size
         heads, kv_heads = config.n_heads, config.kv_heads
-        self.query = nn.Linear(config.d_model, heads * self.size, bias=config.qkv_bias)
-        self.key_value = nn.Linear(config.d_model, 2 * kv_heads * self.size, bias=config.qkv_bias)
-        self.out = nn.Linear(heads * self.size, config.d_model, bias=config.out_bias)
+        self.query = Linear(config.d_model, heads * self.size, bias=config.qkv_bias)
+        self.key_value = Linear(config.d_model, 2 * kv_heads * self.size, bias=config.qkv_bias)
+        self.out = Linear(heads * self.size, config.d_model, bias=config.out_bias)
         self.query_focus = nn.Parameter(torch.empty(heads * self.size)) if focused else None
         self.key_focus = nn.Parameter(torch.empty(kv_heads * self.size)) if focused else None
 
@@ -43,9 +48,13 @@ class Attention(nn.Module):
         k, v = self.key_value(source).chunk(2, -1)
         if self.query_focus is not None and self.key_focus is not None:
             q, k = q + self.query_focus.to(q.dtype), k + self.key_focus.to(k.dtype)
-        q, k, v = (part.expand(rows, length, -1).unflatten(-1, (-1, self.size)) for part in (q, k, v))
-        q, k = rotate(q, layout.cos, layout.sin), rotate(k, layout.cos, layout.sin)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if layout.turn is None:
+            q, k, v = (part.expand(rows, length, -1).unflatten(-1, (-1, self.size)) for part in (q, k, v))
+            q, k = rotate(q, layout.cos, layout.sin), rotate(k, layout.cos, layout.sin)
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        else:
+            q, k = (torch.bmm(part.view(rows, -1, self.size), layout.turn).unsqueeze(2) for part in (q, k))
+            v = v.view(rows, -1, 1, self.size)
         if layout.cache is not None:
             k, v = layout.cache.extend(self.layer, k, v)
         return self.out(attend(q, k, v, layout).transpose(1, 2).flatten(2))
@@ -76,8 +85,8 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
-        self.gate_up = nn.Linear(config.d_model, 2 * config.d_ff, bias=config.mlp_bias)
-        self.down = nn.Linear(config.d_ff, config.d_model, bias=config.mlp_bias)
+        self.gate_up = Linear(config.d_model, 2 * config.d_ff, bias=config.mlp_bias)
+        self.down = Linear(config.d_ff, config.d_model, bias=config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate_up(x)))

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freetf.model import kernels
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.rope import rotation
+from freetf.model.rope import rotate, rotation
 
 PADDING = -1
 
@@ -22,6 +23,8 @@ class Layout:
     mask: Any  # None, a boolean (B, 1, T, keys), or a flex-attention BlockMask
     causal: bool  # asks attention for its own causal mask, in place of `mask`
     cache: KVCache | None = None
+    # In a CPU's decoding step, RoPE as a matrix (B, head size, head size): one operation in place of six.
+    turn: Tensor | None = None
 
 
 def find_segments(mask: Tensor | None, documents: Tensor | None) -> Tensor | None:
@@ -45,6 +48,8 @@ class Arrangement:
     ) -> None:
         self.segments, self.cache = find_segments(mask, documents), cache
         self.continues = cache is not None and cache.length > 0
+        self.rows = len(x)
+        self.stepping = self.continues and x.shape[1] == 1 and kernels.by_hand(x)
         if cache is not None:
             positions = cache.advance(x[..., 0], mask)
         elif mask is not None:
@@ -62,7 +67,11 @@ class Arrangement:
         else:
             mask = self._mask(repeat_rows(self.segments, draws), causal=True)
         cos, sin = (x if len(x) == 1 else repeat_rows(x, draws) for x in (self.cos, self.sin))
-        return Layout(cos, sin, mask, mask is None and not self.continues, self.cache)
+        layout = Layout(cos, sin, mask, mask is None and not self.continues, self.cache)
+        if self.stepping:
+            identity = torch.eye(2 * cos.shape[-1], dtype=cos.dtype)
+            layout.turn = rotate(identity, cos[:, 0], sin[:, 0]).expand(self.rows * draws, -1, -1)
+        return layout
 
     def encoder(self) -> Layout:
         """For the non-causal block, which sees the tokens of this pass and no cache."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freetf.errors import UserError
@@ -12,6 +11,7 @@ from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.embedding import FEDEmbedding, tied_head_scale
 from freetf.model.initialisation import initial_value
+from freetf.model.kernels import linear
 from freetf.model.latent import BinaryMapper, LatentTable, bit_kl
 from freetf.model.layers import Block, Encoder, RMSNorm
 from freetf.model.layout import Arrangement, repeat_rows
@@ -115,7 +115,7 @@ class FreeTransformer(nn.Module):
         kl = kl if mask is None else torch.where(repeat_rows(mask, draws), kl, 0)
         out = Output(torch.zeros_like(tokens) if codes is None else codes, kl, bit_logits)
         if targets is None:
-            out.logits = F.linear(*self._head(x if last is None else x[:, -last:]))
+            out.logits = linear(*self._head(x if last is None else x[:, -last:]))
             return out
 
         targets = repeat_rows(targets if mask is None else torch.where(mask, targets, IGNORE), draws)

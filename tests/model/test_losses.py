@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from freetf.model import kernels, losses
+from freetf.model.cache import KVCache
 from tests.tiny import gradients, tiny_model
 
 
@@ -49,6 +50,26 @@ def test_hand_written_kernels_equal_the_plain_formulas(monkeypatch):
     def run():
         loss = model(tokens, targets=tokens, noise=noise).loss
         return loss, gradients(model, loss)
+
+    fast = run()
+    monkeypatch.setattr(kernels, "by_hand", lambda x: False)
+    torch.testing.assert_close(fast, run(), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(("rows", "draws"), [(1, 1), (3, 1), (3, 4), (40, 1)])
+def test_decoding_kernels_equal_the_plain_formulas(monkeypatch, rows, draws):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    model = tiny_model(vocab_size=41, qkv_bias=True, mlp_bias=True, rope_scaling=scaling)
+    tokens, codes = torch.randint(40, (rows, 7)), torch.randint(64, (rows * draws, 7))
+    mask = torch.arange(4) >= torch.arange(rows).unsqueeze(1) % 3
+
+    @torch.no_grad()
+    def run():
+        cache = KVCache(7)
+        logits = [model(tokens[:, :4], codes=codes[:, :4], mask=mask, cache=cache, draws=draws).logits]
+        for i in range(4, 7):
+            logits.append(model(tokens[:, [i]], codes=codes[:, [i]], cache=cache, draws=draws).logits)
+        return logits
 
     fast = run()
     monkeypatch.setattr(kernels, "by_hand", lambda x: False)
