@@ -1,58 +1,65 @@
 """`python -m benchmarks`: runs freetf and its peers in turn, each in a process of its own."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.processes import CaseProcess
 from freetf.cli.output import print_table
 
+
+class Race(NamedTuple):
+    """A case, then those that it is compared against."""
+
+    names: tuple[str, ...]
+    turns: int
+
+
 _GENERATION = [(f"generate {rows}", f"Llama generate {rows}") for rows in (1, 16)]
-# Each case with the one that it is compared against.
-SUITES: dict[str, list[tuple[str, str | None]]] = {
+SUITES = {
     "cpu": [
-        ("freetf, one group", "x-transformers"),
-        ("freetf, one group", "free-transformer"),
-        ("freetf, four groups", "Llama"),
-        ("train.py", "freetf, four groups"),
-        ("latent", "latent, dense"),
-        ("latent, 10x tokens", "latent"),
-        ("loss, 10x tokens", "loss"),
-        *_GENERATION,
-        ("start to first step", None),
-        ("freetf --help", None),
+        Race(("freetf, one group", "x-transformers", "free-transformer"), 5),
+        Race(("freetf, four groups", "Llama"), 15),
+        Race(("train.py", "freetf, four groups"), 40),
+        Race(("latent", "latent, dense"), 3),
+        Race(("latent, 10x tokens", "latent"), 1),
+        Race(("loss, 10x tokens", "loss"), 1),
+        *(Race(names, 9) for names in _GENERATION),
+        Race(("train.py, unpaused",), 1),
+        Race(("start to first step",), 3),
+        Race(("freetf --help",), 5),
     ],
     "cuda": [
-        ("freetf 1.5B", "baseline 1.5B"),
-        ("freetf 1.5B", "Llama 1.5B"),
-        ("freetf 1.5B", "Llama 1.5B, compiled"),
-        ("train.py", "freetf 1.5B"),
-        *_GENERATION,
+        Race(("freetf 1.5B", "baseline 1.5B", "Llama 1.5B", "Llama 1.5B, compiled", "train.py, unpaused"), 4),
+        *(Race(names, 3) for names in _GENERATION),
     ],
 }
 
 
-def run_case(name: str, device: str) -> dict[str, Any] | None:
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    command = [sys.executable, "-m", "benchmarks.cases", name]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | hidden, cwd=Path(__file__).parents[1]
-    )
-    if done.returncode:
-        cure = "\nInstall the peers: pip install '.[benchmarks]'" * ("ModuleNotFoundError" in done.stderr)
-        print(f"{name} failed:", *done.stderr.strip().splitlines()[-3:], cure, file=sys.stderr)
-        return None
-    return json.loads(done.stdout.splitlines()[-1])
+def run_race(race: Race, device: str, rounds: int) -> dict[str, dict[str, Any]]:
+    """The results of the cases that did not fail. A GPU has room for one at a time, and does not drift."""
+    results = {}
+    for names in [race.names] if device == "cpu" else [(name,) for name in race.names]:
+        cases = [CaseProcess(name, device) for name in names]
+        for case in cases * race.turns * rounds:
+            case.turn()
+        for case in cases:
+            if result := case.finish():
+                print(*describe(case.name, result), sep="  ", file=sys.stderr, flush=True)
+                results[case.name] = result
+    return results
 
 
-def speed(result: dict[str, Any]) -> float:
-    return (result["tokens"] or 1) / statistics.median(result["seconds"])
+def compare(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    """The median and the middle half of the turns' speed ratios, and the ratio of memory."""
+    turns = zip(a["seconds"], b["seconds"], strict=False)
+    ratios = [a["tokens"] / ours / (b["tokens"] / theirs) for ours, theirs in turns]
+    low, median, high = torch.tensor(ratios).quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
+    memory = f"{a['memory'] / b['memory']:.0%}" if a["memory"] and b["memory"] else ""
+    return [f"{median:.2f}x", f"{low:.2f} to {high:.2f}", memory]
 
 
 def describe(name: str, result: dict[str, Any]) -> list[str]:
@@ -73,36 +80,29 @@ def main() -> int:
         "--device", choices=list(SUITES), default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument(
-        "--only", nargs="+", metavar="WORD", help="run the pairs whose names hold one of these"
+        "--only", nargs="+", metavar="WORD", help="run the comparisons whose names hold one of these"
     )
-    parser.add_argument("--rounds", type=int, default=1, help="times through all cases, to even out drift")
+    parser.add_argument("--rounds", type=int, default=1, help="multiplies each case's number of turns")
     options = parser.parse_args()
-    pairs = [
-        p for p in SUITES[options.device] if not options.only or any(word in str(p) for word in options.only)
-    ]
-    if not pairs or options.rounds < 1 or (options.device == "cuda" and not torch.cuda.is_available()):
+    races = [r for r in SUITES[options.device] if any(word in str(r.names) for word in options.only or [""])]
+    if not races or options.rounds < 1 or (options.device == "cuda" and not torch.cuda.is_available()):
         parser.error("nothing to run: check --only and --rounds, and that the device exists")
-    names = list(dict.fromkeys(name for pair in pairs for name in pair if name))
 
-    results: dict[str, dict[str, Any]] = {}
-    for name in names * options.rounds:
-        if result := run_case(name, options.device):
-            print(*describe(name, result), sep="  ", file=sys.stderr, flush=True)
-            result["seconds"] += results.get(name, {}).get("seconds", [])
-            results[name] = result
+    rows, ratios = [], []
+    for race in races:
+        results, (first, *others) = run_race(race, options.device, options.rounds), race.names
+        rows += [describe(*item) for item in results.items()]
+        for other in others:
+            if first in results and other in results:
+                ratios.append([first, other, *compare(results[first], results[other])])
     where = (
         torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     )
-    header = ["case", "median", "range (runs)", "peak memory", ""]
-    print_table(f"{where}, torch {torch.__version__}", header, [describe(*item) for item in results.items()])
-    ratios = []
-    for name, other in pairs:
-        if name in results and other in results:
-            a, b = results[name], results[other]
-            memory = f"{a['memory'] / b['memory']:.0%}" if a["memory"] and b["memory"] else ""
-            ratios.append([name, other, f"{speed(a) / speed(b):.2f}x", memory])
-    print_table("Ratios", ["case", "against", "speed", "memory"], ratios)
-    return int(len(results) < len(names))
+    print_table(
+        f"{where}, torch {torch.__version__}", ["case", "median", "range (turns)", "peak memory", ""], rows
+    )
+    print_table("Ratios", ["case", "against", "speed", "middle half", "memory"], ratios)
+    return int(len(rows) < sum(len(race.names) for race in races))
 
 
 if __name__ == "__main__":

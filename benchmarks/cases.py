@@ -1,22 +1,23 @@
-"""The things that are measured. `python -m benchmarks.cases NAME` runs one, and prints its result as JSON."""
+"""The things that are measured.
+
+`python -m benchmarks.cases NAME` runs one, for a turn at each line of input, and prints its result as JSON.
+"""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import models
 from benchmarks.measure import CUDA, DEVICE, SMALL, Result, peak_memory, peak_tensor_memory, timed
+from benchmarks.processes import paused, wait_for_turn
+from benchmarks.script import Script
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.cost import flops_per_token
 from freetf.model.latent import BinaryMapper, LatentTable
@@ -40,7 +41,6 @@ def train(
     config: FreeTransformerConfig,
     rows: int = 8,
     micro_rows: int = 8,
-    repeats: int = 8,
 ) -> Result:
     """A bare loop of whole optimizer steps on random tokens, with clipping and fused AdamW."""
     with DEVICE:
@@ -59,7 +59,7 @@ def train(
 
     while True:
         try:
-            seconds = timed(step, 1 if repeats < 3 else 2, repeats)
+            seconds = timed(step, 2)
             break
         except torch.OutOfMemoryError:  # each model gets the largest micro-batch that fits
             if (micro_rows := micro_rows // 2) == 0:
@@ -72,55 +72,56 @@ def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **ch
     from freetf.training.hardware import peak_flops
 
     config = large(**changes)
-    result = train(build, config, LARGE_BATCH, LARGE_MICRO_BATCH, repeats=4)
+    result = train(build, config, LARGE_BATCH, LARGE_MICRO_BATCH)
     if peak := peak_flops(DEVICE):
         rate = flops_per_token(config, LARGE_LENGTH) * result.tokens / statistics.median(result.seconds)
         result.note += f", MFU {rate / peak:.1%}"
     return result
 
 
-def train_script(overrides: list[str], steps: int) -> Result:
-    """`scripts/train.py` with its default logger, timed from outside by the lines of metrics.jsonl."""
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "metrics.jsonl")
-        script = Path(__file__).parent.parent / "scripts" / "train.py"
-        command = [sys.executable, str(script), *overrides, f"run_dir={folder}"]
-        arrivals = [time.perf_counter()]
-        offline = os.environ | {"WANDB_MODE": "offline"}
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=offline) as job:
-            while len(arrivals) <= steps and job.poll() is None:
-                time.sleep(0.02)
-                lines = metrics.read_text().count("\n") if metrics.exists() else 0
-                arrivals += [time.perf_counter()] * (lines + 1 - len(arrivals))
-            job.kill()
-        if len(arrivals) <= steps:
-            raise RuntimeError(f"{' '.join(command)} ended early")
-        records = [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
-    seconds = torch.tensor(arrivals, dtype=torch.float64).diff().tolist()
-    if steps == 1:
-        return Result(seconds)
+def like_the_loop() -> list[str]:
+    """The overrides that give `scripts/train.py` the bare loop's model, batch and optimizer."""
+    if CUDA:
+        sizes = [f"train.batch_size={LARGE_BATCH}", f"train.micro_batch_size={LARGE_MICRO_BATCH}"]
+        return ["model=free_1_5b", f"data.seq_len={LARGE_LENGTH}", *sizes]
+    sizes = [f"model.{key}={json.dumps(value)}" for key, value in asdict(GROUPED).items() if key != "eos_id"]
+    return [*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"]
+
+
+def script_in_turns() -> Result:
+    with Script(like_the_loop()) as script:
+        script.steps(2)
+
+        def my_turn() -> bool:
+            with paused(script.pid):
+                return wait_for_turn()
+
+        seconds = [script.steps(1)[0] for _ in iter(my_turn, False)]
+        return Result(seconds, script.records()[0]["tokens"])
+
+
+def script_unpaused() -> Result:
+    """A pause would count as waiting for data."""
+    with Script(like_the_loop()) as script:
+        seconds, records = script.steps(6 if CUDA else 12)[2:], script.records()
     note = f"waits {statistics.mean(r['train/data_wait'] for r in records[2:]):.2%} for data"
     if "train/mfu" in records[-1]:
         note += f", MFU {statistics.median(r['train/mfu'] for r in records[2:]):.1%}"
-    return Result(seconds[2:], records[0]["tokens"], 1e9 * records[-1].get("train/peak_memory_gb", 0), note)
-
-
-def script_like_the_loop() -> Result:
-    if CUDA:
-        sizes = [f"train.batch_size={LARGE_BATCH}", f"train.micro_batch_size={LARGE_MICRO_BATCH}"]
-        return train_script(["model=free_1_5b", f"data.seq_len={LARGE_LENGTH}", *sizes], 7)
-    sizes = [f"model.{key}={json.dumps(value)}" for key, value in asdict(GROUPED).items() if key != "eos_id"]
-    return train_script([*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"], 10)
+    return Result(seconds, records[0]["tokens"], 1e9 * records[-1].get("train/peak_memory_gb", 0), note)
 
 
 def start_up() -> Result:
+    def first_step() -> None:
+        with Script([]) as script:
+            script.steps(1)
+
     subprocess.run([sys.executable, "-m", "freetf", "prepare"], check=True, capture_output=True)
-    return train_script([], 1)
+    return Result(timed(first_step, 0))
 
 
 def show_help() -> Result:
     command = [sys.executable, "-m", "freetf", "--help"]
-    return Result(timed(lambda: subprocess.run(command, check=True, capture_output=True), 0, 5))
+    return Result(timed(lambda: subprocess.run(command, check=True, capture_output=True), 0))
 
 
 def latent(dense: bool, tokens: int = 2048) -> Result:
@@ -138,7 +139,7 @@ def latent(dense: bool, tokens: int = 2048) -> Result:
             rows = table(mapper.draw(logits), logits)
         torch.autograd.grad(rows, [table.weight, *mapper.parameters()], upstream)
 
-    seconds = timed(step, 1, 2 if tokens > 2048 or dense else 6)
+    seconds = timed(step, int(tokens <= 2048))
     return Result(seconds, tokens, peak_tensor_memory(step))
 
 
@@ -154,7 +155,7 @@ def loss(tokens: int) -> Result:
     def step() -> None:
         torch.autograd.grad(linear_cross_entropy(features, weight, targets, False)[0], [features, weight])
 
-    return Result(timed(step, 0, 1), tokens, peak_tensor_memory(step))
+    return Result(timed(step, 0), tokens, peak_tensor_memory(step))
 
 
 def generation(ours: bool, rows: int) -> Result:
@@ -174,20 +175,21 @@ def generation(ours: bool, rows: int) -> Result:
         call = partial(generate, model, tokenizer, prompts.tolist(), max_new_tokens=128)
     else:
         call = partial(model.generate, prompts, max_new_tokens=128, do_sample=True, top_k=0, pad_token_id=0)
-    return Result(timed(call, 1, 3), rows * 128, peak_memory())
+    return Result(timed(call, 1), rows * 128, peak_memory())
 
 
 CASES: dict[str, Callable[[], Result]] = {
     "freetf, one group": partial(train, models.freetf, SMALL),
     "freetf, four groups": partial(train, models.freetf, GROUPED),
-    "x-transformers": partial(train, models.x_transformers, SMALL, repeats=8 if CUDA else 2),
-    "free-transformer": partial(train, models.free_transformer, SMALL, repeats=8 if CUDA else 2),
+    "x-transformers": partial(train, models.x_transformers, SMALL),
+    "free-transformer": partial(train, models.free_transformer, SMALL),
     "Llama": partial(train, models.llama, SMALL),
     "freetf 1.5B": partial(train_large, models.freetf),
     "baseline 1.5B": partial(train_large, models.freetf, latent_bits=0),
     "Llama 1.5B": partial(train_large, models.llama, latent_bits=0),
     "Llama 1.5B, compiled": partial(train_large, models.compiled_llama, latent_bits=0),
-    "train.py": script_like_the_loop,
+    "train.py": script_in_turns,
+    "train.py, unpaused": script_unpaused,
     "latent": partial(latent, False),
     "latent, dense": partial(latent, True),
     "latent, 10x tokens": partial(latent, False, 20480),

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
+from benchmarks.processes import peak_resident, wait_for_turn
 from freetf.model.config import FreeTransformerConfig
 
 CUDA = torch.cuda.is_available()
@@ -23,23 +23,24 @@ class Result:
     note: str = ""
 
 
-def timed(call: Callable[[], object], warm_up: int, repeats: int) -> list[float]:
-    seconds = []
-    for _ in range(warm_up + repeats):
+def timed(call: Callable[[], object], warm_up: int) -> list[float]:
+    """The seconds of one call in each turn."""
+
+    def once() -> float:
         start = time.perf_counter()
         call()
         if CUDA:
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return seconds[warm_up:]
+        return time.perf_counter() - start
+
+    for _ in range(warm_up):
+        once()
+    return [once() for _ in iter(wait_for_turn, False)]
 
 
 def peak_memory() -> int:
     """Allocated on the GPU, or else resident in this whole process."""
-    if CUDA:
-        return torch.cuda.max_memory_allocated()
-    # Not ru_maxrss, which starts from the size of the parent process.
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return torch.cuda.max_memory_allocated() if CUDA else peak_resident()
 
 
 def peak_tensor_memory(call: Callable[[], object]) -> int:

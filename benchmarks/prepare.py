@@ -1,26 +1,27 @@
 """Time and peak memory of `prepare` at two sizes, beside the bare tokenizer on the same cores.
 
-    python benchmarks/prepare.py --small-mb 50 --large-mb 500
+    python -m benchmarks.prepare --small-mb 50 --large-mb 500
 
 The text is the standard library's source, repeated, as one file and as many JSONL documents. Each
-measurement runs in a fresh process with an empty cache and a tokenizer trained beforehand.
+measurement runs in a fresh process with an empty cache and a tokenizer trained beforehand. It takes turns
+with the bare tokenizer, so that a machine whose speed drifts treats both alike.
 """
 
 import argparse
 import itertools
 import json
 import multiprocessing
-import resource
-import sys
+import os
+import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
+from benchmarks.processes import paused, peak_resident
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.readers.documents import Document
 from freetf.data.readers.sources import open_source
@@ -28,6 +29,7 @@ from freetf.data.tokenizer import train_bpe
 
 DOCUMENT_CHARS = 4000
 BARE_BATCH = 1000
+TURN_SECONDS = 4
 
 
 def documents(megabytes: int) -> Iterator[str]:
@@ -44,38 +46,39 @@ def write_input(path: Path, megabytes: int) -> None:
             file.write(json.dumps({"text": text}) + "\n" if path.suffix == ".jsonl" else text)
 
 
-def write_tokenizer(path: str) -> None:
-    train_bpe(documents(4), 4096).save(path)
-
-
-def time_bare(tokenizer_path: str, megabytes: int) -> float:
-    """Seconds for the tokenizer's fastest batch call, on texts in memory, with the ids left unread."""
-    tokenizer, texts = Tokenizer.from_file(tokenizer_path), list(documents(megabytes))
-    start = time.perf_counter()
-    for i in range(0, len(texts), BARE_BATCH):
-        tokenizer.encode_batch_fast(texts[i : i + BARE_BATCH], add_special_tokens=False)
-    return time.perf_counter() - start
-
-
-def time_prepare(tokenizer_path: str, path: Path) -> tuple[float, float, float]:
-    """Seconds, peak resident MB, and then the tokens a second that `train_batch` supplies."""
+def run_prepare(tokenizer_path: str, path: Path) -> tuple[float, float, int]:
+    """When it started and ended, and its peak resident bytes."""
     from freetf.data.corpus import prepare
 
     with tempfile.TemporaryDirectory(dir=path.parent) as cache:
         config = DataConfig(source="files", path=str(path), tokenizer=tokenizer_path, cache_dir=cache)
-        start = time.perf_counter()
-        corpus = prepare(config)
-        seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        start = time.perf_counter()
-        tokens = sum(corpus.train_batch(range(i, i + 16), 0)["tokens"].numel() for i in range(0, 3200, 16))
-        return seconds, peak / 1e6, tokens / (time.perf_counter() - start)
+        start = time.monotonic()
+        prepare(config)
+        return start, time.monotonic(), peak_resident()
 
 
-def isolated(function: Callable[..., Any], *args: Any) -> Any:
-    """A child inherits its parent's peak memory, so all the work is done in children."""
+def compare(tokenizer_path: str, path: Path, megabytes: int) -> tuple[float, float, int]:
+    """Seconds of `prepare`, MB/s of the bare tokenizer in the pauses between its turns, and peak bytes.
+
+    The tokenizer gets its fastest batch call, on texts in memory, with the ids left unread.
+    """
+    tokenizer, texts = (
+        Tokenizer.from_file(tokenizer_path),
+        itertools.cycle(list(documents(min(megabytes, 50)))),
+    )
+    pauses: list[tuple[float, float]] = []
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+        child = pool.submit(os.getpid).result()
+        result = pool.submit(run_prepare, tokenizer_path, path)
+        while not pauses or wait([result], TURN_SECONDS).not_done:
+            batch, start = list(itertools.islice(texts, BARE_BATCH)), time.monotonic()
+            with paused(child):
+                tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            pauses.append((start, time.monotonic()))
+        first, last, peak = result.result()
+    seconds = last - first - sum(max(0, min(end, last) - max(start, first)) for start, end in pauses)
+    bare = statistics.mean(end - start for start, end in pauses)
+    return seconds, BARE_BATCH * DOCUMENT_CHARS / 1e6 / bare, peak
 
 
 def main() -> None:
@@ -85,20 +88,18 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer = str(Path(scratch, "tokenizer.json"))
-        isolated(write_tokenizer, tokenizer)
-        bare = args.small_mb / isolated(time_bare, tokenizer, args.small_mb)
-        print(f"bare tokenizer: {bare:.2f} MB/s\n")
-        print("| input | MB | seconds | MB/s | of bare | peak MB | batch tokens/s |\n" + "|---" * 7 + "|")
+        train_bpe(documents(4), 4096).save(tokenizer)
+        print("| input | MB | seconds | MB/s | bare MB/s | of bare | peak MB |\n" + "|---" * 7 + "|")
         for title, name in {"many documents": "input.jsonl", "one file": "input.txt"}.items():
             path = Path(scratch, name)
             for size in (args.small_mb, args.large_mb):
-                isolated(write_input, path, size)
-                seconds, peak, supply = isolated(time_prepare, tokenizer, path)
+                write_input(path, size)
+                seconds, bare, peak = compare(tokenizer, path, size)
                 path.unlink()
                 speed = size / seconds
                 print(
-                    f"| {title} | {size} | {seconds:.1f} | {speed:.2f} | {speed / bare:.0%} "
-                    f"| {peak:.0f} | {supply:,.0f} |",
+                    f"| {title} | {size} | {seconds:.0f} | {speed:.2f} | {bare:.2f} | {speed / bare:.0%} "
+                    f"| {peak / 1e6:.0f} |",
                     flush=True,
                 )
 
