@@ -9,6 +9,7 @@ model:
   latent_residual: true
   latent_focus: 6
   latent_look_ahead: 0
+  free_bits: 0.02
 data:
   seq_len: 64
 train:
@@ -20,6 +21,7 @@ train:
   keep_checkpoints: 1
   sample_tokens: 16
   freeze_first_half: true
+  final_free_bits: 0.5
 optimizer:
   lr: 2e-5
   latent_lr: 2e-4

@@ -1,5 +1,5 @@
 # @package _global_
-# About 124M parameters: one GPU.
+# About 122M parameters: one GPU.
 model:
   d_model: 768
   n_layers: 16

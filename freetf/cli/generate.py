@@ -52,9 +52,8 @@ def run(arguments: list[str]) -> int:
 
     from freetf.inference.generation import generate
     from freetf.inference.steering import Steering, encode_latents, load_latents, save_latents
-    from freetf.model.precision import resolve_precision
     from freetf.weights.files import check_output
-    from freetf.weights.loading import load
+    from freetf.weights.loading import load_for_sampling
 
     if options.device == "cuda" and not torch.cuda.is_available():
         raise UserError("there is no GPU here: leave out --device.")
@@ -67,9 +66,7 @@ def run(arguments: list[str]) -> int:
         codes=options.latents and load_latents(options.latents),
         pins=dict(options.pin),
     )
-    device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
-    model, tokenizer = load(options.checkpoint)
-    model.to(device, torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32)
+    model, tokenizer = load_for_sampling(options.checkpoint, gpu=options.device != "cpu")
     if not model.config.latent_bits and (steering != Steering() or options.save_latents):
         raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
     if options.latents_from is not None:

@@ -77,9 +77,10 @@ def run(arguments: list[str]) -> int:
 
 
 def _measure(folder: Path) -> dict[str, Any]:
-    from freetf.cli.run_reader import load_model, read_run
+    from freetf.cli.run_reader import read_run
     from freetf.data.synthetic import LENGTH
     from freetf.inference.probes import synthetic_agreement
+    from freetf.weights.loading import load_for_sampling
 
     run = read_run(folder)
     if "nll" not in run.figures:
@@ -94,7 +95,7 @@ def _measure(folder: Path) -> dict[str, Any]:
         "nll_per_sequence": run.figures["nll"] * LENGTH,
         "ce_per_sequence": run.figures["ce"] * LENGTH,
         "kl_bits": run.figures["kl_bits"],
-    } | synthetic_agreement(*load_model(folder))
+    } | synthetic_agreement(*load_for_sampling(folder))
 
 
 def _title(kappa: float | None) -> str:

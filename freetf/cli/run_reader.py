@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
 
 from freetf.data.config import DataConfig
@@ -14,11 +13,10 @@ from freetf.errors import UserError
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering, encode_prompt
 from freetf.inference.token_kl import token_kl
-from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
 from freetf.report.runs import Run, Texts
 from freetf.training.run_folder import RECORD, RunFolder
-from freetf.weights.loading import RUN_CONFIG, find_run, load, resolve, stored_step
+from freetf.weights.loading import RUN_CONFIG, find_run, load_for_sampling, resolve, stored_step
 
 SAMPLES, SAMPLE_TOKENS = 4, 96
 SHADED_TOKENS = 512  # roughly, over all passages
@@ -66,20 +64,11 @@ def read_run(path: Path, variant: str | None = None) -> Run:
     return Run(name, settings, record["fingerprint"], record["parameters"], folder.metrics(), variant)
 
 
-def load_model(path: Path) -> tuple[FreeTransformer, Tokenizer]:
-    """A run's newest weights, on a GPU if there is one."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, tokenizer = load(path)
-    return model.to(
-        device, torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
-    ), tokenizer
-
-
 def read_texts(path: Path) -> Texts:
     """As much as the run's weights and data still allow, with a note on the rest."""
     try:
         source = resolve(path)
-        model, tokenizer = load_model(source)
+        model, tokenizer = load_for_sampling(source)
     except UserError as error:
         return Texts(notes=[f"No samples and no shaded text for {path}: {error}"])
     texts, config = Texts(stored_step(source)), model.config

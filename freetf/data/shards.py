@@ -49,7 +49,6 @@ class TokenStream:
         self.folder = folder
         self.pairs: bool = manifest["pairs"]
         self.eos_id: int = manifest["eos_id"]
-        self.documents: int = sum(shard["documents"] for shard in manifest["shards"])
         self._dtype: str = manifest["dtype"]
         self._starts = [0, *itertools.accumulate(shard["tokens"] for shard in manifest["shards"])]
 

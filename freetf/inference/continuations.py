@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from freetf.errors import UserError
-from freetf.inference.decoding import left_pad
+from freetf.inference.decoding import align_noise, left_pad
 from freetf.model.cache import KVCache
 from freetf.model.latent import prior_codes
 from freetf.model.losses import IGNORE
@@ -142,11 +142,9 @@ class ContinuationScorer:
         """(texts * draws, longest + ahead, H), aligned with the left-padded texts."""
         names = [stream_key(self.seed, "context", text) for text in texts]
         keys = [stream_key(name, draw) for name in names for draw in range(self._draws)]
-        longest = max(map(len, texts))
-        noise = uniform(keys, longest + ahead, self.model.config.latent_bits)
-        padding = torch.tensor([[longest - len(text)] for text in texts]).repeat_interleave(self._draws, 0)
-        positions = (torch.arange(longest + ahead) - padding).clamp(min=0)
-        return noise[torch.arange(len(keys)).unsqueeze(1), positions].to(self.model.device)
+        lengths = [len(text) for text in texts for _ in range(self._draws)]
+        noise = uniform(keys, slots := max(lengths) + ahead, self.model.config.latent_bits)
+        return align_noise(noise, lengths, slots).to(self.model.device)
 
 
 def _longest_first(items: list[T], length: Callable[[T], int], size: int) -> list[list[T]]:

@@ -22,6 +22,13 @@ def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tenso
     return tokens, torch.arange(longest, device=device) >= padding
 
 
+def align_noise(noise: Tensor, lengths: Sequence[int], slots: int) -> Tensor:
+    """Noise (B, positions, H) to (B, slots, H), for left-padded rows of these `lengths`."""
+    padding = max(lengths) - torch.tensor(lengths).unsqueeze(1)
+    positions = (torch.arange(slots) - padding).clamp(0, noise.shape[1] - 1)
+    return noise[torch.arange(len(lengths)).unsqueeze(1), positions]
+
+
 class Decoder:
     """A batch in mid-generation. `noise` (B, positions, H) decides each position's latent, once.
 
@@ -43,9 +50,7 @@ class Decoder:
         # Nor may the weights that FSDP gathers be inference tensors.
         self._alone = not (model.training or hasattr(model, "unshard"))
         self.cache = KVCache(width + steps, static=tokens.is_cuda and self._alone)
-        padding = torch.tensor([[width - len(prompt)] for prompt in prompts])
-        positions = (torch.arange(width + steps) - padding).clamp(0, noise.shape[1] - 1)
-        noise = noise[torch.arange(len(prompts)).unsqueeze(1), positions].to(model.device)
+        noise = align_noise(noise, [len(prompt) for prompt in prompts], width + steps).to(model.device)
         self.codes = prior_codes(noise)  # (B, slots), aligned with the cache
         given = self.codes[:, :width] if prior_prompt else None
         self.prefill: Output = model(

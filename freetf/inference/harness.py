@@ -13,6 +13,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
+from freetf.data.tokenizer import plain_copy
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.generation import generate
@@ -53,9 +54,8 @@ class HarnessModel(LM):
         self.model, self.batch_size, self.seed = model, batch_size, seed
         self._scorer = ContinuationScorer(model, draws, batch_size, seed)
         # A copy, which reads a special token's name as that token, as the harness's `hf` backend does.
-        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        self.tokenizer = plain_copy(tokenizer)
+        self.tokenizer.encode_special_tokens = False
         self._start = next(iter(self.tokenizer.encode("").ids), model.config.eos_id)
         self._start_text = None if self._start is None else self.tokenizer.id_to_token(self._start)
         self._ignored: set[str] = set()

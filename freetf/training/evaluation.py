@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.fabric import Fabric
 from rich.console import Console
 from rich.progress import Progress
@@ -20,7 +19,7 @@ from freetf.errors import UserError
 from freetf.inference.likelihood import Figures, Scorer
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.training.cluster import Cluster, find_cluster, on_first_rank, together
+from freetf.training.cluster import Cluster, find_cluster, joined, on_first_rank, together
 from freetf.training.config import EvalConfig, LoggerConfig
 from freetf.training.dashboards import Dashboard, open_dashboard, scalars
 from freetf.training.run_folder import RunFolder
@@ -53,9 +52,10 @@ class Evaluation:
     def results(self, settings: EvalConfig, score_text: bool = True) -> Iterator[dict[str, Any]]:
         """Each model's figures. Every rank must go through all of them."""
         cluster = find_cluster(settings.trainer)
-        text = self._choose_text(settings) if score_text else None
-        device = _launch(cluster)
-        with ExitStack() as stack:
+        with joined(cluster), ExitStack() as stack:
+            with together():
+                text = self._choose_text(settings) if score_text else None
+            device = _launch(cluster)
             dashboard = Dashboard()
             if settings.all_checkpoints and cluster.rank == 0 and self.run is not None:
                 stored = self.run.settings()
@@ -80,8 +80,6 @@ class Evaluation:
                 logged = scalars("eval", figures | tasks)
                 dashboard.log(result["step"], {k: v for k, v in logged.items() if isinstance(v, int | float)})
                 yield result | figures | tasks | ({"split": text[2]} if text else {})
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
     def _choose_text(self, settings: EvalConfig) -> tuple[Corpus, int | None, str]:
         """The corpus, the cap on its tokens, and the split."""

@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer
 
 from freetf.errors import UserError
+from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import checkpoint, folder
 from freetf.weights.files import read_json
@@ -24,6 +25,14 @@ def load(path: str | PathLike, device: str | torch.device = "cpu") -> tuple[Free
     source = source if Path(path).expanduser().exists() else resolve(path)
     read = checkpoint.read_weights if (source / checkpoint.MANIFEST).exists() else folder.read_weights
     return folder.assemble(config, read(source), source).to(device), tokenizer
+
+
+def load_for_sampling(path: str | PathLike, gpu: bool = True) -> tuple[FreeTransformer, Tokenizer]:
+    """On a GPU, if one is wanted and present, in that device's usual precision."""
+    device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
+    model, tokenizer = load(path)
+    dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
+    return model.to(device, dtype), tokenizer
 
 
 def resolve(name: str | PathLike, weights: bool = True) -> Path:
