@@ -11,4 +11,8 @@ model:
   latent_groups: 4
 optimizer:
   name: muon
-  lr: 3e-3
+  lr: 5e-3
+  momentum: 0.9
+  schedule: constant
+  decay: 0.6
+  final_lr: 0.02
