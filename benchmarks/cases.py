@@ -104,6 +104,8 @@ def script_unpaused() -> Result:
     """A pause would count as waiting for data."""
     with Script(like_the_loop()) as script:
         seconds, records = script.steps(6 if CUDA else 12)[2:], script.records()
+    while wait_for_turn():  # it has had its one long turn
+        pass
     note = f"waits {statistics.mean(r['train/data_wait'] for r in records[2:]):.2%} for data"
     if "train/mfu" in records[-1]:
         note += f", MFU {statistics.median(r['train/mfu'] for r in records[2:]):.1%}"
