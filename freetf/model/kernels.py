@@ -13,6 +13,7 @@ from torch import Tensor
 
 from freetf.model import rope
 
+TILE_ROWS = 256
 FEW_ROWS = 32  # up to here a product's time goes to reading the weights
 FEWER_ROWS = 8  # up to here it is faster with the weights on the left
 
@@ -46,9 +47,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """(..., 2 n), gates first, to (..., n)."""
+    """(..., 2 n), gates first, to (..., n). The backward pass may overwrite the input."""
     if by_hand(gate_up) and gate_up.requires_grad:
-        return _SwiGLU.apply(gate_up)
+        return _SwiGLU.apply(gate_up.contiguous())
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate) * up
 
@@ -91,10 +92,15 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
-        result = torch.empty_like(gate_up)
-        (gate, up), (d_gate, d_up) = gate_up.chunk(2, -1), result.chunk(2, -1)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=d_gate), gate, grad_input=d_gate)
-        torch.ops.aten.silu.out(gate, out=d_up).mul_(grad)
+        # The input becomes its own gradient, a tile at a time: fresh memory costs more than the arithmetic.
+        kept = torch._C._autograd._get_current_graph_task_keep_graph()
+        result = gate_up.clone() if kept else gate_up.detach()
+        tiles = (part.reshape(-1, part.shape[-1]).split(TILE_ROWS) for part in (result, grad))
+        for tile, d_tile in zip(*tiles, strict=True):
+            gate, up = tile.chunk(2, -1)
+            d_silu = d_tile * up
+            torch.ops.aten.silu.out(gate, out=up).mul_(d_tile)
+            torch.ops.aten.silu_backward.grad_input(d_silu, gate, grad_input=gate)
         return result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freetf.model.kernels import by_hand
 from freetf.model.layout import PADDING
 from freetf.model.precision import compute_dtype, widen
 
@@ -80,9 +81,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _softmax(logits: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tensor, Any]:
-    """Each row's cross-entropy, and on request its gradient with respect to the logits."""
+    """Each row's cross-entropy, and on request its gradient with respect to the logits, which it uses up."""
     scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
-    log_p = torch.log_softmax(widen(logits), -1)
+    wide = widen(logits)
+    log_p = torch.log_softmax(wide, -1, out=wide) if by_hand(logits) else torch.log_softmax(wide, -1)
     loss = torch.where(scored, -log_p.gather(1, index), 0).squeeze(1)
     if not differentiate:
         return loss, None

@@ -51,9 +51,17 @@ def test_hand_written_kernels_equal_the_plain_formulas(monkeypatch):
         loss = model(tokens, targets=tokens, noise=noise).loss
         return loss, gradients(model, loss)
 
+    monkeypatch.setattr(kernels, "TILE_ROWS", 4)
     fast = run()
     monkeypatch.setattr(kernels, "by_hand", lambda x: False)
     torch.testing.assert_close(fast, run(), atol=1e-12, rtol=0)
+
+
+def test_a_retained_graph_gives_the_same_gradient_again():
+    model, tokens = tiny_model(), torch.randint(40, (2, 9))
+    loss, parameters = model(tokens, targets=tokens).loss, list(model.parameters())
+    first = torch.autograd.grad(loss, parameters, retain_graph=True)
+    torch.testing.assert_close(first, torch.autograd.grad(loss, parameters), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("rows", "draws"), [(1, 1), (3, 1), (3, 4), (40, 1)])
