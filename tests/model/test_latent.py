@@ -102,14 +102,7 @@ def test_no_tensor_grows_as_tokens_times_codes_or_vocabulary():
 def test_noise_is_uniform_and_depends_on_key_and_position_alone():
     keys = [stream_key(0, "train", index) for index in range(64)]
     noise = uniform(keys, 128, 16)
-    assert torch.equal(
-        uniform(
-            keys[5:6],
-            10,
-            16,
-        ),
-        noise[5:6, :10],
-    )
+    assert torch.equal(uniform(keys[5:6], 10, 16, start=20), noise[5:6, 20:30])
     assert noise.min() > 0 and noise.max() < 1
     assert (noise.histc(8, 0, 1) / noise.numel() - 1 / 8).abs().max() < 0.004
     for axis in range(3):
