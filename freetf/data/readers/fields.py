@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from freetf.data.config import SourceConfig
@@ -51,11 +51,12 @@ def choose_fields(
 
 
 def refuse_labels(
-    where: str, fields: list[str], rows: Sequence[Mapping[str, Any]], config: SourceConfig
+    where: str, fields: list[str], preview: Iterable[Mapping[str, Any]], config: SourceConfig
 ) -> None:
     """A field chosen only as the one plain string may be an id, with the text nested beside it."""
     if named_fields(config) or fold(field := fields[0]) in USUAL_NAMES:
         return
+    rows = list(preview)
     values = [row[field] for row in rows if isinstance(row.get(field), str)]
     others = dict.fromkeys(name for row in rows for name in row if name != field)
     size = sum(map(len, values))

@@ -33,8 +33,8 @@ def read_parquet(path: Path, config: SourceConfig) -> Iterator[Record]:
             ]
             fields = choose_fields(str(path), schema.names, textual, config)
             if textual == fields and any(pa.types.is_nested(field.type) for field in schema):
-                for batch in itertools.islice(table.iter_batches(PREVIEW_ROWS, use_threads=False), 1):
-                    refuse_labels(str(path), fields, batch.to_pylist(), config)
+                first = itertools.islice(table.iter_batches(PREVIEW_ROWS, use_threads=False), 1)
+                refuse_labels(str(path), fields, (row for part in first for row in part.to_pylist()), config)
             number, place = 0, f"{path}, row"
             for batch in table.iter_batches(_ROWS_AT_ONCE, columns=fields, use_threads=False):
                 for values in zip(*(batch[field].to_pylist() for field in fields), strict=True):
