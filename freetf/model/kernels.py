@@ -4,7 +4,6 @@ Eager autograd makes a dozen passes over memory for each pointwise step. On a GP
 plain formulas; on a CPU it takes most of a minute to start, so the versions below are used there.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -14,28 +13,10 @@ from torch import Tensor
 from freetf.model import rope
 
 TILE_ROWS = 256
-FEW_ROWS = 32  # up to here a product's time goes to reading the weights
-FEWER_ROWS = 8  # up to here it is faster with the weights on the left
 
 
 def by_hand(x: Tensor) -> bool:
     return x.is_cpu and x.dtype.itemsize >= 4 and not torch.compiler.is_compiling()
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. On a decoding step's few rows, MKL is faster given the weights as a batch of slices."""
-    outputs, width = weight.shape
-    if torch.is_grad_enabled() or not by_hand(x) or not 0 < (rows := x.numel() // width) <= FEW_ROWS:
-        return F.linear(x, weight, bias)
-    count = math.gcd(outputs, 4 * torch.get_num_threads())
-    slices, inputs = weight.reshape(count, -1, width), x.reshape(rows, width).expand(count, -1, -1)
-    if rows > FEWER_ROWS:
-        y = torch.bmm(inputs, slices.mT).transpose(0, 1)
-    else:
-        y = torch.bmm(slices, inputs.mT)
-        y = y if rows == 1 else y.permute(2, 0, 1)
-    y = y.contiguous().view(*x.shape[:-1], outputs)
-    return y if bias is None else y.add_(bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freetf.model.precision import compute_dtype, widen, without_autocast
+from freetf.model.products import matmul
 
 # (tokens, table rows) scored at a time in the backward pass: cache-sized on a CPU, chip-filling on a GPU.
 CPU_TILE = (512, 2048)
@@ -137,7 +138,7 @@ def _logit_gradient(d_rows: Tensor, logits: Tensor, tables: Tensor, tile_rows: i
     step = max(1, tile_rows // n_low)
     by_low, by_high = torch.zeros_like(low), []
     for table, weights in zip(tables.split(step * n_low, 1), high.split(step, 2), strict=True):
-        s = (d_rows.expand(len(table), -1, -1) @ table.mT).unflatten(-1, (-1, n_low))
+        s = matmul(d_rows.expand(len(table), -1, -1), table.mT).unflatten(-1, (-1, n_low))
         by_low += (weights.to(s.dtype).unsqueeze(-2) @ s).squeeze(-2)
         by_high.append((low.to(s.dtype).unsqueeze(-2) @ s.mT).squeeze(-2))
     masses = (low * by_low, high * torch.cat(by_high, -1))

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from freetf.model import short_attention
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.kernels import linear, rms_norm, rotate, swiglu
+from freetf.model.kernels import rms_norm, rotate, swiglu
 from freetf.model.layout import Layout
+from freetf.model.products import linear
 
 
 class Linear(nn.Linear):
@@ -72,6 +74,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         # In decoding, a group's heads can pose as positions, so each cached key is read once.
         folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])
         return F.scaled_dot_product_attention(folded, k, v, layout.mask).reshape(q.shape)
+    if layout.causal and short_attention.suits(q):
+        return short_attention.attend(q, k, v)
     return F.scaled_dot_product_attention(q, k, v, layout.mask, is_causal=layout.causal, enable_gqa=grouped)
 
 

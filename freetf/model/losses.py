@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freetf.model.kernels import by_hand
+from freetf.model import kernels
 from freetf.model.layout import PADDING
 from freetf.model.precision import compute_dtype, widen
+from freetf.model.products import add_product, matmul
 
 IGNORE = -100
 
@@ -58,12 +59,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         size = chunk_tokens(len(weight), features.is_cuda)
         losses, d_features = [], []
         for x, y in zip(features.split(size), targets.split(size), strict=True):
-            loss, d_logits = softmax(x @ head.T, y, for_features or for_weight)
+            loss, d_logits = softmax(matmul(x, head.T), y, for_features or for_weight)
             losses.append(loss)
             if for_features:
-                d_features.append(d_logits @ head)
+                d_features.append(matmul(d_logits, head))
             if d_weight is not None:
-                _add_product(d_weight, d_logits.T, x)
+                add_product(d_weight, d_logits.T, x)
         ctx.save_for_backward(torch.cat(d_features) if for_features else None, d_weight)
         each = torch.cat(losses)
         ctx.mark_non_differentiable(each)
@@ -84,7 +85,7 @@ def _softmax(logits: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tens
     """Each row's cross-entropy, and on request its gradient with respect to the logits, which it uses up."""
     scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
     wide = widen(logits)
-    log_p = torch.log_softmax(wide, -1, out=wide) if by_hand(logits) else torch.log_softmax(wide, -1)
+    log_p = torch.log_softmax(wide, -1, out=wide) if kernels.by_hand(logits) else torch.log_softmax(wide, -1)
     loss = torch.where(scored, -log_p.gather(1, index), 0).squeeze(1)
     if not differentiate:
         return loss, None
@@ -99,14 +100,6 @@ def _softmax(logits: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tens
 @cache
 def _fused_softmax() -> Callable:
     return torch.compile(_softmax)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, summing in total's type."""
-    if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
-        total += a @ b
 
 
 def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:

@@ -11,12 +11,12 @@ from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.embedding import FEDEmbedding, tied_head_scale
 from freetf.model.initialisation import initial_value
-from freetf.model.kernels import linear
 from freetf.model.latent import BinaryMapper, LatentTable, bit_kl
 from freetf.model.layers import Block, Encoder, RMSNorm
 from freetf.model.layout import Arrangement, repeat_rows
 from freetf.model.losses import IGNORE, charged_positions, free_bits_kl, linear_cross_entropy
 from freetf.model.precision import compute_dtype
+from freetf.model.products import linear
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import torch
 
+from freetf.model import short_attention
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.losses import chunk_tokens
@@ -37,6 +38,8 @@ def estimate_memory(
 
     width, kv_width = c.n_heads * c.head_size, c.kv_heads * c.head_size
     per_block = size * tokens * (4 * c.d_model + 2 * width + 3 * kv_width + 3 * c.d_ff)
+    if not (gpu or bf16) and settings.data.seq_len in short_attention.LENGTHS:  # it keeps its weights
+        per_block += size * tokens * c.n_heads * (settings.data.seq_len + short_attention.BLOCK) // 2
     if trainer.activation_checkpointing:
         activations = blocks * size * tokens * c.d_model + per_block
     else:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from freetf.model.products import baddbmm, matmul
 from freetf.training.parallel import gather, local, shard_like
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of the Newton-Schulz polynomial, as in torch
@@ -31,22 +32,22 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 def _iterate(x: Tensor) -> Tensor:
     a, b, c = COEFFICIENTS
     for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = matmul(x, x.mT)
+        x = baddbmm(x, baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
 def _iterate_on_gram(x: Tensor) -> Tensor:
     """The same, touching the wide matrix only twice. Squaring its condition number needs float32."""
     a, b, c = COEFFICIENTS
-    gram, total = x @ x.mT, x.new_empty(0)
+    gram, total = matmul(x, x.mT), x.new_empty(0)
     for remaining in reversed(range(ITERATIONS)):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        total = factor @ total if total.numel() else factor
+        total = matmul(factor, total) if total.numel() else factor
         if remaining:
-            gram = factor @ gram @ factor
-    return total @ x
+            gram = matmul(matmul(factor, gram), factor)
+    return matmul(total, x)
 
 
 class Muon(torch.optim.Optimizer):

@@ -1,0 +1,113 @@
+"""Matrix products, by the library that is fastest on this processor.
+
+torch gives float32 products to MKL, which keeps to AVX2 on AMD's processors. Where those have AVX-512,
+oneDNN, which torch also ships, is twice as fast. The choice rests on no timing, so a run repeats exactly.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from freetf.model import kernels
+
+FEW_ROWS = 32  # up to here a product's time goes to reading the weights
+FEWER_ROWS = 8  # up to here it is faster with the weights on the left
+ONEDNN_WORK, ONEDNN_SIDE = 2**24, 32  # the least multiplications, and shortest side, that repay its set-up
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear."""
+    if not kernels.by_hand(x):
+        return F.linear(x, weight, bias)
+    outputs, width = weight.shape
+    rows = x.numel() // width
+    if 0 < rows <= FEW_ROWS and not torch.is_grad_enabled():
+        y = _by_slices(x.reshape(rows, width), weight)
+    elif _suits_onednn(x, weight, rows, width, outputs):
+        y = _OneDNNProduct.apply(x.reshape(rows, width), weight.T)
+    else:
+        return F.linear(x, weight, bias)
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], outputs)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, for two matrices or two equally long stacks of them."""
+    if not _suits_onednn(a, b, a.shape[-2], *b.shape[-2:]):
+        return a @ b
+    if a.ndim == 3:
+        each = [matmul(*pair) for pair in zip(a, b, strict=True)]
+        return torch.stack(each) if len(each) > 1 else each[0].unsqueeze(0)
+    # oneDNN copies a left side that is not stored by rows, so the smaller side goes there.
+    if not a.is_contiguous() and a.numel() > b.numel():
+        return _OneDNNProduct.apply(b.T, a.T).T
+    return _OneDNNProduct.apply(a, b)
+
+
+def baddbmm(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
+    """beta * base + alpha * a @ b, for stacks."""
+    if not _suits_onednn(a, b, a.shape[-2], *b.shape[-2:]):
+        return torch.baddbmm(base, a, b, beta=beta, alpha=alpha)
+    return (beta * base).add_(matmul(a, b), alpha=alpha)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, summing in total's type."""
+    if total.dtype == a.dtype and not _suits_onednn(a, b, len(a), *b.shape):
+        total.addmm_(a, b)
+    else:
+        total += matmul(a, b)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    )
+
+
+def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
+    return (
+        kernels.by_hand(a)
+        and a.dtype == b.dtype == torch.float32
+        and math.prod(sides) >= ONEDNN_WORK
+        and min(sides) >= ONEDNN_SIDE
+        and onednn_is_faster()
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+        and not is_in_torch_dispatch_mode()  # such as a FLOP counter, which would miss the product
+    )
+
+
+class _OneDNNProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        # Each side's gradient needs only the other side.
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+        # With gaps between its rows or columns, b would get oneDNN's reference kernel, which is far slower.
+        b = b if b.T.is_contiguous() else b.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        a, b = ctx.saved_tensors
+        return None if b is None else matmul(grad, b.T), None if a is None else matmul(a.T, grad)
+
+
+def _by_slices(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T. On a decoding step's few rows, MKL is faster given the weights as a batch of slices."""
+    (rows, width), count = x.shape, math.gcd(len(weight), 4 * torch.get_num_threads())
+    slices, inputs = weight.reshape(count, -1, width), x.expand(count, -1, -1)
+    if rows > FEWER_ROWS:
+        y = torch.bmm(inputs, slices.mT).transpose(0, 1)
+    else:
+        y = torch.bmm(slices, inputs.mT)
+        y = y if rows == 1 else y.permute(2, 0, 1)
+    return y.contiguous().view(rows, -1)

@@ -1,0 +1,150 @@
+"""Each of the CPU's fast paths against the plain formula."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from freetf.model import kernels, latent, losses, products, short_attention
+from freetf.model.cache import KVCache
+from freetf.training import muon
+from tests.tiny import gradients, tiny_model
+
+
+def counted(monkeypatch, function):
+    """A list that grows with each use of an autograd function."""
+    calls, apply = [], function.apply
+    monkeypatch.setattr(function, "apply", lambda *inputs: calls.append(1) or apply(*inputs))
+    return calls
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Sends products of any size to oneDNN, on any processor, and counts them."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs a torch with oneDNN")
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "ONEDNN_WORK", 1)
+    monkeypatch.setattr(products, "ONEDNN_SIDE", 1)
+    return counted(monkeypatch, products._OneDNNProduct)
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(short_attention, "BLOCK", 4)
+    monkeypatch.setattr(short_attention, "LENGTHS", range(100))
+    return counted(monkeypatch, short_attention._Attention)
+
+
+@pytest.mark.parametrize(("rows", "length", "kv_heads"), [(2, 9, 2), (1, 8, 4), (3, 3, 1)])
+def test_hand_written_kernels_equal_the_plain_formulas(monkeypatch, short_blocks, rows, length, kv_heads):
+    model = tiny_model(n_kv_heads=kv_heads)
+    tokens, noise = torch.randint(40, (rows, length)), torch.rand(rows, length, 6)
+
+    def run():
+        loss = model(tokens, targets=tokens, noise=noise).loss
+        return loss, gradients(model, loss)
+
+    monkeypatch.setattr(kernels, "TILE_ROWS", 4)
+    fast = run()
+    monkeypatch.setattr(kernels, "by_hand", lambda x: False)
+    torch.testing.assert_close(fast, run(), atol=1e-12, rtol=0)
+    assert len(short_blocks) == model.config.n_layers
+
+
+def test_a_retained_graph_gives_the_same_gradient_again(short_blocks):
+    model, tokens = tiny_model(), torch.randint(40, (2, 9))
+    loss, parameters = model(tokens, targets=tokens).loss, list(model.parameters())
+    first = torch.autograd.grad(loss, parameters, retain_graph=True)
+    torch.testing.assert_close(first, torch.autograd.grad(loss, parameters), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("rows", "draws"), [(1, 1), (3, 1), (3, 4), (40, 1)])
+def test_decoding_kernels_equal_the_plain_formulas(monkeypatch, rows, draws):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    model = tiny_model(vocab_size=41, qkv_bias=True, mlp_bias=True, rope_scaling=scaling)
+    tokens, codes = torch.randint(40, (rows, 7)), torch.randint(64, (rows * draws, 7))
+    mask = torch.arange(4) >= torch.arange(rows).unsqueeze(1) % 3
+
+    @torch.no_grad()
+    def run():
+        cache = KVCache(7)
+        logits = [model(tokens[:, :4], codes=codes[:, :4], mask=mask, cache=cache, draws=draws).logits]
+        for i in range(4, 7):
+            logits.append(model(tokens[:, [i]], codes=codes[:, [i]], cache=cache, draws=draws).logits)
+        return logits
+
+    fast = run()
+    monkeypatch.setattr(kernels, "by_hand", lambda x: False)
+    torch.testing.assert_close(fast, run(), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"latent_groups": 2, "embedding_rank": 8, "tie_embeddings": True},
+        {"qkv_bias": True, "out_bias": True, "mlp_bias": True},
+    ],
+)
+def test_onednn_gives_the_loss_and_gradient_of_float64(monkeypatch, onednn, variant):
+    monkeypatch.setattr(losses, "chunk_tokens", lambda *_: 7)
+    monkeypatch.setattr(latent, "CPU_TILE", (5, 16))
+    model, tokens, noise = tiny_model(**variant), torch.randint(40, (4, 9)), torch.rand(4, 9, 6)
+
+    def run():
+        loss = model(tokens, targets=tokens, noise=noise).loss
+        with torch.no_grad():
+            logits = model(tokens, noise=noise).logits
+        return loss, logits, gradients(model, loss)
+
+    exact = run()
+    assert not onednn
+    model.float()
+    torch.testing.assert_close(run(), exact, atol=2e-5, rtol=1e-4, check_dtype=False)
+    assert onednn
+
+
+STORED = {
+    "by rows": lambda rows, columns: torch.randn(rows, columns),
+    "by columns": lambda rows, columns: torch.randn(columns, rows).T,
+    "with gaps": lambda rows, columns: torch.randn(rows + 1, 2 * columns)[1:, ::2],
+    "repeated": lambda rows, columns: torch.randn(columns).expand(rows, -1),
+}
+
+
+@pytest.mark.parametrize("left", STORED)
+@pytest.mark.parametrize("right", STORED)
+@pytest.mark.parametrize(("rows", "columns"), [(5, 9), (9, 5)])
+def test_onednn_multiplies_matrices_however_they_are_stored(onednn, left, right, rows, columns):
+    a, b = STORED[left](rows, 7).requires_grad_(), STORED[right](7, columns).requires_grad_()
+    upstream = STORED[left](rows, columns)
+    found, expected = (
+        (product, torch.autograd.grad(product, (a, b), upstream))
+        for product in (products.matmul(a, b), a @ b)
+    )
+    torch.testing.assert_close(found, expected)
+    assert len(onednn) == 3
+
+
+def test_a_frozen_weight_costs_no_product(onednn):
+    x, weight = torch.randn(2, 3, 8, requires_grad=True), torch.randn(5, 8)
+    products.linear(x, weight).sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
+    assert len(onednn) == 2
+
+
+def test_onednn_yields_to_autocast_and_to_torchs_switch(monkeypatch, onednn):
+    x, weight = torch.randn(40, 8), torch.randn(5, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert products.linear(x, weight).dtype == torch.bfloat16
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert torch.equal(products.linear(x, weight), F.linear(x, weight))
+    assert not onednn
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (16, 48), (48, 16)])
+def test_onednn_orthogonalises_as_float64_does(onednn, shape):
+    matrices = torch.randn(3, *shape)
+    exact = muon.orthogonalise(matrices.double())
+    torch.testing.assert_close(muon.orthogonalise(matrices).double(), exact, atol=1e-4, rtol=0)
+    assert onednn
