@@ -23,7 +23,7 @@ SUITES = {
     "cpu": [
         Race(("freetf, one group", "x-transformers", "free-transformer"), 5),
         Race(("freetf, four groups", "Llama"), 15),
-        Race(("train.py", "freetf, four groups"), 40),
+        Race(("train.py", "bare loop"), 40),
         Race(("latent", "latent, dense"), 3),
         Race(("latent, 10x tokens", "latent"), 1),
         Race(("loss, 10x tokens", "loss"), 1),

@@ -79,6 +79,14 @@ def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **ch
     return result
 
 
+def bare_loop() -> Result:
+    """With the script's allocator settings, so that they cannot hide what the script adds."""
+    from freetf.training.allocator import keep_freed_memory
+
+    keep_freed_memory()
+    return train(models.freetf, GROUPED)
+
+
 def like_the_loop() -> list[str]:
     """The overrides that give `scripts/train.py` the bare loop's model, batch and optimizer."""
     if CUDA:
@@ -190,6 +198,7 @@ CASES: dict[str, Callable[[], Result]] = {
     "baseline 1.5B": partial(train_large, models.freetf, latent_bits=0),
     "Llama 1.5B": partial(train_large, models.llama, latent_bits=0),
     "Llama 1.5B, compiled": partial(train_large, models.compiled_llama, latent_bits=0),
+    "bare loop": bare_loop,
     "train.py": script_in_turns,
     "train.py, unpaused": script_unpaused,
     "latent": partial(latent, False),

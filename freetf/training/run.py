@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Str
 from freetf.data.corpus import Corpus
 from freetf.errors import UserError
 from freetf.model.cost import count_parameters
+from freetf.training.allocator import keep_freed_memory
 from freetf.training.callbacks import Recorder, SaveAndStop, Validation
 from freetf.training.checkpoints import read_state
 from freetf.training.cluster import Cluster, find_cluster, joined, on_first_rank, together
@@ -145,6 +146,8 @@ def _strategy(name: str, cluster: Cluster) -> Strategy | str:
 def _fit(module: FreeTransformerModule, corpus: Corpus, callbacks: list[Callback]) -> None:
     settings, cluster = module.settings, module.cluster
     on_gpu = cluster.accelerator == "cuda"
+    if not on_gpu:
+        keep_freed_memory()
     steps = Steps(
         corpus,
         settings.seed,
