@@ -17,7 +17,10 @@ from freetf.model import kernels
 
 FEW_ROWS = 32  # up to here a product's time goes to reading the weights
 FEWER_ROWS = 8  # up to here it is faster with the weights on the left
-ONEDNN_WORK, ONEDNN_SIDE = 2**24, 32  # the least multiplications, and shortest side, that repay its set-up
+ONEDNN_WORK = 2**24  # the fewest multiplications that repay its set-up
+# oneDNN keeps over half a megabyte for each shape that it has seen, and that fragments the heap. So that
+# texts of many lengths give it few shapes, it gets only round sides, and four numbers of rows per doubling.
+ONEDNN_UNIT, ONEDNN_ROW_BITS = 32, 3
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,10 +31,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x.numel() // width
     if 0 < rows <= FEW_ROWS and not torch.is_grad_enabled():
         y = _by_slices(x.reshape(rows, width), weight)
-    elif _suits_onednn(x, weight, rows, width, outputs):
+    elif not _suits_onednn(x, weight, most := _round_rows(rows), width, outputs):
+        return F.linear(x, weight, bias)
+    elif most == rows:
         y = _OneDNNProduct.apply(x.reshape(rows, width), weight.T)
     else:
-        return F.linear(x, weight, bias)
+        first, rest = x.reshape(rows, width).split([most, rows - most])
+        y = torch.cat((_OneDNNProduct.apply(first, weight.T), rest @ weight.T))
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], outputs)
 
 
@@ -78,12 +84,16 @@ def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
         kernels.by_hand(a)
         and a.dtype == b.dtype == torch.float32
         and math.prod(sides) >= ONEDNN_WORK
-        and min(sides) >= ONEDNN_SIDE
+        and not any(side % ONEDNN_UNIT for side in sides)
         and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not is_in_torch_dispatch_mode()  # such as a FLOP counter, which would miss the product
     )
+
+
+def _round_rows(rows: int) -> int:
+    return rows - rows % max(ONEDNN_UNIT, 1 << rows.bit_length() >> ONEDNN_ROW_BITS)
 
 
 class _OneDNNProduct(torch.autograd.Function):

@@ -11,9 +11,9 @@ from tests.tiny import gradients, tiny_model
 
 
 def counted(monkeypatch, function):
-    """A list that grows with each use of an autograd function."""
+    """A list that gets the first input's shape at each use of an autograd function."""
     calls, apply = [], function.apply
-    monkeypatch.setattr(function, "apply", lambda *inputs: calls.append(1) or apply(*inputs))
+    monkeypatch.setattr(function, "apply", lambda *inputs: calls.append(inputs[0].shape) or apply(*inputs))
     return calls
 
 
@@ -24,7 +24,7 @@ def onednn(monkeypatch):
         pytest.skip("needs a torch with oneDNN")
     monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(products, "ONEDNN_WORK", 1)
-    monkeypatch.setattr(products, "ONEDNN_SIDE", 1)
+    monkeypatch.setattr(products, "ONEDNN_UNIT", 1)
     return counted(monkeypatch, products._OneDNNProduct)
 
 
@@ -124,6 +124,13 @@ def test_onednn_multiplies_matrices_however_they_are_stored(onednn, left, right,
     )
     torch.testing.assert_close(found, expected)
     assert len(onednn) == 3
+
+
+def test_texts_of_many_lengths_give_onednn_few_shapes(onednn):
+    x, weight, bias = torch.randn(1024, 8), torch.randn(5, 8), torch.randn(5)
+    for rows in range(256, 1024):
+        torch.testing.assert_close(products.linear(x[:rows], weight, bias), F.linear(x[:rows], weight, bias))
+    assert len(onednn) == 768 and len(set(onednn)) == 8
 
 
 def test_a_frozen_weight_costs_no_product(onednn):
