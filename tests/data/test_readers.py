@@ -139,6 +139,14 @@ def test_named_field(read):
         read("a.jsonl", JSONL, text_field="txt")
 
 
+@pytest.mark.parametrize(
+    "rows", ["1,text,Once\n2,image,Twice\n", "a,image,Once\nb,text,Twice\nc,image,More\n"]
+)
+def test_a_cell_that_equals_the_named_field_is_no_header(read, rows):
+    with pytest.raises(UserError, match=r"no field called 'text'.*'kind', 'story'"):
+        read("a.csv", "id,kind,story\n" + rows, text_field="text")
+
+
 @pytest.mark.parametrize(("name", "form"), [("a.csv", "text\n%s\n"), ("a.jsonl", '\n{"text": "%s"}\n')])
 def test_long_fields_are_read_up_to_the_limit(read, monkeypatch, name, form):
     assert read(name, form % ("ab " * 50_000)) == ["ab " * 50_000]

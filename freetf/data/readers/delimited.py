@@ -122,8 +122,11 @@ def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
             above = [_filled(row) for _, row in rows[:i]]
             # A blank row ends a title, unless one follows every row.
             set_off = above[-1:] == [0] and any(_filled(row) for _, row in rows[i + 1 : i + 2])
-            titled = not above or set_off or max(above) < max(2, _filled(names))
-            if (titled or named_fields(config)) and wanted & set(map(fold, names)):
+            wide = sum(cells >= max(2, _filled(names)) for cells in above)
+            # A named column vouches for one line of title with a delimiter in it, but not for a row of data.
+            numbers = any(name.strip() and _NUMBER.fullmatch(name) for name in names)
+            vouched = named_fields(config) and wide == 1 and not numbers
+            if (not wide or set_off or vouched) and wanted & set(map(fold, names)):
                 headers.append(_Header(delimiter, line, names, []))
     if headers and all(len(header.names) == 1 for header in headers):
         # One column shows no delimiter, so a comma or a semicolon in a row is part of its text.
