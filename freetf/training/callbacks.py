@@ -71,7 +71,13 @@ class Validation(StepCallback):
         prompt = self.corpus.sample_prompt[: max(1, model.config.max_seq_len // 8)]
         ids = encode_prompt(model, tokenizer, prompt)[: model.config.max_seq_len]
         length = module.settings.train.sample_tokens
-        (sample,) = generate(model, tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False)
+        try:
+            (sample,) = generate(model, tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False)
+        except RuntimeError as error:  # such as no memory for the cache; this step has not been saved yet
+            if isinstance(model, FSDPModule):  # the other ranks would wait for this one's shards
+                raise
+            log.warning(f"no sample at step {module.state.step} ({error}); train.sample_tokens=0 draws none.")
+            return ""
         return prompt + sample.text
 
 

@@ -7,6 +7,7 @@ from freetf import FreeTransformer, load
 from freetf.cli import train
 from freetf.cli.overrides import read_run_config
 from freetf.inference.batches import model_inputs, sample_noise
+from freetf.training import callbacks
 from freetf.training.diagnosis import AUTOENCODER, IGNORED, diagnose
 from freetf.training.plan import make_plan
 
@@ -45,6 +46,16 @@ def test_accumulated_rows_of_3_and_29_targets_give_the_full_batchs_gradient(scop
     assert logged["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-5) and norm > 0.1
     expected = {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(load(tmp_path / "run")[0].state_dict(), expected, atol=1e-7, rtol=1e-6)
+
+
+def test_a_sample_that_fails_costs_no_work(job, run, monkeypatch, caplog):
+    def generate(*_, **__):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(callbacks, "generate", generate)
+    assert train.run([*job, "train.steps=2"]) == 0
+    assert "no sample at step 2 (out of memory)" in caplog.text
+    assert json.loads((run / "summary.json").read_text())["step"] == 2 and load(run)
 
 
 @pytest.mark.parametrize(
