@@ -6,7 +6,7 @@ from typing import Any
 from freetf.cli.output import print_figures, print_table, quiet_lightning
 from freetf.cli.overrides import chooses, compose_settings, print_help, to_object, wants_help
 from freetf.cli.ranks import is_first_rank
-from freetf.errors import UserError
+from freetf.errors import SharedError, UserError
 from freetf.training.config import EvalConfig
 
 USAGE = """usage: freetf eval checkpoint=RUN [KEY=VALUE ...]
@@ -22,7 +22,7 @@ def run(arguments: list[str]) -> int:
     # The run supplies the data's defaults, so its keys are read only once the run is known.
     settings = _read(EvalConfig(), [a for a in arguments if not _is_about_data(a)])
     if settings.checkpoint is None:
-        raise UserError("say what to score: checkpoint=RUN, a run folder, a checkpoint or a model folder.")
+        raise SharedError("say what to score: checkpoint=RUN, a run folder, a checkpoint or a model folder.")
     output = settings.output and Path(settings.output).expanduser()
     from freetf.training.evaluation import Evaluation
     from freetf.training.run_folder import finite
@@ -60,9 +60,12 @@ def _is_about_data(override: str) -> bool:
 
 
 def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:
-    settings = to_object(compose_settings("eval", defaults, overrides)[0])
+    try:
+        settings = to_object(compose_settings("eval", defaults, overrides)[0])
+    except UserError as error:  # every rank has the same arguments
+        raise SharedError(str(error)) from None
     if problems := settings.problems():
-        raise UserError("; ".join(problems) + ".")
+        raise SharedError("; ".join(problems) + ".")
     return settings
 
 

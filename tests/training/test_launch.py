@@ -57,6 +57,12 @@ def test_shards_within_nodes_are_saved_once_and_resume(job, run, unbroken):
     assert_agrees(run, unbroken().run)
 
 
+@pytest.mark.parametrize(("arguments", "named"), [([], "say what to score"), (["drows=2"], "drows")])
+def test_a_mistake_in_evals_arguments_is_reported_once(arguments, named):
+    jobs = [Job(["eval", *arguments], env=env) for env in rank_environments(2)]
+    assert named in finish(*jobs).error()
+
+
 def srun_environments(tasks):
     step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_NUM_NODES": 1, "SLURM_STEP_TASKS_PER_NODE": tasks}
     job = {"SLURM_NTASKS": tasks, "SLURM_NNODES": 1, "SLURM_NODEID": 0, "SLURM_NODELIST": "localhost"}
