@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from freetf.data.readers.documents import MAX_RECORD_CHARS
 from freetf.data.split import Part
-from freetf.data.tokenizer import encode_text, splits_at_word_ends
+from freetf.data.tokenizer import encode_text, split_at_join, splits_at_word_ends
 from freetf.errors import UserError
 
 # The tokenizer is a quarter slower on texts of 32 KiB, and shorter pieces spend more on their cuts.
@@ -116,10 +116,8 @@ def _after_prompt(
 ) -> list[int]:
     """The ids of a completion, where a token would span the join. `known` are those of the prompt's end."""
     (apart,) = encode_text(tokenizer, [text])  # Generation, too, starts afresh there.
-    shared = next(n for n in range(len(known), -1, -1) if joined[:n] == known[:n])
-    spanned = known[shared:]
-    if tokenizer.decode(known + apart) == tokenizer.decode(joined) or prompt[-len(spanned) :] != spanned:
+    kept, ids = split_at_join(tokenizer, known, apart, joined)
+    if not (spanned := known[kept:]) or prompt[-len(spanned) :] != spanned:
         return apart
-    # This tokenizer puts a space before any text, so the spanning token moves out of the prompt.
     del prompt[-len(spanned) :]
-    return joined[shared:]
+    return ids

@@ -28,6 +28,17 @@ def encode_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
             tokenizer.encode_special_tokens = False
 
 
+def split_at_join(
+    tokenizer: Tokenizer, first: list[int], second: list[int], joined: list[int]
+) -> tuple[int, list[int]]:
+    """Where a token of `joined` spans two texts: how many of the first's ids stay, and the ids after them."""
+    if tokenizer.decode(first + second) == tokenizer.decode(joined):
+        return len(first), second
+    # This tokenizer puts a space before any text, so the spanning token goes with the second.
+    shared = next(n for n in range(len(first), -1, -1) if joined[:n] == first[:n])
+    return shared, joined[shared:]
+
+
 def plain_copy(tokenizer: Tokenizer) -> Tokenizer:
     """A copy that `encode_text` has no need to change, so that threads can share it."""
     copy = Tokenizer.from_str(tokenizer.to_str())

@@ -13,7 +13,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from freetf.data.tokenizer import plain_copy
+from freetf.data.tokenizer import plain_copy, split_at_join
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.generation import generate
@@ -168,11 +168,8 @@ class HarnessModel(LM):
             return before or self._document_start(), whole[len(before) :]
         # A token spans the join, and cutting at the context's length would leave some text unscored.
         apart = self._encode(text[len(stem) :], marked=False)
-        if self.tokenizer.decode(before + apart) == self.tokenizer.decode(whole):
-            return before, apart
-        # This tokenizer puts a space before any text, so the spanning token is scored whole.
-        common = next(n for n in range(len(before), -1, -1) if whole[:n] == before[:n])
-        return whole[:common] or self._document_start(), whole[common:]
+        kept, ids = split_at_join(self.tokenizer, before, apart, whole)
+        return before[:kept] or self._document_start(), ids
 
     def _document_start(self) -> list[int]:
         if self._start is None:
