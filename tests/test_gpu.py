@@ -75,12 +75,14 @@ def test_decoding_by_cuda_graph_equals_the_cpu():
 
 
 @pytest.mark.parametrize("extra", [["optimizer=adamw"], ["optimizer=muon", "trainer=fsdp"], ["trainer=ddp"]])
-def test_a_bf16_run_learns_resumes_and_is_scored_and_sampled(extra, tmp_path, capsys):
+def test_a_bf16_run_learns_resumes_and_is_scored_and_sampled(extra, tmp_path, capsys, caplog):
+    caplog.set_level("INFO", "freetf")
     run = tmp_path / "run"
-    settings = ["experiment=synthetic", "logger=none", "train.steps=40", "train.micro_batch_size=16", *extra]
+    settings = ["experiment=synthetic", "logger=none", "train.steps=40", "train.micro_batch_size=16"]
+    settings += ["trainer.devices=1", *extra]
     assert train.run([*settings, f"run_dir={run}", "train.stop_at=20"]) == 0
     assert train.run([*settings, f"run_dir={run}"]) == 0
-    assert "1 GPU, bf16" in capsys.readouterr().out
+    assert "1 GPU, bf16" in caplog.text
     nll = json.loads((run / "summary.json").read_text())["nll"]
     assert nll < 1.5  # from ln(29) = 3.4
     evaluation.run([f"checkpoint={run}", f"output={tmp_path / 'a.json'}", "batch_size=256"])
