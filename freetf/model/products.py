@@ -88,7 +88,6 @@ def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
         and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
-        and not is_in_torch_dispatch_mode()  # such as a FLOP counter, which would miss the product
     )
 
 
@@ -101,6 +100,8 @@ class _OneDNNProduct(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         # Each side's gradient needs only the other side.
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+        if is_in_torch_dispatch_mode():  # such as a FLOP counter, which would miss the product
+            return a @ b
         # With gaps between its rows or columns, b would get oneDNN's reference kernel, which is far slower.
         b = b if b.T.is_contiguous() else b.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")

@@ -36,6 +36,7 @@ class _Attention(torch.autograd.Function):
     """Its result and its gradients are stored by position, as the projections around it want them."""
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, heads, length, size = q.shape
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
@@ -50,7 +51,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         q, k, v, *weights = ctx.saved_tensors
         rows, length, heads, size = grad.shape
         d_q, d_k, d_v = (grad.new_zeros(grad.shape).transpose(1, 2) for _ in range(3))

@@ -1,12 +1,16 @@
 """Each of the CPU's fast paths against the plain formula."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from freetf.model import kernels, latent, losses, products, short_attention
 from freetf.model.cache import KVCache
 from freetf.training import muon
+from freetf.training.parallel import parallelise
 from tests.tiny import gradients, tiny_model
 
 
@@ -102,6 +106,21 @@ def test_onednn_gives_the_loss_and_gradient_of_float64(monkeypatch, onednn, vari
     model.float()
     torch.testing.assert_close(run(), exact, atol=2e-5, rtol=1e-4, check_dtype=False)
     assert onednn
+
+
+def test_the_backward_pass_may_run_under_a_flop_counter_or_autocast(onednn, short_blocks):
+    model, tokens, noise = tiny_model().float(), torch.randint(40, (4, 9)), torch.rand(4, 9, 6)
+
+    def run(context):
+        loss = model(tokens, targets=tokens, noise=noise).loss
+        with context:
+            return gradients(model, loss)["blocks.0.attention.query.weight"]
+
+    expected = run(nullcontext())
+    assert (run(torch.autocast("cpu", torch.bfloat16)) - expected).norm() < 0.05 * expected.norm()
+    parallelise(model, recompute=True)
+    torch.testing.assert_close(run(FlopCounterMode(display=False)), expected)
+    assert onednn and short_blocks
 
 
 STORED = {
