@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -24,3 +25,11 @@ def seeded(request):
     if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def plain_logging(monkeypatch):
+    """A command that ran in this process took over the logger, which would hide later records from caplog."""
+    logger = logging.getLogger("freetf")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
