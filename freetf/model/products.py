@@ -18,6 +18,7 @@ from freetf.model import kernels
 FEW_ROWS = 32  # up to here a product's time goes to reading the weights
 FEWER_ROWS = 8  # up to here it is faster with the weights on the left
 ONEDNN_WORK = 2**24  # the fewest multiplications that repay its set-up
+ONEDNN_FEW_ROWS, ONEDNN_FEW_WEIGHTS = 4, 2**16  # the least on which it wins a decoding step
 # oneDNN keeps over half a megabyte for each shape that it has seen, and that fragments the heap. So that
 # texts of many lengths give it few shapes, it gets only round sides, and four numbers of rows per doubling.
 ONEDNN_UNIT, ONEDNN_ROW_BITS = 32, 3
@@ -30,7 +31,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, width = weight.shape
     rows = x.numel() // width
     if 0 < rows <= FEW_ROWS and not torch.is_grad_enabled():
-        y = _by_slices(x.reshape(rows, width), weight)
+        onednn = (
+            rows >= ONEDNN_FEW_ROWS and outputs * width >= ONEDNN_FEW_WEIGHTS and _may_use_onednn(x, weight)
+        )
+        y = (_by_onednn if onednn else _by_slices)(x.reshape(rows, width), weight)
     elif not _suits_onednn(x, weight, most := _round_rows(rows), width, outputs):
         return F.linear(x, weight, bias)
     elif most == rows:
@@ -81,10 +85,16 @@ def onednn_is_faster() -> bool:
 
 def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
     return (
-        kernels.by_hand(a)
-        and a.dtype == b.dtype == torch.float32
+        _may_use_onednn(a, b)
         and math.prod(sides) >= ONEDNN_WORK
         and not any(side % ONEDNN_UNIT for side in sides)
+    )
+
+
+def _may_use_onednn(a: Tensor, b: Tensor) -> bool:
+    return (
+        kernels.by_hand(a)
+        and a.dtype == b.dtype == torch.float32
         and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
@@ -100,16 +110,21 @@ class _OneDNNProduct(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         # Each side's gradient needs only the other side.
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
-        if is_in_torch_dispatch_mode():  # such as a FLOP counter, which would miss the product
-            return a @ b
-        # With gaps between its rows or columns, b would get oneDNN's reference kernel, which is far slower.
-        b = b if b.T.is_contiguous() else b.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
+        return _by_onednn(a, b.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         a, b = ctx.saved_tensors
         return None if b is None else matmul(grad, b.T), None if a is None else matmul(a.T, grad)
+
+
+def _by_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, with no gradient."""
+    if is_in_torch_dispatch_mode():  # such as a FLOP counter, which would miss the product
+        return x @ weight.T
+    # With gaps between its rows or columns, the weight would get oneDNN's far slower reference kernel.
+    weight = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, None, "none", [], "")
 
 
 def _by_slices(x: Tensor, weight: Tensor) -> Tensor:

@@ -152,6 +152,14 @@ def test_texts_of_many_lengths_give_onednn_few_shapes(onednn):
     assert len(onednn) == 768 and len(set(onednn)) == 8
 
 
+@pytest.mark.parametrize("rows", [4, 7, 32])
+def test_onednn_takes_a_decoding_steps_rows(monkeypatch, onednn, rows):
+    monkeypatch.setattr(products, "_by_slices", None)
+    x, weight, bias = torch.randn(rows, 3, 256)[:, -1:], torch.randn(301, 256) / 16, torch.randn(301)
+    with torch.inference_mode():
+        torch.testing.assert_close(products.linear(x, weight, bias), F.linear(x, weight, bias))
+
+
 def test_a_frozen_weight_costs_no_product(onednn):
     x, weight = torch.randn(2, 3, 8, requires_grad=True), torch.randn(5, 8)
     products.linear(x, weight).sum().backward()
