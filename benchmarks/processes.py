@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 READY = "ready for a turn"
+SETTLE_SECONDS = 0.05  # a finished case's OpenMP threads spin for a while, at the next one's cost
 
 
 @contextmanager
@@ -52,6 +54,7 @@ class CaseProcess:
 
     def turn(self) -> None:
         if self._ready:
+            time.sleep(SETTLE_SECONDS)
             print(file=self._job.stdin, flush=True)
             self._wait()
 
