@@ -1,7 +1,8 @@
 """Matrix products, by the library that is fastest on this processor.
 
 torch gives float32 products to MKL, which keeps to AVX2 on AMD's processors. Where those have AVX-512,
-oneDNN, which torch also ships, is twice as fast. The choice rests on no timing, so a run repeats exactly.
+they go to oneDNN, which torch also ships and which is twice as fast on Zen 5. The choice rests on no timing,
+so a run repeats exactly.
 """
 
 import math
