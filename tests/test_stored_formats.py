@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never regenerate these fixtures: add new ones.
 
 fixtures/run_v1 is a finished run of SETTINGS with train.steps=2, trainer=fsdp and trainer.devices=2.
+fixtures/finished_run_v1 is a run of TWINS, and fixtures/unfinished_run_v1 the same with train.stop_at=4.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch
 from freetf import load
 from freetf.cli import evaluation, train
 from freetf.inference.steering import load_latents
+from tests.training.jobs import Job, assert_agrees, finish, history, names_in, rank_environments
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = FIXTURES / "run_v1"
@@ -21,6 +23,12 @@ model=free_tiny model.d_model=8 model.n_layers=2 model.n_heads=2 model.n_kv_head
 model.embedding_rank=4 model.tie_embeddings=true model.latent_bits=4 model.latent_groups=2 data=synthetic
 optimizer=muon optimizer.lr=0.1 train.batch_size=2 train.val_tokens=128 train.sample_tokens=0
 logger=none trainer.accelerator=cpu
+"""
+TWINS = """
+model=free_tiny model.d_model=8 model.n_layers=2 model.n_heads=2 model.n_kv_heads=1 model.d_ff=8
+model.latent_bits=4 model.latent_groups=2 model.free_bits=0.05 data=synthetic optimizer.lr=0.02
+train.steps=8 train.batch_size=3 train.micro_batch_size=2 train.final_free_bits=0 train.val_every=3
+train.val_tokens=128 train.keep_checkpoints=1 train.sample_tokens=4 logger=none trainer.accelerator=cpu
 """
 
 
@@ -46,3 +54,16 @@ def test_a_stored_run_scores_and_resumes_as_it_did(expected, tmp_path):
     assert train.run([*SETTINGS.split(), "train.steps=5", f"run_dir={run}"]) == 0
     losses = [json.loads(line)["train/loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert losses == pytest.approx(expected["losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, []), (2, ["trainer=fsdp"])], ids=str)
+def test_the_same_command_finds_an_unfinished_run_and_ends_as_its_twin_did(ranks, layout, tmp_path):
+    run, twin = tmp_path / "runs/free_tiny-synthetic-aec2cb", FIXTURES / "finished_run_v1"
+    shutil.copytree(FIXTURES / "unfinished_run_v1", run)
+    command = ["train", *TWINS.split(), *layout]
+    output = finish(*(Job(command, env=env, cwd=tmp_path) for env in rank_environments(ranks))).succeeded()
+    assert "Resuming from" in output and names_in(tmp_path / "runs") == [run.name]
+    torch.testing.assert_close(load(run)[0].state_dict(), load(twin)[0].state_dict(), rtol=0, atol=1e-4)
+    assert_agrees(run, twin)
+    for found, stored in zip(history(run), history(twin), strict=True):
+        assert {key: type(found.get(key)) for key in stored} == {key: type(stored[key]) for key in stored}

@@ -1,0 +1,92 @@
+"""The public surface as plain lines. `python -m tests.surface` prints them, to freeze a release."""
+
+import inspect
+import io
+import re
+import sys
+from contextlib import redirect_stdout, suppress
+from importlib import import_module
+from unittest import mock
+
+import yaml
+
+import freetf
+from freetf.cli.main import COMMANDS, main
+
+# What the manual names, besides the package's exports.
+DOCUMENTED = {
+    "freetf.hf": ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"],
+    "freetf.inference.continuations": ["ContinuationScorer"],
+    "freetf.inference.generation": ["Completion"],
+    "freetf.inference.harness": ["HarnessModel"],
+    "freetf.inference.probes": ["synthetic_agreement"],
+    "freetf.inference.steering": ["Steering", "encode_latents", "load_latents", "save_latents"],
+    "freetf.inference.tasks": ["run_tasks"],
+    "freetf.model.cache": ["KVCache"],
+    "freetf.model.transformer": ["Output"],
+}
+
+
+def arguments(name, function):
+    """An argument's place is part of its line only if callers can rely on it."""
+    yield f"{name}()"
+    for place, p in enumerate(inspect.signature(function).parameters.values()):
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            yield f"{name}({'*' if p.kind == p.VAR_POSITIONAL else '**'})"
+            continue
+        default = "" if p.default is p.empty else "=..." if callable(p.default) else f"={p.default!r}"
+        yield f"{name}({'' if p.kind == p.KEYWORD_ONLY else f'{place}: '}{p.name}{default})"
+
+
+def python_names():
+    for module, names in ({"freetf": freetf.__all__} | DOCUMENTED).items():
+        for name in names:
+            value = getattr(import_module(module), name)
+            yield from arguments(f"{module}.{name}", value)
+            for member, inner in vars(value).items() if inspect.isclass(value) else ():
+                if member.startswith("_"):
+                    continue
+                if inspect.isfunction(inner):
+                    yield from arguments(f"{module}.{name}.{member}", inner)
+                elif isinstance(inner, property):
+                    yield f"{module}.{name}.{member}"
+
+
+def help_text(*words):
+    typed = mock.patch.object(sys, "argv", ["freetf", *words, "--help"])
+    with redirect_stdout(io.StringIO()) as out, typed, suppress(SystemExit):
+        main()
+    return out.getvalue()
+
+
+def keys(*words):
+    def flat(tree, prefix=""):
+        for key, value in tree.items():
+            if isinstance(value, dict) and value:
+                yield from flat(value, f"{prefix}{key}.")
+            else:
+                yield f"{prefix}{key}={value}"
+
+    return list(flat(yaml.safe_load(help_text(*words).rsplit("\n\n", 1)[1])))
+
+
+def command_lines():
+    """Flags, keys with their defaults, and what each preset changes."""
+    for command in COMMANDS:
+        text = help_text(command)
+        yield from (f"{command} {flag}" for flag in sorted(set(re.findall(r"--[a-z][a-z-]+", text))))
+        if command in ("train", "eval"):
+            defaults = keys(command)
+            yield from (f"{command} {key}" for key in defaults)
+        for group, options in re.findall(r"^(\w+)=([\w|]+)$", text, re.MULTILINE) * (command == "train"):
+            for choice in (f"{group}={option}" for option in options.split("|")):
+                yield f"train {choice}"
+                yield from (f"train {choice}: {key}" for key in keys(command, choice) if key not in defaults)
+
+
+def surface():
+    return [*python_names(), *command_lines()]
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
