@@ -30,7 +30,7 @@ LARGE_BATCH, LARGE_MICRO_BATCH, LARGE_LENGTH = 32, 8, 2048
 
 
 def large(**changes: Any) -> FreeTransformerConfig:
-    from freetf.cli.overrides import read_run_config
+    from freetf.runs.overrides import read_run_config
 
     preset = read_run_config(["model=free_1_5b"])[0].model
     return FreeTransformerConfig(**preset | changes, max_seq_len=LARGE_LENGTH)
@@ -69,7 +69,7 @@ def train(
 
 
 def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **changes: Any) -> Result:
-    from freetf.training.hardware import peak_flops
+    from freetf.runs.hardware import peak_flops
 
     config = large(**changes)
     result = train(build, config, LARGE_BATCH, LARGE_MICRO_BATCH)
@@ -81,7 +81,7 @@ def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **ch
 
 def bare_loop() -> Result:
     """With the script's allocator settings, so that they cannot hide what the script adds."""
-    from freetf.training.allocator import keep_freed_memory
+    from freetf.runs.allocator import keep_freed_memory
 
     keep_freed_memory()
     return train(models.freetf, GROUPED)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from benchmarks.measure import CUDA, peak_tensor_memory
 from freetf.cli.output import print_table, quiet_lightning
-from freetf.cli.overrides import read_run_config
-from freetf.training.estimate import estimate_memory
-from freetf.training.plan import make_plan
-from freetf.training.run import train
+from freetf.runs.estimate import estimate_memory
+from freetf.runs.overrides import read_run_config
+from freetf.runs.spec import make_spec
+from freetf.runs.train import train
 
 SHORT = ["logger=none", "train.steps=2", "train.val_tokens=256", "train.sample_tokens=0", "trainer.devices=1"]
 CASES = [
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     rows = []
     for case in CASES:
         settings, _ = read_run_config([*case.split(), *SHORT])
-        estimate = sum(estimate_memory(make_plan(settings).model, settings, 1, 1, CUDA).values())
+        estimate = sum(estimate_memory(make_spec(settings).model, settings, 1, 1, CUDA).values())
         with tempfile.TemporaryDirectory() as folder:
             measured = peak_tensor_memory(partial(train, settings, Path(folder)))
         rows.append([case, f"{estimate / 1e6:,.0f} MB", f"{measured / 1e6:,.0f} MB"])

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from freetf.lightning.parallel import compile_block, parallelise
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
-from freetf.training.parallel import compile_block, parallelise
 
 Trainable = tuple[nn.Module, Callable[[Tensor], Tensor]]
 

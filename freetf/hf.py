@@ -17,7 +17,7 @@ from freetf.model.layout import find_segments
 from freetf.model.losses import IGNORE, charged_positions
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.weights.files import read_json
+from freetf.storage import read_json
 from freetf.weights.folder import CONFIG, FORMAT_VERSION, TOKENIZER
 
 try:

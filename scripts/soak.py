@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from freetf.cli.main import main as freetf
-from freetf.training.run_folder import RunFolder
+from freetf.runs.folder import RunFolder
 
 STEPS_PER_KILL = 6
 SETTINGS = """
@@ -32,7 +32,7 @@ TIMINGS = ("train/seconds", "train/tokens_per_s", "train/data_wait")
 
 # Jobs are forked from a server that has done the imports, which take far longer than a job lives.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["freetf.cli.train", "freetf.training.run", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["freetf.cli.train", "freetf.runs.train", "torch._dynamo"])
 
 
 def run_rank(overrides: list[str], environment: dict[str, str]) -> None:

@@ -8,8 +8,8 @@ from freetf import FreeTransformer, FreeTransformerConfig, generate
 from freetf.cli import evaluation, train
 from freetf.cli import generate as generate_command
 from freetf.data.tokenizer import byte_tokenizer
+from freetf.lightning.parallel import compile_block, parallelise
 from freetf.model.precision import autocast
-from freetf.training.parallel import compile_block, parallelise
 
 pytestmark = pytest.mark.gpu
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from freetf.cli.overrides import read_run_config
 from freetf.cli.train import default_run_dir
+from freetf.runs.overrides import read_run_config
 from tests.surface import surface
 
 

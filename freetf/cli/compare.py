@@ -62,9 +62,9 @@ def run(arguments: list[str]) -> int:
     seeds = _seeds([word for word in options.seeds if "=" not in word])
     from freetf.cli.report import check_report_folder, write_report
     from freetf.cli.run_reader import read_run
-    from freetf.cli.variants import plan_variant, train_variants
+    from freetf.cli.variants import make_variant, train_variants
     from freetf.report.comparison import caveats, summarise
-    from freetf.weights.files import check_output, write_json
+    from freetf.storage import check_output, write_json
 
     out = Path(options.out).expanduser()
     check_report_folder(out / REPORT)
@@ -72,7 +72,7 @@ def run(arguments: list[str]) -> int:
     models = _models(shared, options.variant)
     # Seed by seed, so that a sweep that is cut short still holds a whole comparison.
     variants = [
-        (name, plan_variant(out / f"{name}-seed{seed}", [*shared, *own, f"seed={seed}"]))
+        (name, make_variant(out / f"{name}-seed{seed}", [*shared, *own, f"seed={seed}"]))
         for seed in seeds
         for name, own in models.items()
     ]
@@ -95,16 +95,16 @@ def _seeds(words: list[str]) -> list[int]:
 
 def _models(shared: list[str], added: list[tuple[str, list[str]]]) -> dict[str, list[str]]:
     """Each model's own overrides."""
-    from freetf.cli.overrides import read_run_config
     from freetf.cli.variants import refuse_keys
-    from freetf.training.plan import make_plan
+    from freetf.runs.overrides import read_run_config
+    from freetf.runs.spec import make_spec
 
     refuse_keys(shared, seed="use --seeds", **{"model.free_bits_scope": "it trains both scopes"})
-    plan, models = make_plan(read_run_config(shared)[0]), dict(VARIANTS)
-    if not plan.model.latent_bits:
+    spec, models = make_spec(read_run_config(shared)[0]), dict(VARIANTS)
+    if not spec.model.latent_bits:
         raise UserError("the model has no latent to compare: set model.latent_bits above 0.")
-    if plan.settings.init_from is None:
-        models[DEEPER] = [*VARIANTS["baseline"], f"model.n_layers={plan.model.n_layers + 1}"]
+    if spec.settings.init_from is None:
+        models[DEEPER] = [*VARIANTS["baseline"], f"model.n_layers={spec.model.n_layers + 1}"]
     else:
         log.warning(f"{DEEPER} is left out: init_from has no weights for a further block.")
     for name, overrides in added:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from freetf.errors import UserError
 from freetf.report.canvas import MARK
-from freetf.weights.files import replacing, write_error
+from freetf.storage import replacing, write_error
 
 HEAD = 256  # bytes within which our files carry the mark
 

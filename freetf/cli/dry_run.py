@@ -7,25 +7,25 @@ from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer
 from freetf.model.cost import count_parameters, flops_per_token
-from freetf.training.config import RunConfig
-from freetf.training.estimate import estimate_memory
-from freetf.training.plan import make_plan
+from freetf.runs.estimate import estimate_memory
+from freetf.runs.settings import RunConfig
+from freetf.runs.spec import make_spec
 
 
 def print_estimate(settings: RunConfig) -> None:
     """Allocates no model, reads no corpus, and needs none of the devices that it plans for."""
-    plan, trainer, data = make_plan(settings), settings.trainer, settings.data
-    if plan.tokenizer is None:
-        plan.fit_vocabulary(_vocabulary(data), None)
+    spec, trainer, data = make_spec(settings), settings.trainer, settings.data
+    if spec.tokenizer is None:
+        spec.fit_vocabulary(_vocabulary(data), None)
     gpus = torch.cuda.device_count()
     devices = trainer.devices if isinstance(trainer.devices, int) else gpus or 1
     nodes = trainer.num_nodes or 1
     gpu = trainer.accelerator == "cuda" or (trainer.accelerator == "auto" and gpus > 0)
-    memory = estimate_memory(plan.model, settings, devices, nodes, gpu)
-    flops = flops_per_token(plan.model, data.seq_len)
+    memory = estimate_memory(spec.model, settings, devices, nodes, gpu)
+    flops = flops_per_token(spec.model, data.seq_len)
     tokens = settings.train.steps * settings.train.batch_size * data.seq_len
     rows = [
-        ["parameters", f"{count_parameters(plan.model):,}"],
+        ["parameters", f"{count_parameters(spec.model):,}"],
         ["FLOPs per token", f"{flops:,}"],
         ["tokens", f"{tokens:,}"],
         ["FLOPs in all", f"{flops * tokens:.3g}"],

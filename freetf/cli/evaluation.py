@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from freetf.cli.output import print_figures, print_table, quiet_lightning
-from freetf.cli.overrides import chooses, compose_settings, print_help, to_object, wants_help
-from freetf.cli.ranks import is_first_rank
+from freetf.cli.output import print_metrics, print_table, quiet_lightning
 from freetf.errors import SharedError, UserError
-from freetf.training.config import EvalConfig
+from freetf.ranks import is_first_rank
+from freetf.runs.overrides import chooses, compose_settings, print_help, to_object, wants_help
+from freetf.runs.settings import EvalConfig
 
 USAGE = """usage: freetf eval checkpoint=RUN [KEY=VALUE ...]
 
@@ -24,9 +24,9 @@ def run(arguments: list[str]) -> int:
     if settings.checkpoint is None:
         raise SharedError("say what to score: checkpoint=RUN, a run folder, a checkpoint or a model folder.")
     output = settings.output and Path(settings.output).expanduser()
-    from freetf.training.evaluation import Evaluation
-    from freetf.training.run_folder import finite
-    from freetf.weights.files import check_output, write_json
+    from freetf.runs.evaluation import Evaluation
+    from freetf.runs.folder import finite
+    from freetf.storage import check_output, write_json
 
     quiet_lightning()
     if output:
@@ -72,7 +72,7 @@ def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:
 def _print(result: dict[str, Any]) -> None:
     if "nll" in result:
         part = "all of the data" if result["split"] == "all" else "held-out data"
-        print_figures(f"{result['checkpoint']} on {part}", result)
+        print_metrics(f"{result['checkpoint']} on {part}", result)
     if "tasks" in result:
         rows = [
             [task, metric, f"{value:.4f}" if isinstance(value, float) else str(value)]

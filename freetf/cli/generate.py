@@ -52,7 +52,7 @@ def run(arguments: list[str]) -> int:
 
     from freetf.inference.generation import generate
     from freetf.inference.steering import Steering, encode_latents, load_latents, save_latents
-    from freetf.weights.files import check_output
+    from freetf.storage import check_output
     from freetf.weights.loading import load_for_sampling
 
     if options.device == "cuda" and not torch.cuda.is_available():

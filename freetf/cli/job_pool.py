@@ -14,7 +14,7 @@ import torch
 
 from freetf.cli.jobs import TRAIN, passing_on_signals
 from freetf.errors import UserError
-from freetf.weights.files import write_error
+from freetf.storage import write_error
 
 log = logging.getLogger(__name__)
 

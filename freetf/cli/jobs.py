@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from freetf.training.stopping import STOP_SIGNALS
+from freetf.runs.stopping import STOP_SIGNALS
 
 TRAIN = (sys.executable, "-m", "freetf", "train")
 

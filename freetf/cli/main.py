@@ -6,8 +6,8 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from freetf.cli.ranks import die_with_parent, exit_status, is_first_rank
 from freetf.errors import SharedError, UserError
+from freetf.ranks import die_with_parent, exit_status, is_first_rank
 
 COMMANDS = {
     "train": "train a model, or resume a run",

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from freetf.cli.ranks import is_first_rank
+from freetf.ranks import is_first_rank
 
 
 class _Handler(logging.Handler):
@@ -65,7 +65,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
-def print_figures(title: str, figures: Mapping[str, Any]) -> None:
+def print_metrics(title: str, figures: Mapping[str, Any]) -> None:
     from freetf.weights.card import MEANINGS
 
     def cell(source: Mapping[str, Any], name: str) -> str:

@@ -1,6 +1,6 @@
 """`freetf prepare`."""
 
-from freetf.cli.overrides import TrainKeys, print_help, read_run_config, wants_help
+from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
 
 USAGE = """usage: freetf prepare [KEY=VALUE ...]
 
@@ -12,7 +12,7 @@ def run(arguments: list[str]) -> int:
         print_help(USAGE, "train", TrainKeys, ["experiment", "data"], arguments)
         return 0
     settings, _ = read_run_config(arguments)
-    from freetf.training.plan import make_plan
+    from freetf.runs.spec import make_spec
 
-    print(make_plan(settings).prepare_data().describe())
+    print(make_spec(settings).prepare_data().describe())
     return 0

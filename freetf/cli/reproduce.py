@@ -43,22 +43,22 @@ def _parser() -> Parser:
 def run(arguments: list[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
     from freetf.cli.drawings import check_drawing, write_drawing
-    from freetf.cli.variants import plan_variant, refuse_keys, train_variants
+    from freetf.cli.variants import make_variant, refuse_keys, train_variants
     from freetf.inference.probes import run_starts, task_entropy
     from freetf.report.picture import draw_picture
-    from freetf.weights.files import check_output, write_json
+    from freetf.storage import check_output, write_json
 
     out = Path(options.out).expanduser()
     refuse_keys(options.overrides, **{"model.free_bits": "it sweeps the budget itself"})
     check_drawing(out / PICTURE)
     check_output(out / RESULTS, "entropy_per_sequence")
     variants = [
-        plan_variant(out / name, ["experiment=synthetic", *usual, *options.overrides, own])
+        make_variant(out / name, ["experiment=synthetic", *usual, *options.overrides, own])
         for name, (own, *usual) in VARIANTS
     ]
-    if any(variant.plan.settings.data.source != "synthetic" for variant in variants):
+    if any(variant.spec.settings.data.source != "synthetic" for variant in variants):
         raise UserError("this command measures the synthetic task: for other data, use `freetf compare`.")
-    if not any(variant.plan.model.latent_bits for variant in variants):
+    if not any(variant.spec.model.latent_bits for variant in variants):
         raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
     if status := train_variants(variants, options.jobs):
         return status

@@ -15,7 +15,7 @@ from freetf.inference.steering import Steering, encode_prompt
 from freetf.inference.token_kl import token_kl
 from freetf.model.transformer import FreeTransformer
 from freetf.report.runs import Run, Texts
-from freetf.training.run_folder import RECORD, RunFolder
+from freetf.runs.folder import RECORD, RunFolder
 from freetf.weights.loading import RUN_CONFIG, find_run, load_for_sampling, resolve, stored_step
 
 SAMPLES, SAMPLE_TOKENS = 4, 96

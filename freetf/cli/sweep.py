@@ -15,8 +15,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from freetf.cli.jobs import run_job
-from freetf.cli.overrides import CONF, TrainKeys, quote_literals, read_run_config, register
 from freetf.errors import UserError
+from freetf.runs.overrides import CONF, TrainKeys, quote_literals, read_run_config, register
 
 
 def sweep(arguments: list[str]) -> int:

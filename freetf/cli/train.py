@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from freetf.cli.output import command_line, print_figures, quiet_lightning, tool_line
-from freetf.cli.overrides import TrainKeys, print_help, read_run_config, wants_help
-from freetf.cli.ranks import exit_status, is_first_rank
+from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.errors import SharedError, UserError
-from freetf.training.config import RunConfig
+from freetf.ranks import exit_status, is_first_rank
+from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
+from freetf.runs.settings import RunConfig
 
 if TYPE_CHECKING:
-    from freetf.training.run import Outcome
+    from freetf.runs.train import Outcome
 
 USAGE = """usage: freetf train [--multirun] [KEY=VALUE ...]
 
@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> int:
 
         print_estimate(settings)
         return 0
-    from freetf.training.run import train
+    from freetf.runs.train import train
 
     quiet_lightning()
     run_dir = Path(settings.run_dir).expanduser() if settings.run_dir else default_run_dir(settings, choices)
@@ -53,7 +53,7 @@ def run(arguments: list[str]) -> int:
 
 def default_run_dir(settings: RunConfig, choices: dict[str, Any]) -> Path:
     """Follows from the settings, not the clock, so that all ranks agree and the same command resumes."""
-    from freetf.training.identity import short_name
+    from freetf.runs.identity import short_name
 
     model = Path(settings.init_from).name if settings.init_from else choices["model"]
     name = choices["experiment"] or f"{model}-{choices['data']}"
@@ -69,7 +69,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         print(f"Stopped{cause} at step {state.step} of {settings.train.steps}. The same command resumes from")
         print(f"  {checkpoint_path(run_dir, state.step)}")
         return
-    print_figures(f"Held-out figures at step {state.step}", state.summary)
+    print_metrics(f"Held-out figures at step {state.step}", state.summary)
     if state.sample:
         print(f"Sample:\n\n{state.sample}\n")
     print(f"Model: {run_dir / 'model'}")

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from freetf.cli.job_pool import Job, run_jobs
-from freetf.cli.overrides import read_run_config
 from freetf.data.corpus import Corpus
 from freetf.errors import UserError
-from freetf.training.identity import resolved_settings
-from freetf.training.plan import Plan, make_plan
-from freetf.training.run_folder import MODEL, SUMMARY, RunFolder
+from freetf.runs.folder import MODEL, SUMMARY, RunFolder
+from freetf.runs.identity import resolved_settings
+from freetf.runs.overrides import read_run_config
+from freetf.runs.spec import RunSpec, make_spec
 from freetf.weights.folder import CONFIG
 from freetf.weights.loading import stored_step
 
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 class Variant:
     folder: Path
     overrides: list[str]
-    plan: Plan
+    spec: RunSpec
 
     @property
     def finished(self) -> bool:
         model = self.folder / MODEL
         exported = (model / CONFIG).is_file() and (self.folder / SUMMARY).is_file()
-        return exported and stored_step(model) == self.plan.settings.train.steps
+        return exported and stored_step(model) == self.spec.settings.train.steps
 
 
 def _key(override: str) -> str:
@@ -44,31 +44,31 @@ def refuse_keys(overrides: Sequence[str], **cures: str) -> None:
             raise UserError(f"this command takes no {key}: {cures[key]}.")
 
 
-def plan_variant(folder: Path, overrides: Sequence[str]) -> Variant:
+def make_variant(folder: Path, overrides: Sequence[str]) -> Variant:
     """Checks the settings, and reads no data. Of two overrides of one key, the later holds."""
     if "${" in str(folder):
         raise UserError(f"Hydra would read the ${{ in {folder} as an interpolation: choose another --out.")
     merged = list({_key(override): override for override in overrides}.values())
     settings, _ = read_run_config(merged)
     with _naming_out():
-        plan = make_plan(settings)
-        RunFolder(folder).refuse_if_different(resolved_settings(plan))
+        spec = make_spec(settings)
+        RunFolder(folder).refuse_if_different(resolved_settings(spec))
     # With ./ before it, a relative path cannot pass for a quotation.
-    return Variant(folder, [*merged, f"run_dir={'' if folder.is_absolute() else './'}{folder}"], plan)
+    return Variant(folder, [*merged, f"run_dir={'' if folder.is_absolute() else './'}{folder}"], spec)
 
 
 def train_variants(variants: Sequence[Variant], at_once: int) -> int:
     """Returns 0 once every run is finished, or the exit status after a stop signal."""
     corpora: dict[str, Corpus] = {}
     for variant in variants:  # here, so that jobs do not wait for each other, nor fail one by one
-        plan = variant.plan
-        if (origin := repr((plan.settings.data, plan.settings.init_from))) not in corpora:
-            corpora[origin] = plan.prepare_data()
+        spec = variant.spec
+        if (origin := repr((spec.settings.data, spec.settings.init_from))) not in corpora:
+            corpora[origin] = spec.prepare_data()
         corpus = corpora[origin]
-        plan.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
-        corpus.require_batch(plan.settings.train.batch_size)
+        spec.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
+        corpus.require_batch(spec.settings.train.batch_size)
         with _naming_out():
-            RunFolder(variant.folder).refuse_if_different(resolved_settings(plan), corpus.fingerprint)
+            RunFolder(variant.folder).refuse_if_different(resolved_settings(spec), corpus.fingerprint)
     waiting = [variant for variant in variants if not variant.finished]
     if len(waiting) < len(variants):
         log.info(f"{len(variants) - len(waiting)} of {len(variants)} runs have already finished.")

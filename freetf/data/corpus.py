@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from freetf.data.batch import Batch, Collator, Windows
-from freetf.data.cache import build_once, cache_root, digest
+from freetf.data.cache_folder import build_once, cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder, spread
 from freetf.data.shards import TokenStream, is_complete

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from freetf.data.cache import FORMAT_VERSION, has_size, read_json
+from freetf.data.cache_folder import FORMAT_VERSION, has_size, read_json
 from freetf.errors import UserError
 
 MANIFEST = "manifest.json"

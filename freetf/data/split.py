@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freetf.data.cache import build_once, digest, read_json, write_json
+from freetf.data.cache_folder import build_once, digest, read_json, write_json
 from freetf.data.store import TextStore
 from freetf.errors import UserError
 

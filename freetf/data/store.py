@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from freetf.data.cache import build_once, digest, has_size, read_json, write_json
+from freetf.data.cache_folder import build_once, digest, has_size, read_json, write_json
 from freetf.data.config import SourceConfig
-from freetf.data.progress import progress
 from freetf.data.readers.documents import Record, Skip
 from freetf.data.readers.sources import open_source
 from freetf.errors import UserError
+from freetf.progress import progress
 
 # Byte offsets in text.bin: a document is [start, end), and its prompt [start, body).
 INDEX = np.dtype([("start", "<i8"), ("body", "<i8"), ("end", "<i8"), ("hash", "<u8")])
@@ -107,7 +107,7 @@ def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None
     with (
         (folder / "text.bin").open("wb") as text,
         (folder / "index.bin").open("wb") as index,
-        progress(f"Reading {name}") as show,
+        progress(f"Reading {name}", announce=True) as show,
     ):
         for record in records:
             if isinstance(record, Skip):
@@ -120,7 +120,7 @@ def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None
                 size += text.write(chunk)
                 content.update(chunk)
                 if size - shown > 1 << 20:
-                    show(shown := size)
+                    show(shown := size, f"{size / 1e6:,.0f} MB")
             if size == body:
                 skips["empty text"] += 1
                 size = text.seek(start)

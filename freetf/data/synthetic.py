@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from freetf.data.batch import IGNORE, Batch, Windows
-from freetf.data.cache import digest
+from freetf.data.cache_folder import digest
 from freetf.data.config import SYNTHETIC_SEQ_LEN as SEQ_LEN
 from freetf.data.order import spread
 from freetf.data.tokenizer import tokenizer_digest

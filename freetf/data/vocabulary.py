@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from freetf.data.cache import atomic_write, build_once, digest, read_json
+from freetf.data.cache_folder import atomic_write, build_once, digest, read_json
 from freetf.data.config import DataConfig
 from freetf.data.order import spread
-from freetf.data.progress import progress
 from freetf.data.split import Part
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer, train_bpe
+from freetf.progress import progress
 
 MIN_SAMPLE_BYTES = 16 << 20
 SAMPLE_BYTES_PER_TOKEN = 1024  # Rare merges of a large vocabulary need more text.
@@ -31,7 +31,7 @@ def choose_tokenizer(
     path = root / "tokenizers" / f"{digest([part.digest for part in parts], sizes, config.vocab_size)}.json"
 
     def build() -> None:
-        with progress(f"Training a BPE of {config.vocab_size:,} tokens"):
+        with progress(f"Training a BPE of {config.vocab_size:,} tokens", announce=True):
             tokenizer = train_bpe(itertools.chain(*map(_sample, parts, sizes)), config.vocab_size)
         with atomic_write(path) as file:
             file.write(tokenizer.to_str().encode())

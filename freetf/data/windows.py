@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from freetf.data.batch import Batch, Collator, Row
-from freetf.data.cache import atomic_write, build_once, has_size, read_json, write_json
+from freetf.data.cache_folder import atomic_write, build_once, has_size, read_json, write_json
 from freetf.data.shards import TokenStream, mapped
 
 _SCAN_TOKENS = 1 << 20

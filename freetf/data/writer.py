@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.cache import FORMAT_VERSION, atomic_write, read_json, write_json
+from freetf.data.cache_folder import FORMAT_VERSION, atomic_write, read_json, write_json
 from freetf.data.pieces import Piece, encode_pieces, pieces
-from freetf.data.progress import progress
 from freetf.data.shards import MANIFEST, intact_shards, shard_path
 from freetf.data.split import Part
 from freetf.data.tokenizer import plain_copy
+from freetf.progress import progress
 
 SHARD_TOKENS = 1 << 26
 BATCH_BYTES_PER_CORE = 1 << 18
@@ -46,7 +46,7 @@ def write_shards(
     shards = manifest["shards"] = intact_shards(folder, read_json(folder / MANIFEST) or manifest)
     offset = shards[-1]["text_end"] if shards else 0
     with (
-        progress(title, part.store.size) as show,
+        progress(title, part.store.size, announce=True) as show,
         closing(_encode(part, plain_copy(tokenizer), eos_id, dtype, offset)) as encoded,
     ):
         blocks: Iterator[_Encoded] = encoded
@@ -68,7 +68,7 @@ def write_shards(
                     shard["tokens"] += len(block.ids)
                     shard["documents"] += int((block.ids == eos_id).sum())
                     shard["text_end"] = block.end
-                    show(block.end)
+                    show(block.end, f"{block.end / 1e6:,.0f} MB")
                     if shard["tokens"] >= SHARD_TOKENS:
                         break
             shards.append(shard)

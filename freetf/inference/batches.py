@@ -1,11 +1,10 @@
 """From a data batch to the model's arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from freetf.data.batch import Batch
 from freetf.model.noise import stream_key, uniform
 
 
@@ -14,8 +13,7 @@ def sample_noise(seed: int, stream: str, indices: Iterable[int], length: int, bi
     return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits)
 
 
-def model_inputs(batch: Batch | dict[str, torch.Tensor], device: torch.device) -> dict[str, Any]:
+def model_inputs(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The batch's tensors that `FreeTransformer.forward` takes, on `device`."""
-    tensors: dict[str, Any] = dict(batch)
     names = ("tokens", "targets", "mask", "documents", "noise")
-    return {name: tensors[name].to(device, non_blocking=True) for name in names if name in tensors}
+    return {name: batch[name].to(device, non_blocking=True) for name in names if name in batch}

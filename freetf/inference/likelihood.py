@@ -1,7 +1,7 @@
-"""Honest figures for held-out text: bounds on the likelihood, and what the latent does."""
+"""Honest metrics for held-out text: bounds on the likelihood, and what the latent does."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,22 +10,23 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetf.data.batch import Batch, Windows
+from freetf.data.batch import Windows
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.model.latent import bit_kl, prior_codes, unpack_bits
 from freetf.model.losses import IGNORE
 from freetf.model.transformer import FreeTransformer, Output
+from freetf.ranks import rank_and_size
 
 HEADLINE = ("nll", "bits_per_byte", "ce", "kl_bits", "prior_ce", "latent_gain")
 LIVE_BIT = 0.005  # bits of information per position, from which a bit counts as live
 LN2 = math.log(2)
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass
 class Scorer:
-    """Scores windows. Their noise depends on the seed and their index alone, so no figure depends on
+    """Scores windows. Their noise depends on the seed and their index alone, so no metric depends on
     the batch size or the number of ranks. Under torch.distributed, every rank must make the same calls.
     """
 
@@ -35,24 +36,20 @@ class Scorer:
     samples: int = 0  # posterior draws for the importance-weighted bound; 0: none
     on_batch: Callable[[int], object] = lambda windows: None
 
-    def figures(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Figures:
-        """Figures in nats per scored token, unless named otherwise. Sources count by their weights."""
-        sums = {name: self._window_sums(windows) for name, windows in sources.items()}
-        result = _summarise([(weights[name], sums[name]) for name in sums])
-        if len(sums) > 1:
-            result["sources"] = {name: _summarise([(1.0, sums[name])]) for name in sums}
-        return result
+    def metrics(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Metrics:
+        """Metrics in nats per scored token, unless named otherwise. Sources count by their weights."""
+        return summarise({name: self._window_sums(windows) for name, windows in sources.items()}, weights)
 
     @torch.no_grad()
     def _window_sums(self, windows: Windows) -> dict[str, Tensor]:
         """Each quantity's sum in each window, (windows,) or (windows, H), in float64."""
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rank, ranks = rank_and_size()
         sums: dict[str, Tensor] = {}
         for start in range(0, len(windows), self.batch_size * ranks):
             stop = min(start + self.batch_size * ranks, len(windows))
             mine = range(start + rank, stop, ranks)
             # A rank with nothing left still runs the model, as the others need its shards.
-            for name, value in self._score(windows.batch(mine or [0]), mine or range(1)).items():
+            for name, value in self.score(windows.batch(mine or [0]), mine or range(1)).items():
                 if name not in sums:
                     sums[name] = value.new_zeros(len(windows), *value.shape[1:], dtype=torch.float64)
                 sums[name][start + rank : stop : ranks] = value[: len(mine)]
@@ -62,7 +59,8 @@ class Scorer:
                 dist.all_reduce(total)
         return {name: total.cpu() for name, total in sums.items()}
 
-    def _score(self, batch: Batch, indices: range) -> dict[str, Tensor]:
+    def score(self, batch: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Tensor]:
+        """Each quantity's sum in each row, (B,) or (B, H), for the windows with these indices."""
         model, bits = self.model, self.model.config.latent_bits
         inputs = model_inputs(batch, model.device)
 
@@ -74,13 +72,14 @@ class Scorer:
         prior_ce = _total(model(**inputs, codes=prior_codes(noise("prior"))).ce) if bits else ce
         sums = {
             "targets": (inputs["targets"] != IGNORE).sum(1),
-            "bytes": batch["n_bytes"].to(model.device),
             "nll": ce + kl,
             "ce": ce,
             "kl_bits": kl / LN2,
             "prior_ce": prior_ce,
             "latent_gain": prior_ce - ce,
         }
+        if "n_bytes" in batch:
+            sums["bytes"] = batch["n_bytes"].to(model.device)
         if self.samples:
             sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
         if bits:
@@ -114,7 +113,15 @@ def _total(values: Tensor) -> Tensor:
     return values.sum(1, dtype=torch.float64)
 
 
-def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Figures:
+def summarise(sums: Mapping[str, dict[str, Tensor]], weights: Mapping[str, float]) -> Metrics:
+    """The metrics of all that `Scorer.score` gave for each source's windows."""
+    result = _summarise([(weights[name], sums[name]) for name in sums])
+    if len(sums) > 1:
+        result["sources"] = {name: _summarise([(1.0, sums[name])]) for name in sums}
+    return result
+
+
+def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
     def mean(name: str, per: str = "targets") -> Tensor:
         return sum((w * s[name].sum(0) / s[per].sum() for w, s in sources), torch.zeros(()))
 
@@ -130,10 +137,12 @@ def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Figures:
 
     present = sources[0][1]
     names = [name for name in (*HEADLINE, "iw_nll") if name in present]
-    result: Figures = {name: float(mean(name)) for name in names}
-    result["bits_per_byte"] = float(mean("nll") / mean("bytes")) / LN2
+    result: Metrics = {name: float(mean(name)) for name in names}
     errors = {name: error(name) for name in names}
-    errors["bits_per_byte"] = (per_byte := error("nll", "bytes")) and per_byte / LN2
+    if "bytes" in present:  # ids alone do not tell how much text they stand for
+        result["bits_per_byte"] = float(mean("nll") / mean("bytes")) / LN2
+        errors["bits_per_byte"] = (per_byte := error("nll", "bytes")) and per_byte / LN2
+        result["scored_bytes"] = sum(int(s["bytes"].sum()) for _, s in sources)
     if "bit_kl" in present:
         per_bit = mean("bit_kl", "positions") / LN2
         # A bit that always leans one way has a KL, but tells the decoder nothing.
@@ -142,5 +151,4 @@ def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Figures:
         result["live_bits"] = int((information > LIVE_BIT).sum())
         result["over_budget"] = float(mean("over_budget", "positions"))
     result["scored_tokens"] = sum(int(s["targets"].sum()) for _, s in sources)
-    result["scored_bytes"] = sum(int(s["bytes"].sum()) for _, s in sources)
     return result | {"stderr": errors}

@@ -14,7 +14,7 @@ from freetf.errors import UserError
 from freetf.model.latent import unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
-from freetf.weights.files import read_json, write_json
+from freetf.storage import read_json, write_json
 
 FORMAT_VERSION = 1
 

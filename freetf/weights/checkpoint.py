@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from freetf.errors import UserError
-from freetf.weights.files import NewerFormatError, read_json, write_json
+from freetf.storage import NewerFormatError, read_json, write_json
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "weights", "optimizer"

@@ -15,8 +15,8 @@ from torch import Tensor
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
+from freetf.storage import read_json, replacing, write_error, write_json, write_text
 from freetf.weights.card import model_card
-from freetf.weights.files import read_json, replacing, write_error, write_json, write_text
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"

@@ -6,7 +6,7 @@ from typing import Any
 
 from freetf.errors import UserError
 from freetf.model.config import ROPE_SCALINGS
-from freetf.weights.files import read_json
+from freetf.storage import read_json
 from freetf.weights.folder import CONFIG
 
 # The context that transformers assumes where a config names none.

@@ -11,7 +11,7 @@ from torch import Tensor
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
-from freetf.weights.files import read_json
+from freetf.storage import read_json
 from freetf.weights.folder import WEIGHTS
 
 _INDEX = f"{WEIGHTS}.index.json"

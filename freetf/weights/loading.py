@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from freetf.errors import UserError
 from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
+from freetf.storage import read_json
 from freetf.weights import checkpoint, folder
-from freetf.weights.files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import torch
 
 from freetf import FreeTransformerConfig, load
 from freetf.cli.main import main
-from freetf.cli.overrides import CONF, read_run_config
 from freetf.inference.likelihood import HEADLINE
 from freetf.model.cost import count_parameters
-from freetf.training.plan import make_plan
+from freetf.runs.overrides import CONF, read_run_config
+from freetf.runs.spec import make_spec
 
 TEXT = "".join(f"Line {i} says that {i} times two is {2 * i}.\n" for i in range(400))
 
@@ -269,7 +269,7 @@ def test_every_config_builds(path):
     needs = {"files": ["data.path=a"], "hf": ["data.path=a"], "mixture": ["+data.sources.a={path:a}"]}
     config, choices = read_run_config([f"{path.parent.name}={path.stem}", *needs.get(path.stem, [])])
     assert choices[path.parent.name] == path.stem
-    assert config.init_from or count_parameters(make_plan(config).model) > 0
+    assert config.init_from or count_parameters(make_spec(config).model) > 0
 
 
 @pytest.mark.parametrize(("preset", "size"), [("free_small", 5e6), ("free_medium", 124e6)])

@@ -26,7 +26,7 @@ class Rows:
 
 
 def score(model, ids, **options):
-    return Scorer(model, **options).figures({"a": Rows(ids)}, {"a": 1.0})
+    return Scorer(model, **options).metrics({"a": Rows(ids)}, {"a": 1.0})
 
 
 @torch.no_grad()
@@ -89,6 +89,6 @@ def test_a_mixture_counts_sources_by_weight():
         tiny_model(),
         {"a": Rows(torch.randint(40, (9, 5))), "b": Rows(torch.randint(40, (2, 5)))},
     )
-    figures = Scorer(model).figures(sources, {"a": 0.25, "b": 0.75})
+    figures = Scorer(model).metrics(sources, {"a": 0.25, "b": 0.75})
     a, b = (score(model, sources[name].ids)["nll"] for name in "ab")
     assert figures["sources"]["b"]["nll"] == b and figures["nll"] == pytest.approx(0.25 * a + 0.75 * b)

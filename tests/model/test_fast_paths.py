@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from freetf.lightning import muon
+from freetf.lightning.parallel import parallelise
 from freetf.model import kernels, latent, losses, products, short_attention
 from freetf.model.cache import KVCache
-from freetf.training import muon
-from freetf.training.parallel import parallelise
 from tests.tiny import gradients, tiny_model
 
 

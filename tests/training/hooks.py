@@ -9,10 +9,11 @@ from functools import partial, wraps
 import torch
 import torch.distributed as dist
 
+from freetf.lightning.module import FreeTransformerModule
+from freetf.lightning.parallel import gather
 from freetf.model.transformer import FreeTransformer
-from freetf.training import run, run_folder
-from freetf.training.module import FreeTransformerModule
-from freetf.training.parallel import gather
+from freetf.runs import folder as run_folder
+from freetf.runs import train as run
 from freetf.weights import checkpoint
 
 

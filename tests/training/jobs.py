@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from freetf.cli import train as command
-from freetf.training.run_folder import RunFolder
+from freetf.runs.folder import RunFolder
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.loading import load
 
@@ -25,7 +25,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["freetf.cli.train", "freetf.training.run", "torch.distributed.checkpoint", "torch._dynamo"]
+    ["freetf.cli.train", "freetf.runs.train", "torch.distributed.checkpoint", "torch._dynamo"]
 )
 
 

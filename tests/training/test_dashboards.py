@@ -10,10 +10,10 @@ import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from freetf.training.checkpoints import read_state
-from freetf.training.config import LoggerConfig
-from freetf.training.dashboards import open_dashboard
-from freetf.training.run_folder import RunFolder
+from freetf.lightning.loggers import open_dashboard
+from freetf.runs.folder import RunFolder
+from freetf.runs.saving import read_state
+from freetf.runs.settings import LoggerConfig
 from freetf.weights.checkpoint import checkpoint_path
 from tests.training.jobs import assert_identical, column, launch, train
 

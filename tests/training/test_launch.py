@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from freetf.cli import ranks
+from freetf import ranks
 from freetf.errors import UserError
-from freetf.training.cluster import find_cluster
-from freetf.training.config import DeviceConfig
-from freetf.training.run_folder import RunFolder
+from freetf.runs.folder import RunFolder
+from freetf.runs.launch import find_cluster
+from freetf.runs.settings import DeviceConfig
 from tests.training import hooks
 from tests.training.jobs import (
     LOOPBACK,

@@ -5,11 +5,11 @@ import torch
 
 from freetf import FreeTransformer, load
 from freetf.cli import train
-from freetf.cli.overrides import read_run_config
 from freetf.inference.batches import model_inputs, sample_noise
-from freetf.training import callbacks
-from freetf.training.diagnosis import AUTOENCODER, IGNORED, diagnose
-from freetf.training.plan import make_plan
+from freetf.lightning import callbacks
+from freetf.runs.diagnosis import AUTOENCODER, IGNORED, diagnose
+from freetf.runs.overrides import read_run_config
+from freetf.runs.spec import make_spec
 
 
 @pytest.mark.parametrize("scope", ["token", "sequence"])
@@ -30,10 +30,10 @@ def test_accumulated_rows_of_3_and_29_targets_give_the_full_batchs_gradient(scop
     ]
     assert train.run(settings) == 0
 
-    plan = make_plan(read_run_config(settings)[0])
-    batch = plan.prepare_data().train_batch(range(6), seed=0)
+    spec = make_spec(read_run_config(settings)[0])
+    batch = spec.prepare_data().train_batch(range(6), seed=0)
     assert set((batch["targets"] != -100).sum(1).tolist()) == {3, 29}
-    model = FreeTransformer(plan.model)
+    model = FreeTransformer(spec.model)
     model.initialise(0)
     out = model(**model_inputs(batch, model.device), noise=sample_noise(0, "train", range(6), 32, 16))
     out.loss.backward()

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from freetf.training import muon
-from freetf.training.config import OptimizerConfig
-from freetf.training.optimizers import build_optimizers, freeze_first_half, lr_factor
+from freetf.lightning import muon
+from freetf.lightning.optimizers import build_optimizers, freeze_first_half, lr_factor
+from freetf.runs.settings import OptimizerConfig
 from tests.tiny import tiny_model
 
 

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from freetf import generate
 from freetf.data.tokenizer import byte_tokenizer
-from freetf.training.parallel import compile_block, parallelise
+from freetf.lightning.parallel import compile_block, parallelise
 from tests.tiny import gradients, tiny_model
 
 

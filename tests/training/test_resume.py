@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from freetf.errors import UserError
-from freetf.training.run_folder import RunFolder
+from freetf.runs.folder import RunFolder
 from tests.training import hooks
 from tests.training.jobs import (
     Job,

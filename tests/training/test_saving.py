@@ -13,7 +13,7 @@ from freetf import load
 from freetf.cli import evaluation
 from freetf.errors import UserError
 from freetf.inference.likelihood import Scorer
-from freetf.training import module, parallel
+from freetf.lightning import module, parallel
 from freetf.weights.checkpoint import checkpoint_path, verify
 from tests.training import hooks
 from tests.training.jobs import (
@@ -127,8 +127,8 @@ def test_permission_denied_names_the_path(job, run, monkeypatch):
 
 
 def test_the_newest_checkpoints_and_the_best_are_kept(job, run, monkeypatch):
-    figures, nll = Scorer.figures, iter([3, 2, 4, 1, 5, 6, 7, 8, 9])
-    monkeypatch.setattr(Scorer, "figures", lambda *args: figures(*args) | {"nll": next(nll)})
+    figures, nll = Scorer.metrics, iter([3, 2, 4, 1, 5, 6, 7, 8, 9])
+    monkeypatch.setattr(Scorer, "metrics", lambda *args: figures(*args) | {"nll": next(nll)})
     settings = ["train.steps=9", "train.val_every=1", "train.checkpoint_every=3", "train.keep_checkpoints=2"]
     train(*job, *settings, "train.stop_at=5")
     assert saved_steps(run) == [4, 5]

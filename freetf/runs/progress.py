@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from rich import get_console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from freetf.training.callbacks import StepCallback
-from freetf.training.module import FreeTransformerModule
+from freetf.lightning.callbacks import StepCallback
+from freetf.lightning.module import FreeTransformerModule
 
 LINE_EVERY = 20  # seconds
 

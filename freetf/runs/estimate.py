@@ -2,13 +2,13 @@
 
 import torch
 
+from freetf.lightning.optimizers import freeze_first_half, is_hidden_matrix
 from freetf.model import short_attention
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.losses import chunk_tokens
 from freetf.model.transformer import FreeTransformer
-from freetf.training.config import RunConfig
-from freetf.training.optimizers import freeze_first_half, is_hidden_matrix
+from freetf.runs.settings import RunConfig
 
 
 def estimate_memory(

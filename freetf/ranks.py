@@ -1,14 +1,26 @@
-"""This process's place in a job, as far as its environment tells before torch is loaded."""
+"""This process's place in a job. Importing this does not load torch."""
 
 import os
+import sys
 import threading
 import time
 
 
-def is_first_rank() -> bool:
+def launched_rank() -> int:
+    """As the launcher's environment tells it, which it does before the ranks have met."""
     # torchrun may run inside srun, and Lightning's launcher inside either: the innermost one decides.
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
-    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
+    return int(next((os.environ[name] for name in names if name in os.environ), 0))
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Within torch's process group; (0, 1) without one."""
+    dist = sys.modules.get("torch.distributed")
+    return (dist.get_rank(), dist.get_world_size()) if dist and dist.is_initialized() else (0, 1)
+
+
+def is_first_rank() -> bool:
+    return rank_and_size()[0] == launched_rank() == 0
 
 
 def exit_status(status: int) -> int:

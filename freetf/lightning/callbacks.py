@@ -13,15 +13,15 @@ from freetf.errors import SharedError
 from freetf.inference.generation import generate
 from freetf.inference.likelihood import Scorer
 from freetf.inference.steering import encode_prompt
+from freetf.lightning.loggers import Dashboard, scalars
+from freetf.lightning.module import FreeTransformerModule
 from freetf.model.cost import flops_per_token
 from freetf.model.precision import autocast
-from freetf.training.checkpoints import prune, save_checkpoint
-from freetf.training.cluster import on_first_rank
-from freetf.training.dashboards import Dashboard, scalars
-from freetf.training.diagnosis import diagnose
-from freetf.training.hardware import peak_flops
-from freetf.training.module import FreeTransformerModule
-from freetf.training.run_folder import RunFolder, finite
+from freetf.runs.diagnosis import diagnose
+from freetf.runs.folder import RunFolder, finite
+from freetf.runs.hardware import peak_flops
+from freetf.runs.launch import on_first_rank
+from freetf.runs.saving import prune, save_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Validation(StepCallback):
             return
         scorer = Scorer(model, train.micro_batch_size or -(-train.batch_size // module.cluster.size))
         with autocast(module.device, module.cluster.precision, cache=False):
-            figures = scorer.figures(self.corpus.validation(train.val_tokens), self.corpus.weights)
+            figures = scorer.metrics(self.corpus.validation(train.val_tokens), self.corpus.weights)
             if train.sample_tokens and math.isfinite(figures["nll"]):
                 state.sample = self._sample(module)
         if isinstance(model, FSDPModule):
@@ -89,7 +89,7 @@ class Recorder(StepCallback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         peak = peak_flops(module.device) if module.cluster.precision == "bf16" else None
-        flops = flops_per_token(module.plan.model, module.settings.data.seq_len)
+        flops = flops_per_token(module.spec.model, module.settings.data.seq_len)
         self.mfu_per_token = peak and flops / (peak * module.cluster.size)
 
     def after_step(self, module: FreeTransformerModule) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from freetf.training.config import RunConfig
-from freetf.training.plan import Plan
+from freetf.runs.settings import RunConfig
+from freetf.runs.spec import RunSpec
 
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _DECISIVE = (
@@ -35,11 +35,11 @@ def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     return flat
 
 
-def resolved_settings(plan: Plan) -> dict[str, Any]:
+def resolved_settings(spec: RunSpec) -> dict[str, Any]:
     """What config.yaml holds: every key, and paths that work from any folder."""
-    return asdict(plan.settings) | {
-        "model": asdict(plan.model),
-        "data": asdict(plan.settings.data.absolute()),
+    return asdict(spec.settings) | {
+        "model": asdict(spec.model),
+        "data": asdict(spec.settings.data.absolute()),
     }
 
 

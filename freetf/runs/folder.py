@@ -18,10 +18,10 @@ from typing import Any
 import yaml
 
 from freetf.errors import UserError
-from freetf.training.identity import changed_data, changed_settings
-from freetf.training.state import RunState
+from freetf.runs.identity import changed_data, changed_settings
+from freetf.runs.state import RunState
+from freetf.storage import read_json, sync, write_error, write_json, write_text
 from freetf.weights import checkpoint
-from freetf.weights.files import read_json, sync, write_error, write_json, write_text
 from freetf.weights.loading import RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)

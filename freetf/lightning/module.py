@@ -17,16 +17,16 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from freetf.inference.batches import model_inputs
+from freetf.lightning.datamodule import Step
+from freetf.lightning.optimizers import build_optimizers, freeze_first_half, lr_factor
+from freetf.lightning.parallel import assign, compile_block, gather, local, parallelise
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.training.checkpoints import restore_optimizers, restore_weights
-from freetf.training.cluster import Cluster, on_first_rank, together
-from freetf.training.datamodule import Step
-from freetf.training.optimizers import build_optimizers, freeze_first_half, lr_factor
-from freetf.training.parallel import assign, compile_block, gather, local, parallelise
-from freetf.training.plan import Plan
-from freetf.training.state import RunState
-from freetf.training.stopping import StopRequests
+from freetf.runs.launch import Cluster, on_first_rank, together
+from freetf.runs.saving import restore_optimizers, restore_weights
+from freetf.runs.spec import RunSpec
+from freetf.runs.state import RunState
+from freetf.runs.stopping import StopRequests
 
 
 class FreeTransformerModule(LightningModule):
@@ -34,10 +34,10 @@ class FreeTransformerModule(LightningModule):
     a step. `record` holds the figures of the step just made, for the callbacks.
     """
 
-    def __init__(self, plan: Plan, cluster: Cluster, stop: StopRequests, resume_from: Path | None) -> None:
+    def __init__(self, spec: RunSpec, cluster: Cluster, stop: StopRequests, resume_from: Path | None) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.plan, self.settings, self.cluster, self.stop = plan, plan.settings, cluster, stop
+        self.spec, self.settings, self.cluster, self.stop = spec, spec.settings, cluster, stop
         self.resume_from = resume_from
         self.state = RunState()
         self.record: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class FreeTransformerModule(LightningModule):
     def configure_model(self) -> None:
         settings, device = self.settings, self.trainer.strategy.root_device
         with torch.device("meta"):
-            self.model = model = FreeTransformer(self.plan.model)
+            self.model = model = FreeTransformer(self.spec.model)
         if settings.train.freeze_first_half:
             freeze_first_half(model)
         compiled = device.type == "cuda" if settings.trainer.compile is None else settings.trainer.compile
@@ -65,7 +65,7 @@ class FreeTransformerModule(LightningModule):
             model.initialise(settings.seed, assign)
         else:
             with together():
-                weights = self.plan.starting_weights()
+                weights = self.spec.starting_weights()
             with torch.no_grad():
                 for name, parameter in model.named_parameters():
                     assign(parameter, weights.pop(name))
@@ -152,7 +152,7 @@ class FreeTransformerModule(LightningModule):
         return sums
 
     def _free_bits(self) -> float:
-        first, last = self.plan.model.free_bits, self.settings.train.final_free_bits
+        first, last = self.spec.model.free_bits, self.settings.train.final_free_bits
         return first if last is None else first + (last - first) * self.state.step / self.settings.train.steps
 
     @contextmanager

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from freetf.data.corpus import Corpus
 from freetf.inference.batches import sample_noise
 from freetf.model.losses import IGNORE
-from freetf.training.stopping import STOP_SIGNALS
+from freetf.runs.stopping import STOP_SIGNALS
 
 
 class Step(TypedDict):

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from freetf.data.progress import progress
 from freetf.errors import UserError
+from freetf.progress import progress
 
 FORMAT_VERSION = 1
 
@@ -68,7 +68,7 @@ def build_once(target: Path, done: Callable[[], bool], build: Callable[[], None]
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            with progress("Waiting for another process to prepare the data"):
+            with progress("Waiting for another process to prepare the data", announce=True):
                 lock.acquire()
         try:
             if not done():

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from freetf.training.config import LoggerConfig
-from freetf.training.identity import flatten
+from freetf.runs.identity import flatten
+from freetf.runs.settings import LoggerConfig
 
 log = logging.getLogger(__name__)
 

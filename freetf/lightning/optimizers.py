@@ -6,9 +6,9 @@ from collections import defaultdict
 import torch
 from torch.optim import Optimizer
 
+from freetf.lightning.muon import Muon
 from freetf.model.transformer import FreeTransformer
-from freetf.training.config import OptimizerConfig
-from freetf.training.muon import Muon
+from freetf.runs.settings import OptimizerConfig
 
 
 def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:

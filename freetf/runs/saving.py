@@ -19,10 +19,10 @@ from torch.optim import Optimizer
 
 from freetf.errors import SharedError, UserError
 from freetf.model.transformer import FreeTransformer
-from freetf.training.cluster import on_every_rank, on_first_rank
-from freetf.training.state import RunState
+from freetf.runs.launch import on_every_rank, on_first_rank
+from freetf.runs.state import RunState
+from freetf.storage import sync, write_error
 from freetf.weights import checkpoint
-from freetf.weights.files import sync, write_error
 from freetf.weights.folder import write_description
 
 T = TypeVar("T")

@@ -16,13 +16,13 @@ from tokenizers import Tokenizer
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
-from freetf.inference.likelihood import Figures, Scorer
+from freetf.inference.likelihood import Metrics, Scorer
+from freetf.lightning.loggers import Dashboard, open_dashboard, scalars
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.training.cluster import Cluster, find_cluster, joined, on_first_rank, together
-from freetf.training.config import EvalConfig, LoggerConfig
-from freetf.training.dashboards import Dashboard, open_dashboard, scalars
-from freetf.training.run_folder import RunFolder
+from freetf.runs.folder import RunFolder
+from freetf.runs.launch import Cluster, find_cluster, joined, on_first_rank, together
+from freetf.runs.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.folder import read_description
 from freetf.weights.loading import find_run, load, resolve, stored_step
@@ -130,14 +130,14 @@ def _launch(cluster: Cluster) -> torch.device:
 
 def _score(
     model: FreeTransformer, corpus: Corpus, cap: int | None, settings: EvalConfig, cluster: Cluster
-) -> Figures:
+) -> Metrics:
     windows = corpus.validation(cap, settings.stride)
     hidden = cluster.rank > 0 or not sys.stderr.isatty()
     with Progress(console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden) as bar:
         task = bar.add_task("Scoring", total=sum(map(len, windows.values())))
         samples = settings.samples if settings.samples > 1 else 0
         scorer = Scorer(model, settings.batch_size, settings.seed, samples, lambda n: bar.advance(task, n))
-        return scorer.figures(windows, corpus.weights)
+        return scorer.metrics(windows, corpus.weights)
 
 
 def _run_tasks(model: FreeTransformer, tokenizer: Tokenizer, settings: EvalConfig) -> dict[str, Any]:

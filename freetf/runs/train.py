@@ -12,21 +12,21 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Str
 
 from freetf.data.corpus import Corpus
 from freetf.errors import UserError
+from freetf.lightning.callbacks import Recorder, SaveAndStop, Validation
+from freetf.lightning.datamodule import StepDataModule, Steps
+from freetf.lightning.loggers import open_dashboard
+from freetf.lightning.module import FreeTransformerModule
 from freetf.model.cost import count_parameters
-from freetf.training.allocator import keep_freed_memory
-from freetf.training.callbacks import Recorder, SaveAndStop, Validation
-from freetf.training.checkpoints import read_state
-from freetf.training.cluster import Cluster, find_cluster, joined, on_first_rank, together
-from freetf.training.config import RunConfig
-from freetf.training.dashboards import open_dashboard
-from freetf.training.datamodule import StepDataModule, Steps
-from freetf.training.identity import resolved_settings
-from freetf.training.module import FreeTransformerModule
-from freetf.training.plan import Plan, make_plan
-from freetf.training.progress import ProgressDisplay
-from freetf.training.run_folder import MODEL, RunFolder
-from freetf.training.state import RunState
-from freetf.training.stopping import StopRequests
+from freetf.runs.allocator import keep_freed_memory
+from freetf.runs.folder import MODEL, RunFolder
+from freetf.runs.identity import resolved_settings
+from freetf.runs.launch import Cluster, find_cluster, joined, on_first_rank, together
+from freetf.runs.progress import ProgressDisplay
+from freetf.runs.saving import read_state
+from freetf.runs.settings import RunConfig
+from freetf.runs.spec import RunSpec, make_spec
+from freetf.runs.state import RunState
+from freetf.runs.stopping import StopRequests
 from freetf.weights import checkpoint
 from freetf.weights.folder import WEIGHTS, read_description, write_folder
 
@@ -48,19 +48,19 @@ def train(settings: RunConfig, run_dir: Path) -> Outcome:
     leader, url = cluster.rank == 0, None
     with joined(cluster), ExitStack() as stack:
         with together():
-            plan = make_plan(settings, _newest_described(run_dir))
+            spec = make_spec(settings, _newest_described(run_dir))
             if leader:
-                folder.refuse_if_different(resolved_settings(plan))
+                folder.refuse_if_different(resolved_settings(spec))
             locked = leader and run_dir.exists()
             if locked:  # a second job is turned away before it reads any data
                 stack.enter_context(folder.locked())
         with together():
-            corpus = plan.prepare_data()
+            corpus = spec.prepare_data()
             corpus.require_batch(settings.train.batch_size)
         with together():
             if leader and not locked:
                 stack.enter_context(folder.locked())
-            opened = _open(folder, plan, corpus, cluster) if leader else (None, RunState())
+            opened = _open(folder, spec, corpus, cluster) if leader else (None, RunState())
         resume_from, state = on_first_rank(lambda: opened)
         if cluster.nodes > 1:
             _require_same_view(folder, corpus, cluster)
@@ -69,7 +69,7 @@ def train(settings: RunConfig, run_dir: Path) -> Outcome:
         if state.step < steps:
             callbacks: list[Callback] = [Validation(corpus), SaveAndStop(folder, corpus)]
             if leader:
-                run_id, resolved = folder.record()["id"], resolved_settings(plan)
+                run_id, resolved = folder.record()["id"], resolved_settings(spec)
                 dashboard = stack.enter_context(
                     open_dashboard(settings.logger, run_dir, run_id, resolved, state.step + 1)
                 )
@@ -77,7 +77,7 @@ def train(settings: RunConfig, run_dir: Path) -> Outcome:
                 callbacks.insert(1, Recorder(folder, dashboard))
                 # After the save: Ctrl-C also ends a `| tee`, and the next line printed then fails.
                 callbacks.append(ProgressDisplay())
-            module = FreeTransformerModule(plan, cluster, stop, resume_from)
+            module = FreeTransformerModule(spec, cluster, stop, resume_from)
             _fit(module, corpus, callbacks)
             state = module.state
         if leader and state.step == steps:
@@ -107,9 +107,9 @@ def _require_same_view(folder: RunFolder, corpus: Corpus, cluster: Cluster) -> N
             )
 
 
-def _open(folder: RunFolder, plan: Plan, corpus: Corpus, cluster: Cluster) -> tuple[Path | None, RunState]:
+def _open(folder: RunFolder, spec: RunSpec, corpus: Corpus, cluster: Cluster) -> tuple[Path | None, RunState]:
     """Checks that the folder may go on with this run, and only then changes it."""
-    settings, steps = resolved_settings(plan), plan.settings.train.steps
+    settings, steps = resolved_settings(spec), spec.settings.train.steps
     folder.refuse_if_different(settings, corpus.fingerprint)
     resume_from = folder.resume_point()
     state = read_state(resume_from) if resume_from else RunState()
@@ -117,7 +117,7 @@ def _open(folder: RunFolder, plan: Plan, corpus: Corpus, cluster: Cluster) -> tu
         raise UserError(
             f"the run in {folder.path} has reached step {state.step}: raise train.steps above that."
         )
-    parameters = count_parameters(plan.model)
+    parameters = count_parameters(spec.model)
     log.info(corpus.describe())
     log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
     if state.step == steps:
@@ -153,7 +153,7 @@ def _fit(module: FreeTransformerModule, corpus: Corpus, callbacks: list[Callback
         settings.seed,
         settings.train.batch_size,
         settings.train.micro_batch_size,
-        module.plan.model.latent_bits,
+        module.spec.model.latent_bits,
         cluster.rank,
         cluster.size,
     )

@@ -11,7 +11,7 @@ from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
-from freetf.training.config import RunConfig
+from freetf.runs.settings import RunConfig
 from freetf.weights import folder
 from freetf.weights.loading import load, resolve
 from freetf.weights.pretrained import describe_pretrained, from_pretrained
@@ -21,7 +21,7 @@ VOCAB_MULTIPLE, SMALL_VOCAB = 64, 1024
 
 
 @dataclass
-class Plan:
+class RunSpec:
     """A run's settings with its model's config, whose vocabulary is final after `prepare_data`."""
 
     settings: RunConfig
@@ -51,32 +51,32 @@ class Plan:
         return from_pretrained(name, seed=self.settings.seed, **self.settings.model)[0].state_dict()
 
 
-def make_plan(settings: RunConfig, resumed: Path | None = None) -> Plan:
+def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
     """Reads no data and no weights. A run with a checkpoint, `resumed`, no longer needs its `init_from`."""
     if settings.init_from is None:
-        plan = Plan(
+        spec = RunSpec(
             settings, replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **settings.model)
         )
     elif folder.is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
         stored, tokenizer = folder.read_description(origin)
-        plan = Plan(settings, replace(stored, **settings.model), tokenizer)
-        if resumed is None and _shapes(plan.model) != _shapes(stored):
+        spec = RunSpec(settings, replace(stored, **settings.model), tokenizer)
+        if resumed is None and _shapes(spec.model) != _shapes(stored):
             changed = [
-                f"model.{key}" for key, value in asdict(stored).items() if getattr(plan.model, key) != value
+                f"model.{key}" for key, value in asdict(stored).items() if getattr(spec.model, key) != value
             ]
             raise UserError(
                 f"the weights of {settings.init_from} do not fit {', '.join(changed)}: leave those out."
             )
     else:
-        plan = Plan(settings, *describe_pretrained(settings.init_from, **settings.model))
+        spec = RunSpec(settings, *describe_pretrained(settings.init_from, **settings.model))
     if settings.data.eos_token is not None and resumed is None:
-        plan.model = replace(plan.model, eos_id=None)  # the data decides it
-    if settings.data.seq_len > plan.model.max_seq_len:
+        spec.model = replace(spec.model, eos_id=None)  # the data decides it
+    if settings.data.seq_len > spec.model.max_seq_len:
         raise UserError(
-            f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({plan.model.max_seq_len}): "
+            f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({spec.model.max_seq_len}): "
             "lower the first or raise the second."
         )
-    return plan
+    return spec
 
 
 def _shapes(config: FreeTransformerConfig) -> object:

@@ -1,0 +1,39 @@
+"""The one progress bar."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from freetf.ranks import is_first_rank
+
+
+@contextmanager
+def progress(
+    title: str, total: float | None = None, announce: bool = False, file: IO[str] | None = None
+) -> Iterator[Callable[..., None]]:
+    """Yields `show(done, note="")`. The first rank draws the bar, if `file` (standard error) is a terminal.
+
+    Anywhere else, `announce` prints the title once.
+    """
+    # Imported here, since a corpus that is cached shows nothing and should load at once.
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(file=file or sys.stderr)
+    if not (console.is_terminal and is_first_rank()):
+        if announce:
+            console.out(f"{title}...", highlight=False)
+        yield lambda done, note="": None
+        return
+    columns = [
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=14),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        bars.TimeRemainingColumn() if total else bars.TimeElapsedColumn(),
+    ]
+    with bars.Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task(title, total=total, note="")
+        yield lambda done, note="": bar.update(task, completed=done, note=note)

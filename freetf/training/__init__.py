@@ -1,1 +1,0 @@
-"""Training runs, on Lightning and torch.distributed."""
