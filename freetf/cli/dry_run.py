@@ -8,8 +8,8 @@ from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer
 from freetf.model.cost import count_parameters, flops_per_token
 from freetf.runs.estimate import estimate_memory
-from freetf.runs.settings import RunConfig
 from freetf.runs.spec import make_spec
+from freetf.settings import RunConfig
 
 
 def print_estimate(settings: RunConfig) -> None:

@@ -7,7 +7,7 @@ from freetf.cli.output import print_metrics, print_table, quiet_lightning
 from freetf.errors import SharedError, UserError
 from freetf.ranks import is_first_rank
 from freetf.runs.overrides import chooses, compose_settings, print_help, to_object, wants_help
-from freetf.runs.settings import EvalConfig
+from freetf.settings import EvalConfig
 
 USAGE = """usage: freetf eval checkpoint=RUN [KEY=VALUE ...]
 

@@ -8,7 +8,7 @@ from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool
 from freetf.errors import SharedError, UserError
 from freetf.ranks import exit_status, is_first_rank
 from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
-from freetf.runs.settings import RunConfig
+from freetf.settings import RunConfig
 
 if TYPE_CHECKING:
     from freetf.runs.train import Outcome

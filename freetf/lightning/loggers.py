@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from freetf.runs.identity import flatten
-from freetf.runs.settings import LoggerConfig
+from freetf.settings import LoggerConfig
 
 log = logging.getLogger(__name__)
 

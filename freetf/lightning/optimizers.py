@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from freetf.lightning.muon import Muon
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.settings import OptimizerConfig
+from freetf.settings import OptimizerConfig
 
 
 def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.losses import chunk_tokens
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.settings import RunConfig
+from freetf.settings import RunConfig
 
 
 def estimate_memory(

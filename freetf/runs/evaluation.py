@@ -22,7 +22,7 @@ from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import RunFolder
 from freetf.runs.launch import Cluster, find_cluster, joined, on_first_rank, together
-from freetf.runs.settings import EvalConfig, LoggerConfig
+from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.folder import read_description
 from freetf.weights.loading import find_run, load, resolve, stored_step

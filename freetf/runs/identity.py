@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from freetf.runs.settings import RunConfig
 from freetf.runs.spec import RunSpec
+from freetf.settings import RunConfig
 
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _DECISIVE = (

@@ -18,7 +18,7 @@ from lightning.fabric.plugins.environments import (
 
 from freetf.errors import SharedError, UserError
 from freetf.model.precision import resolve_precision
-from freetf.runs.settings import DeviceConfig
+from freetf.settings import DeviceConfig
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-from freetf.runs.settings import RunConfig
+from freetf.settings import RunConfig
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.

@@ -11,7 +11,7 @@ from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.settings import RunConfig
+from freetf.settings import RunConfig
 from freetf.weights import folder
 from freetf.weights.loading import load, resolve
 from freetf.weights.pretrained import describe_pretrained, from_pretrained

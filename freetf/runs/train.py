@@ -23,10 +23,10 @@ from freetf.runs.identity import resolved_settings
 from freetf.runs.launch import Cluster, find_cluster, joined, on_first_rank, together
 from freetf.runs.progress import ProgressDisplay
 from freetf.runs.saving import read_state
-from freetf.runs.settings import RunConfig
 from freetf.runs.spec import RunSpec, make_spec
 from freetf.runs.state import RunState
 from freetf.runs.stopping import StopRequests
+from freetf.settings import RunConfig
 from freetf.weights import checkpoint
 from freetf.weights.folder import WEIGHTS, read_description, write_folder
 

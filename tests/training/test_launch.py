@@ -10,7 +10,7 @@ from freetf import ranks
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from freetf.runs.launch import find_cluster
-from freetf.runs.settings import DeviceConfig
+from freetf.settings import DeviceConfig
 from tests.training import hooks
 from tests.training.jobs import (
     LOOPBACK,

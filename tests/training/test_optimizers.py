@@ -3,7 +3,7 @@ import torch
 
 from freetf.lightning import muon
 from freetf.lightning.optimizers import build_optimizers, freeze_first_half, lr_factor
-from freetf.runs.settings import OptimizerConfig
+from freetf.settings import OptimizerConfig
 from tests.tiny import tiny_model
 
 
