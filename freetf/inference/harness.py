@@ -11,7 +11,6 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
-from tqdm import tqdm
 
 from freetf.data.tokenizer import plain_copy, split_at_join
 from freetf.errors import UserError
@@ -19,14 +18,14 @@ from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.generation import generate
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
+from freetf.progress import progress
+from freetf.ranks import rank_and_size
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Progress = Callable[[float], object]  # takes the share of the work just done
-
-_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+OnBatch = Callable[[float], object]  # takes the share of the work just done
 
 
 class _Settings(NamedTuple):
@@ -94,7 +93,7 @@ class HarnessModel(LM):
             repeats[prompt] += 1
         return self._share("Generating", self._generate, jobs, range(len(jobs)))
 
-    def _generate(self, jobs: list[tuple[tuple[int, ...], _Settings]], progress: Progress) -> list[str]:
+    def _generate(self, jobs: list[tuple[tuple[int, ...], _Settings]], on_batch: OnBatch) -> list[str]:
         groups = defaultdict(list)
         for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
             groups[jobs[index][1]].append(index)
@@ -105,7 +104,7 @@ class HarnessModel(LM):
                 done = generate(self.model, self.tokenizer, [jobs[i][0] for i in batch], **settings._asdict())
                 for index, completion in zip(batch, done, strict=True):
                     texts[index] = completion.text
-                progress(len(batch) / len(jobs))
+                on_batch(len(batch) / len(jobs))
         return texts
 
     def _settings(self, options: dict[str, Any]) -> _Settings:
@@ -127,18 +126,24 @@ class HarnessModel(LM):
     def _share(
         self,
         label: str,
-        work: Callable[[list[Item], Progress], Sequence[Result]],
+        work: Callable[[list[Item], OnBatch], Sequence[Result]],
         items: list[Item],
         keys: Sequence[Hashable],
     ) -> list[Result]:
         """The results of `work` for all items, spread over the ranks. Items with one key stay together."""
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rank, ranks = rank_and_size()
         # The ranks of a sharded model must run the same passes, so each of them does everything.
         ranks = 1 if hasattr(self.model, "unshard") else ranks
         owner = {key: number % ranks for number, key in enumerate(dict.fromkeys(keys))}
         mine = [index for index, key in enumerate(keys) if owner[key] == rank % ranks]
-        with tqdm(total=100, desc=label, bar_format=_BAR, leave=False, disable=rank > 0 or None) as bar:
-            done = work([items[i] for i in mine], lambda share: bar.update(min(100 * share, 100 - bar.n)))
+        finished = 0.0
+        with progress(label, total=1) as show:
+
+            def advance(share: float) -> None:
+                nonlocal finished
+                show(finished := finished + share)
+
+            done = work([items[i] for i in mine], advance)
         parts = [dict(zip(mine, done, strict=True))] * ranks
         if ranks > 1:
             dist.all_gather_object(parts, parts[0])

@@ -41,7 +41,7 @@ def run_tasks(
     """Each task's and group's metrics, their standard errors (`acc_stderr`), and `samples`, the rows scored.
 
     `limit` is a number of rows for each task, or a share if below 1. `include_path` is a folder of task
-    files. Under torch.distributed every rank must call this, and all return the same figures.
+    files. Under torch.distributed every rank must call this, and all return the same metrics.
     """
     if find_spec("lm_eval") is None:
         raise UserError("tasks need lm-evaluation-harness: install freetf's `tasks` extra, freetf[tasks].")
@@ -83,10 +83,10 @@ def run_tasks(
         except (TemplateError, AssertionError, ValueError) as error:  # the task does not suit its data
             cure = "Check the task's file and num_fewshot."
             raise UserError(f"cannot run {', '.join(names)} ({_reason(error)}). {cure}") from error
-    figures = [{name: kept for name, found in results["results"].items() if (kept := _figures(found))}]
+    metrics = [{name: kept for name, found in results["results"].items() if (kept := _metrics(found))}]
     if dist.is_initialized():  # generated code can time out on one rank and not on another
-        dist.broadcast_object_list(figures, 0)
-    return figures[0]
+        dist.broadcast_object_list(metrics, 0)
+    return metrics[0]
 
 
 def _find(names: list[str], include_path: str | None, allow_code: bool) -> Any:
@@ -177,11 +177,11 @@ def _harness_state(seed: int, allow_code: bool) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _figures(found: Mapping[str, Any]) -> dict[str, float]:
+def _metrics(found: Mapping[str, Any]) -> dict[str, float]:
     """The finite numbers among a task's results, whose keys are "metric,filter"."""
-    figures = {
+    metrics = {
         key.removesuffix(",none"): float(value)
         for key, value in found.items()
         if "," in key and isinstance(value, Real) and math.isfinite(value)
     }
-    return figures | {"samples": int(found["sample_len"])} if figures and "sample_len" in found else figures
+    return metrics | {"samples": int(found["sample_len"])} if metrics and "sample_len" in found else metrics
