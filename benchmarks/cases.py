@@ -137,7 +137,7 @@ def show_help() -> Result:
 def latent(dense: bool, tokens: int = 2048) -> Result:
     """Mapper and table, forward and backward, at H = 16."""
     with DEVICE:
-        mapper, table = BinaryMapper(16, 256), LatentTable(16, 1, 256)
+        mapper, table = BinaryMapper(16, 256), LatentTable(FreeTransformerConfig())
         torch.nn.init.normal_(table.weight)
         features, upstream = torch.randn(2, tokens, 256)
 

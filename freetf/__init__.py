@@ -6,6 +6,7 @@ from typing import Any
 # Lazy, so that `freetf --help` does not wait for torch.
 _EXPORTS = {
     "BinaryMapper": "freetf.model.latent",
+    "Block": "freetf.model.layers",
     "FEDEmbedding": "freetf.model.embedding",
     "FreeTransformer": "freetf.model.transformer",
     "FreeTransformerConfig": "freetf.model.config",

@@ -18,7 +18,7 @@ from freetf.model.losses import IGNORE, charged_positions
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.storage import read_json
-from freetf.weights.folder import CONFIG, FORMAT_VERSION, TOKENIZER
+from freetf.weights.folder import CONFIG, FORMAT_VERSION, TOKENIZER, custom_class_error
 
 try:
     import transformers
@@ -42,6 +42,8 @@ class FreetfConfig(transformers.PretrainedConfig):
     keys_to_ignore_at_inference = [_CACHE]  # noqa: RUF012
 
     def __init__(self, format_version: int = FORMAT_VERSION, **kwargs: Any) -> None:
+        if name := kwargs.get("model_class"):
+            raise custom_class_error("the folder", name)
         if format_version > FORMAT_VERSION:
             raise UserError(f"the model has format {format_version}, which is too new: upgrade freetf.")
         ours = FreeTransformerConfig(**{name: kwargs.pop(name) for name in _FIELDS if name in kwargs})

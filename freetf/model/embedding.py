@@ -1,8 +1,11 @@
-"""The factorised token embedding."""
+"""The token embedding: a full table, or two factors."""
 
 import math
 
 from torch import Tensor, nn
+
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.initialisation import GAIN, VECTOR_RMS, generator, normal
 
 FACTOR_BOUND = 0.05
 
@@ -32,6 +35,19 @@ class FEDEmbedding(nn.Module):
     def get_embedding_matrix(self) -> Tensor:
         """The (vocab_size, d_model) table that `forward` looks up."""
         return self.B(self.A.weight) * self.scale
+
+
+def token_embedding(config: FreeTransformerConfig) -> nn.Embedding | FEDEmbedding:
+    c = config
+    if c.embedding_rank is None:
+        std = GAIN / math.sqrt(c.d_model) if c.tie_embeddings else VECTOR_RMS
+        return nn.Embedding.from_pretrained(
+            normal("embedding.weight", std, c.vocab_size, c.d_model), freeze=False
+        )
+    embedding = FEDEmbedding(c.vocab_size, c.d_model, c.embedding_rank)
+    for name, factor in embedding.named_parameters("embedding"):
+        nn.init.uniform_(factor, -FACTOR_BOUND, FACTOR_BOUND, generator(name))
+    return embedding
 
 
 def initial_rms(d_model: int, k: int) -> float:

@@ -1,71 +1,87 @@
-"""Initial weights, each a pure function of the seed and the parameter's name.
+"""Initial values that are a pure function of a seed, and modules that can be built again.
 
-So a sharded model starts as an unsharded one does, and a baseline with the same decoder as its
-Free Transformer. A GPU draws other numbers than a CPU.
+Each module sets its own values in `__init__`. A built-in tensor is keyed by the seed and its name, so a
+sharded model starts as an unsharded one does, and a baseline with the same decoder as its Free Transformer.
+A GPU draws other numbers than a CPU.
 """
 
-import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from freetf.model import rope
-from freetf.model.config import FreeTransformerConfig
-from freetf.model.embedding import FACTOR_BOUND
-from freetf.model.latent import bit_patterns
 from freetf.model.noise import stream_key
 
 GAIN = 3**-0.5  # a matrix's std, times sqrt(fan-in)
 VECTOR_RMS = 0.3  # of an untied embedding, and of the encoder's query
-# About the RMS that the first half's output has after a few dozen steps. A factorised or tied embedding
-# starts far smaller, and a table sized to that is soon drowned.
-TABLE_RMS = 0.6
-READOUT_GAIN = 0.24  # starts the KL near 0.16 bits at H = 16
+
+_seed: ContextVar[int | None] = ContextVar("seed", default=None)
 
 
-def initial_value(
-    config: FreeTransformerConfig, name: str, shape: torch.Size, seed: int, device: torch.device
-) -> Tensor:
-    """The whole float32 tensor that the parameter `name` starts as."""
-    generator = torch.Generator(device).manual_seed(stream_key(seed, "weights", name))
+class Rebuildable(nn.Module):
+    """A module that remembers the call that built it: `_rebuild()` gives a fresh twin."""
 
-    def normal(std: float, size: tuple[int, ...] = shape) -> Tensor:
-        return torch.empty(size, device=device).normal_(0, std, generator=generator)
+    _rebuild: partial
 
-    live = config.latent_init != "plain"
-    if name.endswith("norm.weight"):
-        return torch.ones(shape, device=device)
-    if name.endswith((".bias", ".gate")):
-        return torch.zeros(shape, device=device)
-    if name.endswith("_focus"):
-        return _focus(config, name, shape[0] // config.head_size, device)
-    if name in ("embedding.A.weight", "embedding.B.weight"):
-        return torch.empty(shape, device=device).uniform_(-FACTOR_BOUND, FACTOR_BOUND, generator=generator)
-    if name == "embedding.weight":
-        return normal(GAIN / math.sqrt(config.d_model) if config.tie_embeddings else VECTOR_RMS)
-    if name == "encoder.query":
-        return normal(VECTOR_RMS)
-    if name == "mapper.logit_projection.weight" and live:
-        return normal(READOUT_GAIN / math.sqrt(config.d_model))
-    if name == "table.weight":
-        if not live:
-            return normal(TABLE_RMS / math.sqrt(config.latent_groups))
-        # Independent rows would average to nothing under a vague posterior, so each bit gets a direction.
-        bits = config.latent_bits // config.latent_groups
-        directions = normal(TABLE_RMS / math.sqrt(config.latent_bits), (config.latent_groups, bits, shape[1]))
-        return ((2 * bit_patterns(bits, directions) - 1) @ directions).flatten(0, 1)
-    writes_stream = name.endswith(("out.weight", "down.weight"))
-    return normal(GAIN / math.sqrt(shape[1] * (2 * config.n_layers if writes_stream else 1)))
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__new__(cls)
+        module.__dict__["_rebuild"] = partial(cls, *args, **kwargs)
+        return module
 
 
-def _focus(config: FreeTransformerConfig, name: str, heads: int, device: torch.device) -> Tensor:
-    """Biases whose product, after RoPE, peaks ahead (in the encoder) or at the query's own position."""
-    in_encoder = name.startswith("encoder.")
-    length = config.latent_focus * (16 / config.head_size) ** 0.25  # keeps the peak attention logit
-    if config.latent_init == "gated" and not in_encoder:
-        length = 0.0
-    ahead = torch.zeros(heads, 1, device=device)
-    if in_encoder and name.endswith("query_focus"):
-        ahead += 1 + config.latent_look_ahead * torch.arange(heads, device=device).unsqueeze(1)
-    angles = ahead * rope.frequencies(config, device, torch.float32)
-    return length * torch.cat((angles.cos(), angles.sin()), -1).flatten()
+def own_class(module: nn.Module) -> type:
+    """The module's class, not the subclass that FSDP makes of it. For torch's own modules it is `object`."""
+    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
+
+
+def model_seed() -> int:
+    """The seed in force, or else a new one from torch's generator."""
+    if (seed := _seed.get()) is not None:
+        return seed
+    return 0 if torch.get_default_device().type == "meta" else int(torch.randint(2**62, (), device="cpu"))
+
+
+@contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    """For building the module `name`. torch's generators are seeded for it, and put back afterwards."""
+    device = torch.get_default_device()
+    gpus = [device.index] if device.type == "cuda" else []
+    token = _seed.set(seed)
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            for source in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+                source.manual_seed(stream_key(seed, "module", name))
+            yield
+    finally:
+        _seed.reset(token)
+
+
+def build(seed: int, name: str, make: Callable[..., Any], *args: Any) -> Any:
+    """`make(*args)` as the model's part `name`, which can be built again on its own."""
+    with seeded(seed, name):
+        part = make(*args)
+    part._rebuild = partial(make, *args)
+    return part
+
+
+def rebuild(part: Any, seed: int, name: str, device: torch.device | str) -> Any:
+    """A twin of the model's part `name`, with its initial values."""
+    with torch.device(device), seeded(seed, name):
+        return part._rebuild()
+
+
+def generator(name: str) -> torch.Generator | None:
+    """The source of the built-in tensor `name`. Outside a model it is None, which means torch's own."""
+    seed, device = _seed.get(), torch.get_default_device()
+    if seed is None or device.type == "meta":
+        return None
+    return torch.Generator(device).manual_seed(stream_key(seed, "weights", name))
+
+
+def normal(name: str, std: float, *shape: int) -> Tensor:
+    values = torch.empty(shape)
+    return values if values.is_meta else values.normal_(0, std, generator=generator(name))

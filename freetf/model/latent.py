@@ -7,9 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.initialisation import GAIN, normal
 from freetf.model.precision import compute_dtype, widen, without_autocast
 from freetf.model.products import matmul
 
+# About the RMS that the first half's output has after a few dozen steps. A factorised or tied embedding
+# starts far smaller, and a table sized to that is soon drowned.
+TABLE_RMS = 0.6
+READOUT_GAIN = 0.24  # starts the KL near 0.16 bits at H = 16
 # (tokens, table rows) scored at a time in the backward pass: cache-sized on a CPU, chip-filling on a GPU.
 CPU_TILE = (512, 2048)
 GPU_TILE = (4096, 32768)
@@ -84,14 +90,33 @@ class BinaryMapper(nn.Module):
         return (one_hot + (distribution - distribution.detach())).to(features.dtype), logits
 
 
+def binary_mapper(config: FreeTransformerConfig) -> BinaryMapper:
+    """The model's mapper, which starts close to the prior."""
+    bits, width = config.latent_bits, config.d_model
+    std = (GAIN if config.latent_init == "plain" else READOUT_GAIN) / math.sqrt(width)
+    mapper = BinaryMapper(bits, width)
+    mapper.logit_projection.weight = nn.Parameter(normal("mapper.logit_projection.weight", std, bits, width))
+    nn.init.zeros_(mapper.logit_projection.bias)
+    return mapper
+
+
 class LatentTable(nn.Module):
     """`one_hot @ weight` with the mapper's gradient, as a row lookup. Each group of bits has its own rows."""
 
-    def __init__(self, latent_bits: int, groups: int, d_model: int, gated: bool = False) -> None:
+    def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
-        self.groups, self.group_bits = groups, latent_bits // groups
-        self.weight = nn.Parameter(torch.empty(groups << self.group_bits, d_model))
-        self.gate = nn.Parameter(torch.empty(d_model)) if gated else None
+        groups, bits, width = config.latent_groups, config.latent_bits // config.latent_groups, config.d_model
+        self.groups, self.group_bits = groups, bits
+        if config.latent_init == "plain":
+            rows = normal("table.weight", TABLE_RMS / math.sqrt(groups), groups << bits, width)
+        elif torch.get_default_device().type == "meta":  # arithmetic there takes seconds to import
+            rows = torch.empty(groups << bits, width)
+        else:
+            # Independent rows would average to nothing under a vague posterior, so each bit gets a direction.
+            directions = normal("table.weight", TABLE_RMS / math.sqrt(groups * bits), groups, bits, width)
+            rows = ((2 * bit_patterns(bits, directions) - 1) @ directions).flatten(0, 1)
+        self.weight = nn.Parameter(rows)
+        self.gate = nn.Parameter(torch.zeros(width)) if config.latent_init == "gated" else None
 
     def forward(self, codes: Tensor, bit_logits: Tensor | None = None) -> Tensor:
         """Codes (...) to vectors (..., d). Given the logits (..., H) they came from, those get a gradient."""

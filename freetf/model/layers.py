@@ -1,5 +1,6 @@
 """The Llama block, and the encoder built from one."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,14 +9,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freetf.model import short_attention
+from freetf.model import rope, short_attention
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.initialisation import GAIN, VECTOR_RMS, Rebuildable, normal
 from freetf.model.kernels import rms_norm, rotate, swiglu
 from freetf.model.layout import Layout
 from freetf.model.products import linear
 
+ENCODER = -1  # the `layer` of the encoder's block
+
 
 class Linear(nn.Linear):
+    """`name` keys the initial weights. A layer that is one of n to add to the stream has `shares=n`."""
+
+    def __init__(self, name: str, inputs: int, outputs: int, bias: bool, shares: int = 1) -> None:
+        super().__init__(inputs, outputs, bias=False, device="meta")
+        self.weight = nn.Parameter(
+            normal(f"{name}.weight", GAIN / math.sqrt(inputs * shares), outputs, inputs)
+        )
+        if bias:
+            self.bias = nn.Parameter(torch.zeros(outputs))
+
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
@@ -31,17 +45,21 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    """Grouped-query attention with RoPE. `focused` adds the query and key biases that aim it."""
+    """Grouped-query attention with RoPE. Where the latent is read or written, two biases aim it."""
 
-    def __init__(self, config: FreeTransformerConfig, layer: int, focused: bool) -> None:
+    def __init__(self, config: FreeTransformerConfig, layer: int, name: str) -> None:
         super().__init__()
-        self.layer, self.size = layer, config.head_size
-        heads, kv_heads = config.n_heads, config.kv_heads
-        self.query = Linear(config.d_model, heads * self.size, bias=config.qkv_bias)
-        self.key_value = Linear(config.d_model, 2 * kv_heads * self.size, bias=config.qkv_bias)
-        self.out = Linear(heads * self.size, config.d_model, bias=config.out_bias)
-        self.query_focus = nn.Parameter(torch.empty(heads * self.size)) if focused else None
-        self.key_focus = nn.Parameter(torch.empty(kv_heads * self.size)) if focused else None
+        c = config
+        self.layer, self.size = layer, c.head_size
+        width, kv_width = c.n_heads * c.head_size, c.kv_heads * c.head_size
+        self.query = Linear(f"{name}.query", c.d_model, width, c.qkv_bias)
+        self.key_value = Linear(f"{name}.key_value", c.d_model, 2 * kv_width, c.qkv_bias)
+        self.out = Linear(f"{name}.out", width, c.d_model, c.out_bias, shares=2 * c.n_layers)
+        self.query_focus = self.key_focus = None
+        if layer in (ENCODER, c.injection_layer) and c.latent_init != "plain":
+            ahead = [1 + c.latent_look_ahead * head if layer == ENCODER else 0 for head in range(c.n_heads)]
+            length = 0.0 if c.latent_init == "gated" and layer != ENCODER else c.latent_focus
+            self.query_focus, self.key_focus = _focus(c, length, ahead), _focus(c, length, [0] * c.kv_heads)
 
     def forward(self, x: Tensor, source: Tensor, layout: Layout) -> Tensor:
         """Queries from x (B, T, d), or (1, 1, d) for one query everywhere; the rest from source (B, T, d)."""
@@ -60,6 +78,15 @@ class Attention(nn.Module):
         if layout.cache is not None:
             k, v = layout.cache.extend(self.layer, k, v)
         return self.out(attend(q, k, v, layout).transpose(1, 2).flatten(2))
+
+
+def _focus(config: FreeTransformerConfig, length: float, ahead: list[int]) -> nn.Parameter:
+    """Each head's bias. After RoPE, a query's times a key's peaks so many positions `ahead`."""
+    cpu = torch.device("cpu")
+    angles = torch.tensor(ahead, device=cpu).unsqueeze(1) * rope.frequencies(config, cpu, torch.float32)
+    length *= (16 / config.head_size) ** 0.25  # keeps the peak attention logit
+    bias = length * torch.cat((angles.cos(), angles.sin()), -1).flatten()
+    return nn.Parameter(bias.to(torch.get_default_device(), torch.get_default_dtype()))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
@@ -87,29 +114,35 @@ def _compiled(function: Callable) -> Callable:
 class FeedForward(nn.Module):
     """SwiGLU."""
 
-    def __init__(self, config: FreeTransformerConfig) -> None:
+    def __init__(self, config: FreeTransformerConfig, name: str) -> None:
         super().__init__()
-        self.gate_up = Linear(config.d_model, 2 * config.d_ff, bias=config.mlp_bias)
-        self.down = Linear(config.d_ff, config.d_model, bias=config.mlp_bias)
+        c = config
+        self.gate_up = Linear(f"{name}.gate_up", c.d_model, 2 * c.d_ff, c.mlp_bias)
+        self.down = Linear(f"{name}.down", c.d_ff, c.d_model, c.mlp_bias, shares=2 * c.n_layers)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate_up(x)))
 
 
-class Block(nn.Module):
-    """A pre-norm block."""
+class Block(Rebuildable):
+    """A pre-norm block, number `layer` from 0. A subclass can be a model's `block_class`."""
 
-    def __init__(self, config: FreeTransformerConfig, layer: int, focused: bool) -> None:
+    def __init__(self, config: FreeTransformerConfig, layer: int) -> None:
         super().__init__()
+        name = "encoder.block" if layer == ENCODER else f"blocks.{layer}"
         self.attention_norm = RMSNorm(config)
-        self.attention = Attention(config, layer, focused)
+        self.attention = Attention(config, layer, f"{name}.attention")
         self.feed_forward_norm = RMSNorm(config)
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = FeedForward(config, f"{name}.feed_forward")
 
-    def forward(self, x: Tensor, layout: Layout, source: Tensor | None = None) -> Tensor:
-        """x gives the queries and the residual; `source` (B, T, d), x by default, the keys and values."""
+    def forward(self, x: Tensor, context: Layout, source: Tensor | None = None) -> Tensor:
+        """x (B, T, d) gives the queries and the residual; `source`, x by default, the keys and values.
+
+        Only the block that receives the latent gets a `source`. `context` holds positions, masks and the
+        cache, and is passed on to attention as it is.
+        """
         normed = self.attention_norm(x)
-        x = x + self.attention(normed, normed if source is None else self.attention_norm(source), layout)
+        x = x + self.attention(normed, normed if source is None else self.attention_norm(source), context)
         return x + self.feed_forward(self.feed_forward_norm(x))
 
 
@@ -118,8 +151,8 @@ class Encoder(nn.Module):
 
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
-        self.query = nn.Parameter(torch.empty(config.d_model))
-        self.block = Block(config, layer=-1, focused=config.latent_init != "plain")
+        self.query = nn.Parameter(normal("encoder.query", VECTOR_RMS, config.d_model))
+        self.block = Block(config, ENCODER)
         self.norm = RMSNorm(config)
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:

@@ -1,6 +1,6 @@
 """The Free Transformer: a decoder that is conditioned, at mid-depth, on a discrete latent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from freetf.errors import UserError
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.embedding import FEDEmbedding, tied_head_scale
-from freetf.model.initialisation import initial_value
-from freetf.model.latent import BinaryMapper, LatentTable, bit_kl
-from freetf.model.layers import Block, Encoder, RMSNorm
+from freetf.model.embedding import FEDEmbedding, tied_head_scale, token_embedding
+from freetf.model.initialisation import Rebuildable, build, model_seed, own_class, rebuild
+from freetf.model.latent import LatentTable, binary_mapper, bit_kl
+from freetf.model.layers import Block, Encoder, Linear, RMSNorm
 from freetf.model.layout import Arrangement, repeat_rows
 from freetf.model.losses import IGNORE, charged_positions, free_bits_kl, linear_cross_entropy
 from freetf.model.precision import compute_dtype
@@ -32,32 +32,31 @@ class Output:
     charged: Tensor | None = None  # (B, T), the positions whose KL counts
 
 
-class FreeTransformer(nn.Module):
-    """With `latent_bits=0`, a plain Llama decoder."""
+class FreeTransformer(Rebuildable):
+    """With `latent_bits=0`, a plain Llama decoder.
+
+    A subclass may set `block_class` for the decoder's blocks; the encoder's is always a `Block`.
+    """
+
+    block_class: Callable[[FreeTransformerConfig, int], Block] = Block
 
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
         self.config = c = config
         self.fuse_loss = False
-        device = torch.get_default_device()
-        with torch.device("meta"):
-            self.embedding = (
-                nn.Embedding.from_pretrained(torch.empty(c.vocab_size, c.d_model), freeze=False)
-                if c.embedding_rank is None
-                else FEDEmbedding(c.vocab_size, c.d_model, c.embedding_rank)
-            )
-            self.blocks = nn.ModuleList(
-                Block(c, i, focused=i == c.injection_layer and c.latent_init != "plain")
-                for i in range(c.n_layers)
-            )
-            self.norm = RMSNorm(c)
-            self.head = None if c.tie_embeddings else nn.Linear(c.d_model, c.vocab_size, bias=False)
-            if c.latent_bits:
-                self.encoder = Encoder(c)
-                self.mapper = BinaryMapper(c.latent_bits, c.d_model)
-                self.table = LatentTable(c.latent_bits, c.latent_groups, c.d_model, c.latent_init == "gated")
-        if device.type != "meta":
-            self.to_empty(device=device).initialise(int(torch.randint(2**62, (), device="cpu")))
+        seed = model_seed()
+        self.embedding = build(seed, "embedding", token_embedding, c)
+        self.blocks = nn.ModuleList(
+            build(seed, f"blocks.{i}", self.block_class, c, i) for i in range(c.n_layers)
+        )
+        self.norm = build(seed, "norm", RMSNorm, c)
+        self.head = (
+            None if c.tie_embeddings else build(seed, "head", Linear, "head", c.d_model, c.vocab_size, False)
+        )
+        if c.latent_bits:
+            self.encoder = build(seed, "encoder", Encoder, c)
+            self.mapper = build(seed, "mapper", binary_mapper, c)
+            self.table = build(seed, "table", LatentTable, c)
 
     def forward(
         self,
@@ -130,9 +129,36 @@ class FreeTransformer(nn.Module):
 
     @torch.no_grad()
     def initialise(self, seed: int, assign: Callable[[Tensor, Tensor], object] = Tensor.copy_) -> None:
-        """Sets every parameter by `assign(parameter, whole value)`; a sharded model passes its own."""
-        for name, parameter in self.named_parameters():
-            assign(parameter, initial_value(self.config, name, parameter.shape, seed, parameter.device))
+        """Gives every parameter and buffer the value that `__init__` gives it, as a function of `seed`.
+
+        Each is set by `assign(target, whole value)`; a sharded model passes its own. The values come from
+        building the model again, a block at a time. A subclass with an `__init__` of its own may change
+        any part, so it is built whole, in the host's memory.
+        """
+        targets = _tensors(self, "")
+        for prefix, twin in self._twins(seed):
+            for name, value in _tensors(twin, prefix).items():
+                if name in targets and value is not targets[name] and value.shape == targets[name].shape:
+                    assign(targets.pop(name), value)
+        if targets:
+            raise UserError(
+                f"{next(iter(targets))} has no initial value, since no `__init__` made it: "
+                "create it in the `__init__` of a Block or FreeTransformer subclass."
+            )
+
+    def _twins(self, seed: int) -> Iterator[tuple[str, nn.Module]]:
+        """Freshly built parts of this model, each with its name here."""
+        parts = dict(self.named_children()) | {f"blocks.{i}": block for i, block in enumerate(self.blocks)}
+        parts = {name: part for name, part in parts.items() if hasattr(part, "_rebuild")}
+        if type(self).__init__ is FreeTransformer.__init__:
+            yield from ((name, rebuild(part, seed, name, self.device)) for name, part in parts.items())
+            return
+        whole = rebuild(self, seed, "", "cpu")
+        built = {name: own_class(module) for name, module in whole.named_modules(remove_duplicate=False)}
+        for name, part in parts.items():
+            if own_class(part) is not built.get(name):  # it was put in by hand afterwards
+                whole.set_submodule(name, rebuild(part, seed, name, "cpu"))
+        yield "", whole
 
     @property
     def device(self) -> torch.device:
@@ -167,3 +193,8 @@ class FreeTransformer(nn.Module):
             raise UserError(f"codes must have the shape {(rows * draws, length)}, not {tuple(codes.shape)}")
         if codes is None and self.config.latent_bits and cache is not None and cache.length:
             raise UserError("the encoder cannot see cached positions: pass codes to continue from a cache")
+
+
+def _tensors(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    parameters = module.named_parameters(prefix, remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(prefix, remove_duplicate=False)])

@@ -29,13 +29,13 @@ pipeline_tag: text-generation
 ```python
 import freetf
 
-model, tokenizer = freetf.load("FOLDER_OR_HUB_NAME")
+model, tokenizer = freetf.load("FOLDER_OR_HUB_NAME"{ending}
 print(freetf.generate(model, tokenizer, "Once")[0].text)
 ```
 
-## Held-out figures
+## Held-out metrics
 
-{figures}
+{metrics}
 
 ## Config
 
@@ -45,16 +45,19 @@ print(freetf.generate(model, tokenizer, "Once")[0].text)
 """
 
 
-def model_card(config: FreeTransformerConfig, parameters: int, figures: Mapping[str, Any]) -> str:
+def model_card(
+    config: FreeTransformerConfig, parameters: int, metrics: Mapping[str, Any], model_class: str | None
+) -> str:
     rows = [
         f"| `{name}` | {value:{',' if isinstance(value, int) else '.4f'}} | {meaning} |"
         for name, meaning in MEANINGS.items()
-        if (value := figures.get(name)) is not None
+        if (value := metrics.get(name)) is not None
     ]
     return _TEMPLATE.format(
         kind="Free Transformer (arXiv:2510.17558)" if config.latent_bits else "Llama-style decoder",
         parameters=parameters,
-        figures="\n".join(["| figure | value | meaning |", "|---|---|---|", *rows])
+        ending=f", model_class=...)  # {model_class}" if model_class else ")",
+        metrics="\n".join(["| metric | value | meaning |", "|---|---|---|", *rows])
         if rows
         else "None recorded.",
         config="\n".join(f"| `{name}` | {value} |" for name, value in asdict(config).items()),

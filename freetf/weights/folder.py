@@ -1,6 +1,6 @@
 """The model folder: config.json, model.safetensors, tokenizer.json and a model card."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from os import PathLike
 from pathlib import Path
@@ -14,12 +14,17 @@ from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.initialisation import own_class, seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import read_json, replacing, write_error, write_json, write_text
 from freetf.weights.card import model_card
 
 FORMAT_VERSION = 1
+# Only for a folder that names a class, which a reader of version 1 would open as the stock model.
+CUSTOM_VERSION = 2
 CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"
+
+ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
 
 
 def save(
@@ -37,7 +42,29 @@ def save(
         raise UserError(
             f"{folder} is no model folder, and its {found[0]} would be lost: choose another folder."
         )
-    write_folder(folder, model.config, model.state_dict(), tokenizer, figures or {})
+    write_folder(folder, model.config, model.state_dict(), tokenizer, figures or {}, class_name(model))
+
+
+def class_name(model: FreeTransformer) -> str | None:
+    """What a folder says of the model's class, such as "pkg.MyModel". None for the stock model."""
+    classes = dict.fromkeys(own_class(module) for module in model.modules())
+    custom = [c for c in classes if issubclass(c, torch.nn.Module) and not c.__module__.startswith("freetf.")]
+    names = [f"{c.__module__}.{c.__qualname__}" for c in custom]
+    if not custom:
+        return None
+    return names[0] if issubclass(custom[0], FreeTransformer) else f"FreeTransformer with {', '.join(names)}"
+
+
+def stored_class(folder: Path) -> str | None:
+    """The `class_name` of the model in a model folder or checkpoint."""
+    return read_json(folder / CONFIG).get("model_class")
+
+
+def custom_class_error(origin: object, name: str) -> UserError:
+    return UserError(
+        f"{origin} holds a {name!r}, and freetf never imports code that a folder names: "
+        "open it in Python, with freetf.load(path, model_class=YourModel)."
+    )
 
 
 def write_folder(
@@ -45,28 +72,40 @@ def write_folder(
     config: FreeTransformerConfig,
     weights: Mapping[str, Tensor],
     tokenizer: Tokenizer,
-    figures: Mapping[str, Any],
+    metrics: Mapping[str, Any],
+    model_class: str | None = None,
 ) -> None:
     if (folder / CONFIG).exists() and not is_ours(folder):
         raise UserError(f"{folder} holds another kind of model: choose another folder.")
+    # safetensors refuses tensors that share memory, as those of a module that is used twice do.
+    owners = {w.untyped_storage().data_ptr(): name for name, w in weights.items()}.values()
+    tensors = {name: (w if name in owners else w.clone()).contiguous() for name, w in weights.items()}
     with replacing(folder / WEIGHTS) as partial:
         partial.touch()
         mode = partial.stat().st_mode
         try:
-            save_file({name: w.contiguous() for name, w in weights.items()}, partial, {"format": "pt"})
+            save_file(tensors, partial, {"format": "pt"})
         except SafetensorError as error:
             raise write_error(folder / WEIGHTS, error) from error
         partial.chmod(mode)  # safetensors makes its files private, whatever the umask
-    write_text(folder / CARD, model_card(config, sum(w.numel() for w in weights.values()), figures))
-    write_description(folder, config, tokenizer, figures.get("step"))
+    write_text(
+        folder / CARD, model_card(config, sum(w.numel() for w in weights.values()), metrics, model_class)
+    )
+    write_description(folder, config, tokenizer, metrics.get("step"), model_class)
 
 
 def write_description(
-    folder: Path, config: FreeTransformerConfig, tokenizer: Tokenizer, step: int | None
+    folder: Path,
+    config: FreeTransformerConfig,
+    tokenizer: Tokenizer,
+    step: int | None,
+    model_class: str | None = None,
 ) -> None:
     """What model folders and checkpoints share. The config goes last, and marks a folder as whole."""
     write_text(folder / TOKENIZER, tokenizer.to_str())
     header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
+    if model_class is not None:
+        header |= {"format_version": CUSTOM_VERSION, "model_class": model_class}
     write_json(folder / CONFIG, header | asdict(config))
 
 
@@ -81,7 +120,7 @@ def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
             f"{folder} is not a freetf model. For a Llama or Qwen2 model, train with init_from, "
             "or call freetf.from_pretrained."
         )
-    stored = read_json(folder / CONFIG, FORMAT_VERSION)
+    stored = read_json(folder / CONFIG, CUSTOM_VERSION)
     try:
         config = FreeTransformerConfig(
             **{
@@ -98,23 +137,29 @@ def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
         raise UserError(f"cannot read {folder / TOKENIZER}: {error}. Restore it from a copy.") from error
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def read_model_file(folder: Path) -> dict[str, Tensor]:
     try:
         return load_file(folder / WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read {folder / WEIGHTS}: {error}. Restore it from a copy.") from error
 
 
-def assemble(config: FreeTransformerConfig, weights: Mapping[str, Tensor], origin: object) -> FreeTransformer:
-    """A model in eval mode that takes over `weights`; `origin` names them in errors."""
-    with torch.device("meta"):
-        model = FreeTransformer(config)
-    wanted = {name: parameter.shape for name, parameter in model.named_parameters()}
+def assemble(
+    config: FreeTransformerConfig,
+    weights: Mapping[str, Tensor],
+    origin: object,
+    model_class: ModelClass | None = None,
+) -> FreeTransformer:
+    """A model in eval mode with `weights`; `origin` names them in errors. The stock model takes them over."""
+    # Another class is built in earnest, for what it does not store, such as non-persistent buffers.
+    with torch.device("meta" if model_class is None else "cpu"), seeded(0, ""):
+        model = (model_class or FreeTransformer)(config)
+    wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
     found = {name: weight.shape for name, weight in weights.items()}
     if wrong := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
         raise UserError(
             f"the weights in {origin} do not fit the config: {len(wrong)} differ, such as {wrong[0]}. "
-            "Use the config that they were saved with."
+            "Use the config and the model_class that they were saved with."
         )
-    model.load_state_dict(weights, assign=True)
+    model.load_state_dict(weights, assign=model_class is None)
     return model.eval()

@@ -47,7 +47,7 @@ def weight_files(folder: Path, name: str) -> list[Path]:
     return files
 
 
-def read_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied: bool) -> dict[str, Tensor]:
+def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied: bool) -> dict[str, Tensor]:
     """Float32 weights for `plain`, which has no latent and a full embedding. `tied` describes the files."""
     with ExitStack() as stack:
         stored: dict[str, tuple[Any, str]] = {}

@@ -19,12 +19,20 @@ log = logging.getLogger(__name__)
 RUN_CONFIG = "config.yaml"
 
 
-def load(path: str | PathLike, device: str | torch.device = "cpu") -> tuple[FreeTransformer, Tokenizer]:
-    """The model, in eval mode, and its tokenizer. No code from `path` is ever run."""
+def load(
+    path: str | PathLike, device: str | torch.device = "cpu", model_class: folder.ModelClass | None = None
+) -> tuple[FreeTransformer, Tokenizer]:
+    """The model, in eval mode, and its tokenizer. No code from `path` is ever run.
+
+    A model that was saved from a subclass needs `model_class`: that class, or anything else that builds
+    the model from its config, such as a `functools.partial`.
+    """
     config, tokenizer = folder.read_description(source := resolve(path, weights=False))
+    if model_class is None and (name := folder.stored_class(source)):
+        raise folder.custom_class_error(path, name)
     source = source if Path(path).expanduser().exists() else resolve(path)
-    read = checkpoint.read_weights if (source / checkpoint.MANIFEST).exists() else folder.read_weights
-    return folder.assemble(config, read(source), source).to(device), tokenizer
+    read = checkpoint.read_weights if (source / checkpoint.MANIFEST).exists() else folder.read_model_file
+    return folder.assemble(config, read(source), source, model_class).to(device), tokenizer
 
 
 def load_for_sampling(path: str | PathLike, gpu: bool = True) -> tuple[FreeTransformer, Tokenizer]:

@@ -14,7 +14,8 @@ from torch import Tensor
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.embedding import tied_head_scale
-from freetf.model.initialisation import TABLE_RMS, initial_value
+from freetf.model.initialisation import rebuild
+from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder, llama_config, llama_weights
 from freetf.weights.loading import resolve
@@ -47,7 +48,7 @@ def from_pretrained(
     """
     original, config, tokenizer = _describe(name, config_overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
-    weights = llama_weights.read_weights(resolve(name), str(name), plain, original.tie_embeddings)
+    weights = llama_weights.convert_weights(resolve(name), str(name), plain, original.tie_embeddings)
     decoder = folder.assemble(plain, weights, name)
     if config.embedding_rank is not None:
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
@@ -55,12 +56,12 @@ def from_pretrained(
     if not config.latent_bits:
         return decoder, tokenizer
     with torch.device("meta"):
-        added = {
-            key: w.shape for key, w in FreeTransformer(config).state_dict().items() if key not in weights
-        }
-    weights |= {
-        key: initial_value(config, key, shape, seed, torch.device("cpu")) for key, shape in added.items()
-    }
+        empty = FreeTransformer(config)
+    # The injection block is among the new parts for the two biases that aim its attention.
+    for part in ("encoder", "mapper", "table", f"blocks.{config.injection_layer}"):
+        weights = (
+            rebuild(empty.get_submodule(part), seed, part, "cpu").state_dict(prefix=f"{part}.") | weights
+        )
     model = folder.assemble(config, weights, name)
     _calibrate(model, tokenizer)
     return model, tokenizer

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from freetf import BinaryMapper
+from freetf import BinaryMapper, FreeTransformerConfig
 from freetf.model import latent
 from freetf.model.latent import LatentTable, bit_kl
 from freetf.model.noise import stream_key, uniform
@@ -56,7 +56,9 @@ def test_the_mapper_refuses_sizes_that_are_not_positive(sizes):
 def test_the_chunked_gradient_equals_the_dense_one(bits, groups, tile, monkeypatch):
     monkeypatch.setattr(latent, "CPU_TILE", tile)
     mappers = [BinaryMapper(bits // groups, 6).double() for _ in range(groups)]
-    table = LatentTable(bits, groups, 5).double()
+    table = LatentTable(
+        FreeTransformerConfig(d_model=5, head_dim=2, latent_bits=bits, latent_groups=groups)
+    ).double()
     torch.nn.init.normal_(table.weight)
     features = (3 * torch.randn(2, 7, 6, dtype=torch.float64)).requires_grad_()
     one_hots, logits = zip(*(mapper(features) for mapper in mappers), strict=True)
