@@ -1,9 +1,12 @@
 """This process's place in a job. Importing this does not load torch."""
 
 import os
+import signal
 import sys
 import threading
 import time
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # a job saves, then ends
 
 
 def launched_rank() -> int:

@@ -77,19 +77,24 @@ class NewerFormatError(UserError):
     """A later release wrote the file. Unlike a damaged one, it must never be passed over."""
 
 
-def check_output(path: Path, mark: str) -> None:
-    """Fails early if a JSON file cannot go to `path`, or if one is there that lacks the key `mark`."""
+def check_output(path: Path, mark: str | bytes) -> None:
+    """Fails early if a file cannot go to `path`, or if one is there that lacks `mark`: a key of its JSON
+    object, or bytes among its first 256.
+    """
     try:
         if path.is_dir():
             raise UserError(f"{path} is a folder: name a file.")
         if path.exists() and path.stat().st_size:
             try:
-                ours = mark in read_json(path)
+                with path.open("rb") as file:
+                    ours = mark in file.read(256) if isinstance(mark, bytes) else mark in read_json(path)
             except UserError:
                 ours = False
             if not ours:
                 raise UserError(f"{path} holds something else, which would be lost: choose another name.")
         folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not folder.is_dir():
+            raise UserError(f"{folder} is a file: name a folder.")
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise write_error(path, error) from error

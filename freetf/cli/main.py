@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import NoReturn
 
 from freetf.errors import SharedError, UserError
@@ -18,7 +18,7 @@ COMMANDS = {
     "compare": "train a Free Transformer and its baselines over seeds, and compare them",
     "reproduce": "run the paper's synthetic experiment, and draw its picture",
 }
-_MODULES = {"eval": "evaluation"}
+_FUNCTIONS = {"eval": "evaluation:run"} | {c: f"experiments:{c}" for c in ("report", "compare", "reproduce")}
 
 USAGE = "\n".join(
     [
@@ -44,7 +44,7 @@ def main(command: str | None = None) -> NoReturn:
         from freetf.cli.output import set_up_logging
 
         set_up_logging()
-        status = import_module(f"freetf.cli.{_MODULES.get(command, command)}").run(arguments)
+        status = resolve_name("freetf.cli." + _FUNCTIONS.get(command, f"{command}:run"))(arguments)
         sys.stdout.flush()
     except UserError as error:
         shared = isinstance(error, SharedError)

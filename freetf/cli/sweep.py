@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from pathlib import Path
-from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -14,8 +13,8 @@ from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from freetf.cli.jobs import run_job
 from freetf.errors import UserError
+from freetf.experiments.jobs import run_job
 from freetf.runs.overrides import CONF, TrainKeys, quote_literals, read_run_config, register
 
 
@@ -51,15 +50,13 @@ def sweep(arguments: list[str]) -> int:
 
     register("train", TrainKeys)
     # Hydra reads sys.argv, and prints a traceback unless it is asked to raise.
-    with (
-        mock.patch.object(sys, "argv", ["train", "--multirun", *overrides]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-    ):
-        try:
-            hydra.main(str(CONF), "train", version_base="1.3")(job)()
-        except HydraException as error:
-            cure = " For submitit, install the slurm extra." if "hydra/launcher" in str(error) else ""
-            raise UserError(f"{str(error).strip().splitlines()[0]}.{cure}") from None
+    sys.argv[1:] = ["--multirun", *overrides]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        hydra.main(str(CONF), "train", version_base="1.3")(job)()
+    except HydraException as error:
+        cure = " For submitit, install the slurm extra." if "hydra/launcher" in str(error) else ""
+        raise UserError(f"{str(error).strip().splitlines()[0]}.{cure}") from None
     return 0
 
 

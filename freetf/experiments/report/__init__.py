@@ -2,15 +2,17 @@
 
 import base64
 import math
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from freetf.report.canvas import MARK
-from freetf.report.comparison import COLUMNS, Group, caveats, cells, reference, summarise
-from freetf.report.plots import comparison_plots, group_plots
-from freetf.report.runs import Texts
+from freetf.experiments.report.comparison import COLUMNS, Group, caveats, cells, reference, summarise
+from freetf.experiments.report.plots import MARK, comparison_plots, group_plots
+from freetf.storage import check_output, replacing
 
 PAGE = "index.html"
 SHADES = 8
@@ -24,6 +26,37 @@ _DESCRIPTIONS = {
     "nll_by_seed": "each model's last nll, seed by seed",
 }
 PLOT_NAMES = rf"([0-9]+_)?({'|'.join(_DESCRIPTIONS)})\.png"
+
+
+@dataclass
+class Texts:
+    """What a run's model reads and writes."""
+
+    step: int | None = None  # of the weights
+    passages: list[list[tuple[str, float | None]]] = field(default_factory=list)  # text, and KL in bits
+    prompt: str = ""
+    samples: list[str] = field(default_factory=list)
+    shared_samples: list[str] = field(default_factory=list)  # with one latent sequence
+    notes: list[str] = field(default_factory=list)  # on what is missing, and why
+
+
+def check_folder(out: Path) -> list[Path]:
+    """Fails if a report there might replace a file of the user's. Returns an earlier report's files."""
+    paths = [out / PAGE, *(path for path in out.glob("*.png") if re.fullmatch(PLOT_NAMES, path.name))]
+    for path in paths:
+        check_output(path, MARK.encode())
+    return paths
+
+
+def write_report(groups: Sequence[Group], texts: Sequence[Texts], out: Path) -> None:
+    files = render(groups, texts)
+    earlier = check_folder(out)
+    for name, data in files.items():
+        with replacing(out / name) as partial:
+            partial.write_bytes(data)
+    for path in earlier:
+        if path.name not in files:  # it would pass for a plot of these runs
+            path.unlink()
 
 
 def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
@@ -48,7 +81,7 @@ def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
     ]
     runs = [run for group in groups for run in group.runs]
     environment = Environment(
-        loader=PackageLoader("freetf.report", "."),
+        loader=PackageLoader(__name__, "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

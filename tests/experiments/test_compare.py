@@ -4,8 +4,10 @@ from statistics import fmean
 import pytest
 import yaml
 
-from freetf.cli import compare, train, variants
+from freetf.cli import train
+from freetf.cli.experiments import compare
 from freetf.errors import UserError
+from freetf.experiments import variants
 
 TINY = [
     "data=synthetic", "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2",
@@ -15,9 +17,9 @@ TINY = [
 
 
 def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(variants, "run_jobs", lambda jobs, _: max(train.run(job.overrides) for job in jobs))
+    monkeypatch.setattr(variants, "run_jobs", lambda jobs, _: max(map(train.run, jobs.values())))
     added = "wide:model.free_bits=2 model.d_ff=48"
-    assert compare.run(["--variant", added, "--out", str(tmp_path), "--seeds", "3", "5", *TINY]) == 0
+    assert compare(["--variant", added, "--out", str(tmp_path), "--seeds", "3", "5", *TINY]) == 0
 
     results = json.loads((tmp_path / "comparison.json").read_text())
     rows = {row["label"]: row for row in results["models"]}
@@ -60,5 +62,5 @@ def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch,
 def test_a_mistake_is_refused_before_any_training(tmp_path, monkeypatch, arguments, message):
     monkeypatch.setattr(variants, "run_jobs", lambda *_: pytest.fail("a job was started"))
     with pytest.raises(UserError, match=message):
-        compare.run([*TINY, "--out", str(tmp_path), *arguments])
+        compare([*TINY, "--out", str(tmp_path), *arguments])
     assert list(tmp_path.iterdir()) == []

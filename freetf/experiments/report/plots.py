@@ -1,28 +1,67 @@
-"""The page's plots, as PNG by name."""
+"""The page's plots, as PNG by name, and the look that all drawings share."""
 
+import io
 import math
 import textwrap
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle
 from statistics import fmean
 from typing import Any
 
+from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from freetf.report.canvas import BLUE, COLOURS, INK, MUTED, ORANGE, drawing, png
-from freetf.report.comparison import Group
-from freetf.report.runs import Run
+from freetf.experiments.report.comparison import Group, Run
 
 Curve = list[tuple[int, float]]
 
+MARK = "drawn by freetf"  # near the start of every file, so that ours can be told from the user's
+INK, MUTED, FAINT = "#1f2933", "#616e7c", "#e9edf2"
+BLUE, ORANGE, RED = "#2563c9", "#f08a12", "#d42a45"
+COLOURS = (BLUE, ORANGE, "#17946b", "#8e4ec6", RED, "#0ea5c4", "#8a5a2b", MUTED)
 WIDTH, HEIGHT = 5.0, 3.2  # inches; legible on a phone
 MAX_POINTS = 150
 SETTLED = 0.1  # share of a run after which its curves decide the axis
 
 _TRAINING = {"color": BLUE, "alpha": 0.3, "linewidth": 1}
 _HELD_OUT = {"linewidth": 1.5, "marker": "o", "markersize": 3}
+_STYLE = {
+    "text.parse_math": False,  # a $ in a run's name is a $
+    "font.size": 10,
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.titleweight": "bold",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": FAINT,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+
+@contextmanager
+def drawing(width: float, height: float, constrained: bool = True) -> Iterator[Figure]:
+    """A figure of this size in inches, whatever the user's matplotlibrc says. Call `png` inside."""
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page gives such names as text too
+        yield Figure(figsize=(width, height), layout="constrained" if constrained else None)
+
+
+def png(figure: Figure, dpi: int = 160) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": MARK})
+    return buffer.getvalue()
 
 
 def group_plots(group: Group) -> dict[str, bytes]:
@@ -104,7 +143,7 @@ def _nll_by_seed(groups: Sequence[tuple[Group, str]]) -> bytes:
     with drawing(WIDTH, max(HEIGHT, 0.9 + len(groups) * (0.35 + 0.2 * lines))) as figure:
         axes = _axes(figure, "Last nll: each seed, and their mean", "", "nats per token; lower is better")
         for row, (label, (group, colour)) in enumerate(zip(labels, groups, strict=True)):
-            values = [run.figures["nll"] for run in group.scored]
+            values = [run.validation["nll"] for run in group.scored]
             axes.plot(values, [-row] * len(values), "o", color=colour, alpha=0.7)
             axes.plot([fmean(values)], [-row], "|", color=INK, markersize=14)
             axes.text(0, 0.2 - row, label, transform=axes.get_yaxis_transform(), fontsize=9, color=MUTED)

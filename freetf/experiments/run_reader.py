@@ -1,4 +1,4 @@
-"""From run folders to the plain figures and texts that a report takes."""
+"""From run folders to the plain metrics and texts that a report takes."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,12 @@ from tokenizers import Tokenizer
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
+from freetf.experiments.report import Texts
+from freetf.experiments.report.comparison import Run
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering, encode_prompt
 from freetf.inference.token_kl import token_kl
 from freetf.model.transformer import FreeTransformer
-from freetf.report.runs import Run, Texts
 from freetf.runs.folder import RECORD, RunFolder
 from freetf.weights.loading import RUN_CONFIG, find_run, load_for_sampling, resolve, stored_step
 
@@ -60,8 +61,7 @@ def read_run(path: Path, variant: str | None = None) -> Run:
     needed = {"seed", "model.latent_bits", "model.free_bits", "train.steps", "fingerprint", "parameters"}
     if missing := sorted(needed - settings.keys() - record.keys()):
         raise UserError(f"{RUN_CONFIG} or {RECORD} in {path} lacks {missing[0]}: restore it from a copy.")
-    name = os.fsencode(path if path.name else path.resolve()).decode(errors="replace")
-    return Run(name, settings, record["fingerprint"], record["parameters"], folder.metrics(), variant)
+    return Run(path, settings, record["fingerprint"], record["parameters"], folder.metrics(), variant)
 
 
 def read_texts(path: Path) -> Texts:

@@ -1,12 +1,16 @@
 """Runs in groups that differ only by seed, and what makes a comparison of them unfair."""
 
+import math
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, median, stdev
 from typing import Any
 
-from freetf.report.runs import Run
+from freetf.schedules import free_bits_at
 
 # These change neither a run's result nor its speed.
 _BOOKKEEPING = (
@@ -21,6 +25,61 @@ COLUMNS = (
     "model", "seeds", "step", "nll", "nll - baseline", "bits_per_byte", "kl_bits", "latent_gain",
     "parameters", "tokens/s",
 )  # fmt: skip
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+@dataclass(eq=False)
+class Run:
+    path: Path
+    settings: dict[str, Any]  # by keys such as "model.free_bits"
+    fingerprint: dict[str, str]
+    parameters: int
+    metrics: list[dict[str, Any]]
+    variant: str | None = None  # its name in a sweep
+
+    @property
+    def name(self) -> str:
+        return os.fsencode(self.path if self.path.name else self.path.resolve()).decode(errors="replace")
+
+    @property
+    def has_latent(self) -> bool:
+        return bool(self.settings["model.latent_bits"])
+
+    @property
+    def step(self) -> int:
+        return self.metrics[-1]["step"] if self.metrics else 0
+
+    @cached_property
+    def validation(self) -> dict[str, Any]:
+        """The last validation's finite metrics under their bare names, with its step; empty before one."""
+        record: dict[str, Any] = next((r for r in reversed(self.metrics) if "val/nll" in r), {})
+        return {
+            key.removeprefix("val/"): value
+            for key, value in record.items()
+            if (key == "step" or key.startswith("val/")) and is_number(value)
+        }
+
+    @property
+    def kl_per_bit(self) -> list[float]:
+        return [value for key, value in sorted(self.validation.items()) if key.startswith("kl_per_bit/")]
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """The median over steps, which start-up and compilation do not move."""
+        speeds = [speed for _, speed in self.curve("train/tokens_per_s")]
+        return median(speeds) if speeds else None
+
+    def curve(self, key: str) -> list[tuple[int, float]]:
+        """The steps at which a metric is finite, with its values."""
+        return [(record["step"], record[key]) for record in self.metrics if is_number(record.get(key))]
+
+    def budget(self, step: int) -> float:
+        """Kappa at a step, in bits per token."""
+        first, final = self.settings["model.free_bits"], self.settings.get("train.final_free_bits")
+        return free_bits_at(first, final, step, self.settings["train.steps"])
 
 
 @dataclass
@@ -44,9 +103,9 @@ class Group:
     @property
     def scored(self) -> list[Run]:
         """The runs that count: those with a finite `nll` at the furthest step that any has one."""
-        finite = [run for run in self.runs if "nll" in run.figures]
-        furthest = max((run.figures["step"] for run in finite), default=0)
-        return [run for run in finite if run.figures["step"] == furthest]
+        finite = [run for run in self.runs if "nll" in run.validation]
+        furthest = max((run.validation["step"] for run in finite), default=0)
+        return [run for run in finite if run.validation["step"] == furthest]
 
     @property
     def lead(self) -> Run:
@@ -65,9 +124,8 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 
     members: dict[str, list[Run]] = {}
     for run in runs:
-        members.setdefault(repr((run.variant, decisive(run), sorted(run.fingerprint.items()))), []).append(
-            run
-        )
+        identity = repr((run.variant, decisive(run), sorted(run.fingerprint.items())))
+        members.setdefault(identity, []).append(run)
     kinds = [decisive(alike[0]) for alike in members.values()]
     varying = {key for key in keys if len({repr(kind[key]) for kind in kinds if key in kind}) > 1}
     groups = [
@@ -92,7 +150,7 @@ def reference(groups: Sequence[Group]) -> Group | None:
 
 
 def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """A row for each group. Figures are means and sample standard deviations over seeds, or None.
+    """A row for each group. Metrics are means and sample standard deviations over seeds, or None.
 
     `ce` is left out on purpose: beside a baseline it would pass for a loss.
     """
@@ -105,13 +163,13 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
             "settings": group.settings,
             "runs": [run.name for run in runs],
             "seeds": [run.settings["seed"] for run in runs],
-            "step": runs[0].figures["step"] if runs else None,
+            "step": runs[0].validation["step"] if runs else None,
             "parameters": group.lead.parameters,
             "tokens_per_s": _spread([run.tokens_per_s for run in runs or group.runs]),
             "nll_minus_baseline": _spread(_gaps(group, baseline)),
         }
         for name in ("nll", "bits_per_byte", "kl_bits", "latent_gain"):
-            row[name] = _spread([run.figures.get(name) for run in runs])
+            row[name] = _spread([run.validation.get(name) for run in runs])
         rows.append(row)
     return rows
 
@@ -120,12 +178,17 @@ def _gaps(group: Group, baseline: Group | None) -> list[float]:
     """Seed by seed, since equal seeds saw equal batches; only where both were scored alike."""
 
     def terms(run: Run) -> tuple:
-        return run.settings["seed"], run.fingerprint, run.figures["step"], run.figures.get("scored_tokens")
+        return (
+            run.settings["seed"],
+            run.fingerprint,
+            run.validation["step"],
+            run.validation.get("scored_tokens"),
+        )
 
     if baseline is None or baseline is group:
         return []
     return [
-        run.figures["nll"] - other.figures["nll"]
+        run.validation["nll"] - other.validation["nll"]
         for run in group.scored
         for other in baseline.scored
         if terms(run) == terms(other)
@@ -142,7 +205,7 @@ def _spread(values: Sequence[float | None]) -> dict[str, Any] | None:
 def cells(row: dict[str, Any]) -> list[str]:
     """A row of `summarise` as text, under COLUMNS."""
 
-    def figure(name: str, sign: str = "", digits: int = 4) -> str:
+    def cell(name: str, sign: str = "", digits: int = 4) -> str:
         if (value := row[name]) is None:
             return "-"
         spread = "" if value["std"] is None else f" ± {value['std']:.{digits}f}"
@@ -152,11 +215,11 @@ def cells(row: dict[str, Any]) -> list[str]:
         row["label"],
         str(len(row["seeds"])),
         "-" if row["step"] is None else f"{row['step']:,}",
-        figure("nll"),
-        figure("nll_minus_baseline", "+"),
-        figure("bits_per_byte"),
-        figure("kl_bits", digits=3),
-        figure("latent_gain", digits=3),
+        cell("nll"),
+        cell("nll_minus_baseline", "+"),
+        cell("bits_per_byte"),
+        cell("kl_bits", digits=3),
+        cell("latent_gain", digits=3),
         f"{row['parameters']:,}",
         "-" if row["tokens_per_s"] is None else f"{row['tokens_per_s']['mean']:,.0f}",
     ]
@@ -167,24 +230,23 @@ def caveats(groups: Sequence[Group]) -> list[str]:
     runs = [run for group in groups for run in group.runs]
     scored = [run for group in groups for run in group.scored]
     found = [
-        _differing(runs, "data", _data, "Their figures do not measure the same thing."),
+        _differing(runs, "data", _data, "Their metrics do not measure the same thing."),
         _differing(
             runs,
             "tokenizers",
             lambda run: run.fingerprint.get("tokenizer"),
-            "Figures per token cannot be compared; on the same text, bits_per_byte can.",
+            "Metrics per token cannot be compared; on the same text, bits_per_byte can.",
         ),
         _differing(
             scored,
             "validation tokens",
-            lambda run: run.figures.get("scored_tokens"),
+            lambda run: run.validation.get("scored_tokens"),
             "They were not scored on the same text.",
         ),
-        _differing(scored, "steps", lambda run: run.figures["step"], "Some had more training."),
+        _differing(scored, "steps", lambda run: run.validation["step"], "Some had more training."),
     ]
     for group in groups:
-        counted = {id(run) for run in group.scored}
-        found += [_state(run, id(run) in counted) for run in group.runs]
+        found += [_state(run, run in group.scored) for run in group.runs]
         if len({run.settings["seed"] for run in group.scored}) < len(group.scored):
             found.append(f"Runs of {group.label} repeat a seed, so their spread is too small.")
     return [text for text in found if text]
@@ -208,8 +270,10 @@ def _state(run: Run, counted: bool) -> str | None:
     faults = []
     if run.step < (steps := run.settings["train.steps"]):
         faults.append(f"is unfinished, at step {run.step:,} of {steps:,}")
-    if "nll" not in run.figures:
-        faults.append("ended on a validation that was not finite" if run.figures else "has no validation yet")
+    if "nll" not in run.validation:
+        faults.append(
+            "ended on a validation that was not finite" if run.validation else "has no validation yet"
+        )
     if not counted:
         faults.append("is left out of the table")
     return f"{run.name} {', and '.join(faults)}." if faults else None

@@ -1,6 +1,6 @@
 import pytest
 
-from freetf.report.comparison import COLUMNS, caveats, cells, group_runs, summarise
+from freetf.experiments.report.comparison import COLUMNS, caveats, cells, group_runs, summarise
 
 
 def test_runs_that_differ_only_by_seed_or_bookkeeping_are_one_group(make_run):

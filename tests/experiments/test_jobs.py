@@ -4,9 +4,8 @@ import sys
 import pytest
 import torch
 
-from freetf.cli import job_pool
-from freetf.cli.job_pool import Job, run_jobs
 from freetf.errors import UserError
+from freetf.experiments.jobs import run_jobs
 
 SAVES_ON_SIGNAL = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -19,24 +18,29 @@ print("saved on", signal.sigtimedwait([signal.SIGTERM], 60).si_signo)
 def jobs(tmp_path, monkeypatch):
     """Jobs that run a few lines of Python each."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job_pool, "TRAIN", (sys.executable, "-c"))
-    return lambda **code: [
-        Job(name, [f"import os, signal, time\n{text}"], tmp_path / f"{name}.log")
-        for name, text in code.items()
-    ]
+    monkeypatch.setattr("freetf.experiments.jobs.TRAIN", (sys.executable, "-c"))
+    return lambda **code: {
+        tmp_path / name: [f"import os, signal, time\n{text}"] for name, text in code.items()
+    }
 
 
 def test_jobs_side_by_side_share_the_threads_and_get_a_log_each(jobs, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
     show = "print(os.environ['OMP_NUM_THREADS'])"
     assert run_jobs(jobs(a=show, b=show, c=show), 2) == 0
-    assert [(tmp_path / f"{name}.log").read_text() for name in "abc"] == ["3\n"] * 3
+    assert [(tmp_path / f"logs/{name}.log").read_text() for name in "abc"] == ["3\n"] * 3
 
 
 def test_a_failure_names_the_job_and_its_log(jobs, tmp_path):
     with pytest.raises(UserError, match=r"job b ended with status 3; its log is .*b\.log"):
         run_jobs(jobs(a="print('whole')", b="exit(3)"), 2)
-    assert (tmp_path / "a.log").read_text() == "whole\n"
+    assert (tmp_path / "logs/a.log").read_text() == "whole\n"
+
+
+def test_a_log_that_cannot_be_written_is_named(jobs, tmp_path):
+    (tmp_path / "logs").touch()
+    with pytest.raises(UserError, match=r"could not start: .*logs"):
+        run_jobs(jobs(a="pass", b="pass"), 2)
 
 
 def test_no_job_starts_after_a_failure(jobs, tmp_path):
@@ -50,7 +54,7 @@ def test_a_stop_signal_reaches_every_running_job_and_ends_the_sweep(jobs, tmp_pa
     ready = SAVES_ON_SIGNAL.format("open('ready', 'w').close()")
     stop = "while not os.path.exists('ready'): time.sleep(0.01)\nos.kill(os.getppid(), signal.SIGTERM)"
     assert run_jobs(jobs(a=ready, b=SAVES_ON_SIGNAL.format(stop), c="pass"), 2) == 128 + signal.SIGTERM
-    assert {log.name: log.read_text() for log in tmp_path.glob("*.log")} == {
+    assert {log.name: log.read_text() for log in tmp_path.glob("logs/*.log")} == {
         "a.log": "saved on 15\n",
         "b.log": "saved on 15\n",
     }

@@ -1,13 +1,38 @@
-"""The synthetic experiment's picture: samples that share their latents beside samples that do not."""
+"""The paper's synthetic experiment: its runs, their measures, and its picture."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.patches import Rectangle
 
-from freetf.report.canvas import BLUE, FAINT, INK, MUTED, ORANGE, RED, drawing, png
+from freetf.data.synthetic import LENGTH
+from freetf.errors import UserError
+from freetf.experiments.report.plots import BLUE, FAINT, INK, MUTED, ORANGE, RED, drawing, png
+from freetf.experiments.run_reader import read_run
+from freetf.experiments.variants import Variant, make_variant, refuse_keys
+from freetf.inference.probes import run_starts, synthetic_agreement
+from freetf.weights.loading import load_for_sampling
+
+# Each run's folder, the override that defines it, and those that the user's may replace.
+VARIANTS = (
+    ("baseline", ["model.latent_bits=0"]),
+    ("kappa-1_64", ["model.free_bits=0.015625"]),
+    # Aimed attention finds the noise first; unaimed, the encoder settles on the run's position.
+    (
+        "kappa-1_8",
+        [
+            "model.free_bits=0.125",
+            "model.free_bits_scope=sequence",
+            "model.latent_focus=0",
+            "train.steps=1800",
+        ],
+    ),
+    ("kappa-1", ["model.free_bits=1"]),
+    ("kappa-8", ["model.free_bits=8"]),
+)
 
 # Lengths are pixels of a picture that is shown WIDTH wide.
 WIDTH, MARGIN, GAP, WIDE_GAP = 900, 16, 16, 34
@@ -19,10 +44,45 @@ ABOVE, BELOW = 28, 30  # a row's panels
 _LEGEND = ((BLUE, "the prompt's letter"), (ORANGE, "noise, !"), (FAINT, "blank, _"), (INK, "anything else"))
 
 
+def synthetic_variants(out: Path, overrides: Sequence[str]) -> list[Variant]:
+    refuse_keys(overrides, **{"model.free_bits": "it sweeps the budget itself"})
+    variants = [
+        make_variant(out / name, ["experiment=synthetic", *usual, *overrides, own])
+        for name, (own, *usual) in VARIANTS
+    ]
+    if any(variant.spec.settings.data.source != "synthetic" for variant in variants):
+        raise UserError("this command measures the synthetic task: for other data, use `freetf compare`.")
+    if not any(variant.spec.model.latent_bits for variant in variants):
+        raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
+    return variants
+
+
+def measure(folder: Path) -> dict[str, Any]:
+    run = read_run(folder)
+    if "nll" not in run.validation:
+        raise UserError(f"the metrics of {folder} hold no validation: remove the folder to train it again.")
+    kappa = run.budget(run.step) if run.has_latent else None
+    per_sequence = run.has_latent and run.settings["model.free_bits_scope"] == "sequence"
+    return {
+        "name": folder.name,
+        "title": _title(kappa) + " (mean)" * per_sequence,
+        "free_bits": kappa,
+        "step": run.step,
+        "nll_per_sequence": run.validation["nll"] * LENGTH,
+        "ce_per_sequence": run.validation["ce"] * LENGTH,
+        "kl_bits": run.validation["kl_bits"],
+    } | synthetic_agreement(*load_for_sampling(folder))
+
+
+def _title(kappa: float | None) -> str:
+    if kappa is None:
+        return "no latent"
+    amount = f"1/{1 / kappa:g}" if 0 < kappa < 1 and (1 / kappa).is_integer() else f"{kappa:g}"
+    return f"κ = {amount} bit{'s' * (kappa > 1)}"
+
+
 def draw_picture(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    """Each row has a `title`, `nll_per_sequence`, `kl_bits`, the probe's measures, and its `samples`, in
-    which each sample is a pair of its text and whether it is well-formed.
-    """
+    """Samples that share their latents beside samples that do not, for each row from `measure`."""
     row_height = ABOVE + LINE * len(rows[0]["samples"]["same"][0]) + BELOW
     height = HEADER + row_height * len(rows) + FOOTER
     with drawing(WIDTH / 100, height / 100, constrained=False) as figure:
@@ -59,16 +119,16 @@ def _row(axes: Axes, row: Mapping[str, Any], top: float, height: float) -> None:
         axes.text(left, top + height - BELOW + 17, agreement, size=9.5)
 
 
-def _panel(axes: Axes, samples: Sequence[tuple[str, bool]], left: float, top: float) -> None:
+def _panel(axes: Axes, samples: Sequence[str], left: float, top: float) -> None:
     boxes, colours = [], []
-    for line, (text, well_formed) in enumerate(samples):
+    for line, text in enumerate(samples):
         letter, body, y = text[0], text[2:], top + line * LINE
         width = PANEL / len(body)
         for place, char in enumerate(body):
             x = left + place * width
             boxes.append([(x, y), (x + width, y), (x + width, y + LINE - 1.5), (x, y + LINE - 1.5)])
             colours.append({letter: BLUE, "!": ORANGE, "_": FAINT}.get(char, INK))
-        if not well_formed:
+        if not run_starts(text):
             _cross(axes, left + PANEL + 5.5, y + (LINE - 1.5) / 2)
     axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidths=0, antialiaseds=False))
 

@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import pytest
 
-from freetf.report.runs import Run
+from freetf.experiments.report.comparison import Run
 
 
 @pytest.fixture
@@ -21,6 +23,8 @@ def make_run():
                 "val/scored_tokens": scored_tokens,
             }
             metrics[-1] |= {f"val/kl_per_bit/{bit:02d}": 0.125 for bit in range(latent_bits)}
-        return Run(name, settings, {"documents": "d", "tokenizer": "t"} | dict(fingerprint), 1000, metrics)
+        return Run(
+            Path(name), settings, {"documents": "d", "tokenizer": "t"} | dict(fingerprint), 1000, metrics
+        )
 
     return make

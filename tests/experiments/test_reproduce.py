@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from freetf.cli import reproduce, train, variants
+from freetf.cli import train
+from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
+from freetf.experiments import variants
 
 TINY = [
     "model.d_model=16", "model.n_layers=2", "model.n_heads=2", "model.d_ff=32", "model.latent_bits=4",
@@ -18,8 +20,8 @@ def trained(monkeypatch):
     names = []
 
     def run_here(jobs, at_once):
-        names.extend(job.name for job in jobs)
-        return max((train.run(job.overrides) for job in jobs), default=0)
+        names.extend(folder.name for folder in jobs)
+        return max(map(train.run, jobs.values()), default=0)
 
     monkeypatch.setattr(variants, "run_jobs", run_here)
     return names
@@ -32,9 +34,9 @@ def test_the_sweep_resumes_measures_and_draws(tmp_path, trained, capsys, monkeyp
     out = tmp_path / "it's a, b"
     arguments = ["--out", str(out), *TINY]
     with pytest.raises(UserError, match="stopped before the last step"):
-        reproduce.run([*arguments, "train.stop_at=1"])
+        reproduce([*arguments, "train.stop_at=1"])
     assert not (out / "synthetic.json").exists()
-    assert reproduce.run(arguments) == 0
+    assert reproduce(arguments) == 0
 
     results = json.loads((out / "synthetic.json").read_text())
     assert [row["free_bits"] for row in results["runs"]] == [None, 1 / 64, 1 / 8, 1, 8]
@@ -47,10 +49,10 @@ def test_the_sweep_resumes_measures_and_draws(tmp_path, trained, capsys, monkeyp
     assert 0 < (out / "synthetic.png").stat().st_size < 300_000
 
     trained.clear()
-    assert reproduce.run(arguments) == 0
+    assert reproduce(arguments) == 0
     assert json.loads((out / "synthetic.json").read_text()) == results
     with pytest.raises(UserError, match=r"different run: seed .*another --out"):
-        reproduce.run([*arguments, "seed=1"])
+        reproduce([*arguments, "seed=1"])
     assert trained == []
 
 
@@ -67,7 +69,7 @@ def test_the_sweep_resumes_measures_and_draws(tmp_path, trained, capsys, monkeyp
 )
 def test_a_mistake_is_refused_before_any_training(tmp_path, trained, argument, message):
     with pytest.raises(UserError, match=message):
-        reproduce.run(["--out", str(tmp_path), *TINY, argument])
+        reproduce(["--out", str(tmp_path), *TINY, argument])
     assert trained == [] and list(tmp_path.iterdir()) == []
 
 
@@ -75,5 +77,5 @@ def test_a_mistake_is_refused_before_any_training(tmp_path, trained, argument, m
 def test_a_file_of_the_users_is_kept(tmp_path, trained, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match="would be lost"):
-        reproduce.run(["--out", str(tmp_path), *TINY])
+        reproduce(["--out", str(tmp_path), *TINY])
     assert trained == [] and (tmp_path / name).read_text() == "mine"

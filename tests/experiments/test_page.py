@@ -7,11 +7,10 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
-from freetf.report.canvas import BLUE, INK, ORANGE, RED
-from freetf.report.comparison import group_runs
-from freetf.report.page import PAGE, PLOT_NAMES, render
-from freetf.report.picture import draw_picture
-from freetf.report.runs import Texts
+from freetf.experiments.report import PAGE, PLOT_NAMES, Texts, render
+from freetf.experiments.report.comparison import group_runs
+from freetf.experiments.report.plots import BLUE, INK, ORANGE, RED
+from freetf.experiments.reproduce import draw_picture
 
 MARKUP = '</div><script src="x.js"></script>&amp; {{ 7 * 7 }} $\\nosuch{$'
 
@@ -51,7 +50,7 @@ def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
     assert shades == [("s8", "2.00 bits"), ("s4", "1.00 bits")]
 
 
-def test_runs_with_no_figures_still_get_a_page(make_run):
+def test_runs_with_no_metrics_still_get_a_page(make_run):
     groups = group_runs([make_run("new", step=0), make_run("nan", nll=None, latent_bits=0)])
     files = render(groups, [Texts(), Texts()])
     assert set(files) == {PAGE, "2_nll.png"}
@@ -59,12 +58,12 @@ def test_runs_with_no_figures_still_get_a_page(make_run):
 
 
 def test_the_picture_colours_each_kind_of_character_in_its_own_panel():
-    def group(body, well_formed=True):
-        return [("K>" + body * 64, well_formed)] * 8
+    def group(body):
+        return ["K>" + body] * 8
 
     row = {"title": "κ = 1 bit", "nll_per_sequence": 20.0, "kl_bits": 1.0, "well_formed": 0.5}
     row |= {"same_position": None, "different_position": 0.1, "same_noise": 0.5, "different_noise": 0.1}
-    row["samples"] = {"same": [group("K"), group("!")], "different": [group("Q", False)]}
+    row["samples"] = {"same": [group("K" * 8 + "_" * 56), group("!" * 64)], "different": [group("Q" * 64)]}
     pixels = imread(io.BytesIO(draw_picture([row])))[:-60, :, :3]  # without the legend
 
     def found(colour):
@@ -72,4 +71,4 @@ def test_the_picture_colours_each_kind_of_character_in_its_own_panel():
 
     thirds = [[part.sum() for part in np.array_split(found(c), 3)] for c in (BLUE, ORANGE, INK, RED)]
     assert [np.argmax(counts) for counts in thirds] == [0, 1, 2, 2]
-    assert min(map(max, thirds[:3])) > 40_000 and thirds[3][:2] == [0, 0]
+    assert max(thirds[0]) > 40_000 / 8 and min(map(max, thirds[1:3])) > 40_000 and thirds[3][:2] == [0, 0]

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from freetf.cli.job_pool import Job, run_jobs
 from freetf.data.corpus import Corpus
 from freetf.errors import UserError
+from freetf.experiments.jobs import run_jobs
 from freetf.runs.folder import MODEL, SUMMARY, RunFolder
 from freetf.runs.identity import resolved_settings
 from freetf.runs.overrides import read_run_config
@@ -72,10 +72,7 @@ def train_variants(variants: Sequence[Variant], at_once: int) -> int:
     waiting = [variant for variant in variants if not variant.finished]
     if len(waiting) < len(variants):
         log.info(f"{len(variants) - len(waiting)} of {len(variants)} runs have already finished.")
-    jobs = [
-        Job(v.folder.name, v.overrides, v.folder.parent / "logs" / f"{v.folder.name}.log") for v in waiting
-    ]
-    if status := run_jobs(jobs, at_once):
+    if status := run_jobs({variant.folder: variant.overrides for variant in waiting}, at_once):
         return status
     if stopped := [variant.folder.name for variant in waiting if not variant.finished]:
         raise UserError(f"{', '.join(stopped)} stopped before the last step. The same command resumes.")

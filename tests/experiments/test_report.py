@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from freetf.cli import report, train
-from freetf.cli.run_reader import find_runs, read_texts
+from freetf.cli import train
+from freetf.cli.experiments import report
 from freetf.errors import UserError
+from freetf.experiments.run_reader import find_runs, read_texts
 
 LINE = "<b>5 € &amp; 猫</b>\n"
 TINY = [
@@ -36,12 +37,12 @@ def text_of(out):
 
 def test_a_second_report_replaces_the_first_and_nothing_else(runs, tmp_path):
     (tmp_path / "mine.png").write_text("mine")
-    assert report.run([str(runs), "--out", str(tmp_path)]) == 0
+    assert report([str(runs), "--out", str(tmp_path)]) == 0
     text = text_of(tmp_path)
     assert "plain is unfinished, at step 2 of 4" in text and "steps differ" in text
     assert (tmp_path / "nll_by_seed.png").exists()
 
-    assert report.run([str(runs / "free"), "--out", str(tmp_path)]) == 0
+    assert report([str(runs / "free"), "--out", str(tmp_path)]) == 0
     names = {"index.html", "nll.png", "ce.png", "kl.png", "kl_per_bit.png", "mine.png"}
     assert {path.name for path in tmp_path.iterdir()} == names
     text = text_of(tmp_path)
@@ -65,7 +66,7 @@ def test_a_run_whose_data_or_weights_are_gone_shows_what_is_left(runs, tmp_path)
 
     shutil.rmtree(copy / "model")
     shutil.rmtree(copy / "checkpoints")
-    assert report.run([str(copy), "--out", str(tmp_path / "out")]) == 0
+    assert report([str(copy), "--out", str(tmp_path / "out")]) == 0
     assert "No samples" in text_of(tmp_path / "out") and (tmp_path / "out" / "nll.png").exists()
 
 
@@ -73,18 +74,18 @@ def test_a_run_whose_data_or_weights_are_gone_shows_what_is_left(runs, tmp_path)
 def test_a_file_of_the_users_is_kept(runs, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match="would be lost"):
-        report.run([str(runs), "--out", str(tmp_path)])
+        report([str(runs), "--out", str(tmp_path)])
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
 
 
 def test_a_wrong_path_is_explained(runs, tmp_path):
     out = ["--out", str(tmp_path / "out")]
     with pytest.raises(UserError, match="is not a folder"):
-        report.run([str(tmp_path / "missing"), *out])
+        report([str(tmp_path / "missing"), *out])
     with pytest.raises(UserError, match="holds no run"):
-        report.run([str(tmp_path), *out])
+        report([str(tmp_path), *out])
     with pytest.raises(UserError, match="is a file"):
-        report.run([str(runs), "--out", str(runs / "free" / "run.json")])
+        report([str(runs), "--out", str(runs / "free" / "run.json")])
 
 
 @pytest.mark.parametrize("command", ["report", "compare", "reproduce"])

@@ -1,0 +1,179 @@
+"""`freetf report`, `compare` and `reproduce`. Heavy imports come after parsing, so that --help is quick."""
+
+import argparse
+import logging
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from freetf.cli.flags import Parser, positive
+from freetf.cli.output import print_table
+from freetf.errors import UserError
+from freetf.storage import check_output, replacing, write_json
+
+if TYPE_CHECKING:
+    from freetf.experiments.report.comparison import Group
+
+log = logging.getLogger(__name__)
+
+
+def report(arguments: list[str]) -> int:
+    parser = Parser("report", "Writes one self-contained HTML page about runs, and its plots as PNG files.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder that holds some")
+    parser.add_argument("--out", default="report", metavar="FOLDER", help="default: %(default)s")
+    options = parser.parse_intermixed_args(arguments)
+    from freetf.experiments.report import check_folder
+    from freetf.experiments.report.comparison import group_runs
+    from freetf.experiments.run_reader import find_runs, read_run
+
+    out = Path(options.out).expanduser()
+    check_folder(out)
+    _report(group_runs([read_run(path) for path in find_runs(options.runs)]), out)
+    return 0
+
+
+def compare(arguments: list[str]) -> int:
+    parser = _sweep_parser(
+        "compare",
+        "runs/compare",
+        "For each seed, trains the Free Transformer in both free-bits scopes, its baseline, and a baseline "
+        "with one more block, on identical batches; then writes their report.",
+    )
+    parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"], metavar="SEED", help="default: 0 1 2")
+    parser.add_argument(
+        "--variant",
+        type=_variant,
+        action="append",
+        default=[],
+        metavar="'NAME:KEY=VALUE ...'",
+        help="a further model; repeat it for more",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    # --seeds takes every word up to the next flag, so overrides that follow it end up there.
+    shared = options.overrides + [word for word in options.seeds if "=" in word]
+    seeds = _seeds([word for word in options.seeds if "=" not in word])
+    from freetf.experiments.compare import compared_variants
+    from freetf.experiments.report import check_folder
+    from freetf.experiments.report.comparison import caveats, group_runs, summarise
+    from freetf.experiments.run_reader import read_run
+    from freetf.experiments.variants import train_variants
+
+    out = Path(options.out).expanduser()
+    check_folder(out / "report")
+    check_output(results := out / "comparison.json", "models")
+    variants = compared_variants(out, shared, seeds, options.variant)
+    if status := train_variants([variant for _, variant in variants], options.jobs):
+        return status
+    groups = group_runs([read_run(variant.folder, name) for name, variant in variants])
+    _report(groups, out / "report")
+    write_json(results, {"overrides": shared, "models": summarise(groups), "warnings": caveats(groups)})
+    print(f"Wrote {results}")
+    return 0
+
+
+def reproduce(arguments: list[str]) -> int:
+    options = _sweep_parser(
+        "reproduce",
+        "runs/synthetic",
+        "Trains on the paper's synthetic task at four budgets and with no latent, measures what shared "
+        "latents fix, and draws the picture.",
+    ).parse_intermixed_args(arguments)
+    from freetf.experiments.report.plots import MARK
+    from freetf.experiments.reproduce import draw_picture, measure, synthetic_variants
+    from freetf.experiments.variants import train_variants
+    from freetf.inference.probes import task_entropy
+
+    out = Path(options.out).expanduser()
+    check_output(picture := out / "synthetic.png", MARK.encode())
+    check_output(results := out / "synthetic.json", "entropy_per_sequence")
+    variants = synthetic_variants(out, options.overrides)
+    if status := train_variants(variants, options.jobs):
+        return status
+    rows, entropy = [measure(variant.folder) for variant in variants], task_entropy()
+    _print_synthetic(rows, entropy)
+    write_json(results, {"entropy_per_sequence": entropy, "runs": rows})
+    check_output(picture, MARK.encode())  # training took a while
+    with replacing(picture) as partial:
+        partial.write_bytes(draw_picture(rows))
+    print(f"Wrote {results} and {picture}")
+    return 0
+
+
+def _sweep_parser(command: str, out: str, description: str) -> Parser:
+    parser = Parser(command, f"{description} The same command resumes.")
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="for every run; see `freetf train --help`")
+    add("--out", default=out, metavar="FOLDER", help="default: %(default)s")
+    add("--jobs", type=positive, default=1, metavar="N", help="runs to train at once")
+    return parser
+
+
+def _variant(text: str) -> tuple[str, list[str]]:
+    name, _, rest = text.partition(":")
+    try:
+        overrides = shlex.split(rest)
+    except ValueError:
+        overrides = []
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name) or not overrides:
+        raise argparse.ArgumentTypeError(
+            f"must be 'NAME:KEY=VALUE KEY=VALUE', with a name of letters, digits and _.-, not {text!r}"
+        )
+    return name, overrides
+
+
+def _seeds(words: list[str]) -> list[int]:
+    seeds = [int(word) for word in words if re.fullmatch("[0-9]+", word)]
+    if not words or len(set(seeds)) < len(words):
+        raise UserError(
+            f"--seeds takes different whole numbers, as in --seeds 0 1 2, not {' '.join(words)!r}."
+        )
+    return seeds
+
+
+def _report(groups: Sequence["Group"], out: Path) -> None:
+    """Prints the table and its caveats, and writes the page."""
+    from freetf.experiments.report import PAGE, write_report
+    from freetf.experiments.report.comparison import COLUMNS, caveats, cells, summarise
+    from freetf.experiments.run_reader import read_texts
+
+    rows = [cells(row) for row in summarise(groups)]
+    cut = COLUMNS.index("kl_bits")  # two tables, as one would not fit a terminal
+    for title, part in (
+        ("Held-out metrics: mean ± standard deviation over seeds", slice(1, cut)),
+        ("The latent, size and speed", slice(cut, None)),
+    ):
+        print_table(title, [COLUMNS[0], *COLUMNS[part]], [[row[0], *row[part]] for row in rows])
+    texts = [read_texts(group.lead.path) for group in groups]
+    for warning in caveats(groups) + [note for text in texts for note in text.notes]:
+        log.warning(warning)
+    write_report(groups, texts, out)
+    print(f"Wrote {out / PAGE}")
+
+
+def _print_synthetic(rows: list[dict[str, Any]], entropy: float) -> None:
+    def shares(row: dict[str, Any], *names: str) -> str:
+        return " / ".join("-" if row[name] is None else f"{row[name]:.2f}" for name in names)
+
+    print_table(
+        "The synthetic task",
+        ["budget", "nll", "ce", "kl_bits", "well-formed", "position", "noise"],
+        [
+            [
+                row["title"].removeprefix("κ = "),
+                f"{row['nll_per_sequence']:.2f}",
+                "-" if row["free_bits"] is None else f"{row['ce_per_sequence']:.2f}",
+                f"{row['kl_bits']:.3f}",
+                shares(row, "well_formed"),
+                shares(row, "same_position", "different_position"),
+                shares(row, "same_noise", "different_noise"),
+            ]
+            for row in rows
+        ],
+    )
+    print(
+        f"nll and ce are in nats a sequence; the task's entropy is {entropy:.2f}.\n"
+        "ce is no likelihood, as its latents have seen the sequence: compare runs by nll.\n"
+        "position and noise: agreement between samples with the same / different latents."
+    )
