@@ -21,7 +21,7 @@ from benchmarks.script import Script
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.cost import flops_per_token
 from freetf.model.latent import BinaryMapper, LatentTable
-from freetf.model.losses import linear_cross_entropy
+from freetf.model.ops import linear_cross_entropy
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 

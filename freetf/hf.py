@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from freetf.errors import UserError
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.context import find_segments
 from freetf.model.latent import prior_codes
-from freetf.model.layout import find_segments
 from freetf.model.losses import IGNORE, charged_positions
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output

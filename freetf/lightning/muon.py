@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from freetf.lightning.parallel import gather, local, shard_like
-from freetf.model.products import baddbmm, matmul
+from freetf.model.ops import baddbmm, matmul
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of the Newton-Schulz polynomial, as in torch
 STACK_ELEMENTS = 2**27  # bounds the scratch memory

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from freetf.model import ops
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.initialisation import GAIN, normal
 from freetf.model.precision import compute_dtype, widen, without_autocast
-from freetf.model.products import matmul
 
 # About the RMS that the first half's output has after a few dozen steps. A factorised or tied embedding
 # starts far smaller, and a table sized to that is soon drowned.
@@ -132,11 +132,16 @@ class LatentTable(nn.Module):
 class _StraightThrough(torch.autograd.Function):
     """Passes the rows on unchanged, and gives the logits the gradient of `code_distribution @ table`."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, logits: Tensor, tables: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(logits, tables)
-        ctx.dtype = dtype
+    def forward(rows: Tensor, logits: Tensor, tables: Tensor, dtype: torch.dtype) -> Tensor:
         return rows.view_as(rows)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _, logits, tables, ctx.dtype = inputs
+        ctx.save_for_backward(logits, tables)
 
     @staticmethod
     def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor, Tensor, None, None]:
@@ -163,8 +168,8 @@ def _logit_gradient(d_rows: Tensor, logits: Tensor, tables: Tensor, tile_rows: i
     step = max(1, tile_rows // n_low)
     by_low, by_high = torch.zeros_like(low), []
     for table, weights in zip(tables.split(step * n_low, 1), high.split(step, 2), strict=True):
-        s = matmul(d_rows.expand(len(table), -1, -1), table.mT).unflatten(-1, (-1, n_low))
-        by_low += (weights.to(s.dtype).unsqueeze(-2) @ s).squeeze(-2)
+        s = ops.matmul(d_rows.expand(len(table), -1, -1), table.mT).unflatten(-1, (-1, n_low))
+        by_low = by_low + (weights.to(s.dtype).unsqueeze(-2) @ s).squeeze(-2)
         by_high.append((low.to(s.dtype).unsqueeze(-2) @ s.mT).squeeze(-2))
     masses = (low * by_low, high * torch.cat(by_high, -1))
     gradients = [

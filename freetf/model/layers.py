@@ -1,20 +1,14 @@
 """The Llama block, and the encoder built from one."""
 
 import math
-from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freetf.model import rope, short_attention
+from freetf.model import ops
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.context import AttentionContext, frequencies
 from freetf.model.initialisation import GAIN, VECTOR_RMS, Rebuildable, normal
-from freetf.model.kernels import rms_norm, rotate, swiglu
-from freetf.model.layout import Layout
-from freetf.model.products import linear
 
 ENCODER = -1  # the `layer` of the encoder's block
 
@@ -31,7 +25,7 @@ class Linear(nn.Linear):
             self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return ops.linear(input, self.weight, self.bias)
 
 
 class RMSNorm(nn.Module):
@@ -41,7 +35,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(config.d_model))
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight.to(x.dtype), self.eps)
+        return ops.rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
 class Attention(nn.Module):
@@ -61,54 +55,29 @@ class Attention(nn.Module):
             length = 0.0 if c.latent_init == "gated" and layer != ENCODER else c.latent_focus
             self.query_focus, self.key_focus = _focus(c, length, ahead), _focus(c, length, [0] * c.kv_heads)
 
-    def forward(self, x: Tensor, source: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, source: Tensor, context: AttentionContext) -> Tensor:
         """Queries from x (B, T, d), or (1, 1, d) for one query everywhere; the rest from source (B, T, d)."""
-        rows, length, _ = source.shape
         q = self.query(x)
         k, v = self.key_value(source).chunk(2, -1)
         if self.query_focus is not None and self.key_focus is not None:
             q, k = q + self.query_focus.to(q.dtype), k + self.key_focus.to(k.dtype)
-        if layout.turn is None:
-            q, k, v = (part.expand(rows, length, -1).unflatten(-1, (-1, self.size)) for part in (q, k, v))
-            q, k = rotate(q, layout.cos, layout.sin), rotate(k, layout.cos, layout.sin)
-            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        else:
-            q, k = (torch.bmm(part.view(rows, -1, self.size), layout.turn).unsqueeze(2) for part in (q, k))
-            v = v.view(rows, -1, 1, self.size)
-        if layout.cache is not None:
-            k, v = layout.cache.extend(self.layer, k, v)
-        return self.out(attend(q, k, v, layout).transpose(1, 2).flatten(2))
+        if x is not source:
+            q = q.expand(*source.shape[:2], -1)
+        q = ops.split_heads(q, self.size, context.rotation)
+        k = ops.split_heads(k, self.size, context.rotation)
+        v = ops.split_heads(v, self.size)
+        if context.cache is not None:
+            k, v = context.cache.extend(self.layer, k, v)
+        return self.out(ops.attend(q, k, v, context.mask, context.causal).transpose(1, 2).flatten(2))
 
 
 def _focus(config: FreeTransformerConfig, length: float, ahead: list[int]) -> nn.Parameter:
     """Each head's bias. After RoPE, a query's times a key's peaks so many positions `ahead`."""
     cpu = torch.device("cpu")
-    angles = torch.tensor(ahead, device=cpu).unsqueeze(1) * rope.frequencies(config, cpu, torch.float32)
+    angles = torch.tensor(ahead, device=cpu).unsqueeze(1) * frequencies(config, cpu, torch.float32)
     length *= (16 / config.head_size) ** 0.25  # keeps the peak attention logit
     bias = length * torch.cat((angles.cos(), angles.sin()), -1).flatten()
     return nn.Parameter(bias.to(torch.get_default_device(), torch.get_default_dtype()))
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """Softmax attention over (B, heads, T, head size) by the fastest kernel that fits the layout."""
-    grouped = q.shape[1] != k.shape[1]
-    if layout.mask is not None and not isinstance(layout.mask, Tensor):
-        from torch.nn.attention.flex_attention import flex_attention
-
-        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        return flex(q, k, v, block_mask=layout.mask, enable_gqa=grouped)
-    if grouped and q.shape[2] == 1 and not layout.causal:
-        # In decoding, a group's heads can pose as positions, so each cached key is read once.
-        folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-        return F.scaled_dot_product_attention(folded, k, v, layout.mask).reshape(q.shape)
-    if layout.causal and short_attention.suits(q):
-        return short_attention.attend(q, k, v)
-    return F.scaled_dot_product_attention(q, k, v, layout.mask, is_causal=layout.causal, enable_gqa=grouped)
-
-
-@cache
-def _compiled(function: Callable) -> Callable:
-    return torch.compile(function)
 
 
 class FeedForward(nn.Module):
@@ -121,7 +90,7 @@ class FeedForward(nn.Module):
         self.down = Linear(f"{name}.down", c.d_ff, c.d_model, c.mlp_bias, shares=2 * c.n_layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(x)))
+        return self.down(ops.swiglu(self.gate_up(x)))
 
 
 class Block(Rebuildable):
@@ -135,7 +104,7 @@ class Block(Rebuildable):
         self.feed_forward_norm = RMSNorm(config)
         self.feed_forward = FeedForward(config, f"{name}.feed_forward")
 
-    def forward(self, x: Tensor, context: Layout, source: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, source: Tensor | None = None) -> Tensor:
         """x (B, T, d) gives the queries and the residual; `source`, x by default, the keys and values.
 
         Only the block that receives the latent gets a `source`. `context` holds positions, masks and the
@@ -155,6 +124,6 @@ class Encoder(nn.Module):
         self.block = Block(config, ENCODER)
         self.norm = RMSNorm(config)
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """The first half's output (B, T, d) to the features (B, T, d) that the bits are read from."""
-        return self.norm(self.block(self.query.to(x.dtype).view(1, 1, -1), layout, x))
+        return self.norm(self.block(self.query.to(x.dtype).view(1, 1, -1), context, x))

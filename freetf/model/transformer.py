@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from freetf.errors import UserError
+from freetf.model import ops
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.context import AttentionContext, Positions, repeat_rows
 from freetf.model.embedding import FEDEmbedding, tied_head_scale, token_embedding
 from freetf.model.initialisation import Rebuildable, build, model_seed, own_class, rebuild
 from freetf.model.latent import LatentTable, binary_mapper, bit_kl
 from freetf.model.layers import Block, Encoder, Linear, RMSNorm
-from freetf.model.layout import Arrangement, repeat_rows
-from freetf.model.losses import IGNORE, charged_positions, free_bits_kl, linear_cross_entropy
+from freetf.model.losses import IGNORE, charged_positions, free_bits_kl
 from freetf.model.precision import compute_dtype
-from freetf.model.products import linear
 
 
 @dataclass
@@ -88,44 +89,70 @@ class FreeTransformer(Rebuildable):
         """
         self._check(tokens, targets, codes, cache, draws)
         mask = None if mask is None else mask.bool()
-        x = self.embedding(tokens)
-        x = x.to(compute_dtype(x))
-        arrangement = Arrangement(self.config, x, mask, documents, cache)
-        layout, bit_logits = arrangement.decoder(), None
-        for index, block in enumerate(self.blocks):
-            source = None
-            if index == self.config.injection_layer:
-                if codes is None:
-                    features = self.encoder(x, arrangement.encoder())
-                    bit_logits = repeat_rows(self.mapper.bit_logits(features), draws)
-                    codes = self.mapper.draw(bit_logits, noise)
-                if draws > 1:
-                    x, layout = repeat_rows(x, draws), arrangement.decoder(draws)
-                source = x + self.table(codes, bit_logits).to(x.dtype)
-                if self.config.latent_residual:
-                    x, source = source, None
-            x = block(x, layout, source)
+        x = self.embed(tokens)
+        positions = Positions(self.config, x, mask, documents, cache)
+        context, bit_logits = positions.decoder(), None
+        x = self.first_half(x, context)
+        if self.config.latent_bits:
+            if codes is None:
+                bit_logits = repeat_rows(self.bit_logits(x, positions.encoder()), draws)
+                codes = self.mapper.draw(bit_logits, noise)
+            if draws > 1:
+                x, context = repeat_rows(x, draws), positions.decoder(draws)
+            x = self.second_half(x, codes, context, bit_logits)
 
-        kl = (
-            x.new_zeros(x.shape[:2], dtype=torch.float32)
-            if bit_logits is None
-            else bit_kl(bit_logits).sum(-1)
-        )
+        zero = x.new_zeros(x.shape[:2], dtype=torch.float32)
+        kl = zero if bit_logits is None else bit_kl(bit_logits).sum(-1)
         kl = kl if mask is None else torch.where(repeat_rows(mask, draws), kl, 0)
         out = Output(torch.zeros_like(tokens) if codes is None else codes, kl, bit_logits)
         if targets is None:
-            out.logits = linear(*self._head(x if last is None else x[:, -last:]))
+            out.logits = ops.linear(*self.head_factors(x if last is None else x[:, -last:]))
             return out
 
         targets = repeat_rows(targets if mask is None else torch.where(mask, targets, IGNORE), draws)
-        segments = repeat_rows(arrangement.segments, draws)
-        total, out.ce = linear_cross_entropy(*self._head(x), targets, self.fuse_loss)
+        segments = repeat_rows(positions.segments, draws)
+        total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss)
         out.charged = charged_positions(targets, segments)
         if bit_logits is not None:
             budget = self.config.free_bits if free_bits is None else free_bits
             total = total + free_bits_kl(kl, out.charged, segments, budget, self.config.free_bits_scope)
         out.loss = total / (targets != IGNORE).sum().clamp(min=1)
         return out
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        return x.to(compute_dtype(x))
+
+    def first_half(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """The blocks before the latent, on x (B, T, d). For a plain decoder, that is all of them."""
+        for block in islice(self.blocks, self.config.injection_layer):
+            x = block(x, context, None)
+        return x
+
+    def bit_logits(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """The encoder's logits (B, T, H) for the first half's output."""
+        return self.mapper.bit_logits(self.encoder(x, context))
+
+    def second_half(
+        self, x: Tensor, codes: Tensor, context: AttentionContext, bit_logits: Tensor | None = None
+    ) -> Tensor:
+        """Injects the codes (B, T) and runs the other blocks. Given `bit_logits`, those get a gradient."""
+        source = x + self.table(codes, bit_logits).to(x.dtype)
+        if self.config.latent_residual:
+            x, source = source, None
+        for block in islice(self.blocks, self.config.injection_layer, None):
+            x, source = block(x, context, source), None
+        return x
+
+    def head_factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Features and a (vocab, width) matrix whose product is the logits."""
+        x = self.norm(x)
+        if self.head is not None:
+            return x, self.head.weight
+        if isinstance(self.embedding, FEDEmbedding):
+            scale = tied_head_scale(self.embedding.d_model, self.embedding.k)
+            return x @ self.embedding.B.weight * scale, self.embedding.A.weight
+        return x, self.embedding.weight
 
     @torch.no_grad()
     def initialise(self, seed: int, assign: Callable[[Tensor, Tensor], object] = Tensor.copy_) -> None:
@@ -163,16 +190,6 @@ class FreeTransformer(Rebuildable):
     @property
     def device(self) -> torch.device:
         return self.norm.weight.device
-
-    def _head(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Features and a (vocab, width) matrix whose product is the logits."""
-        x = self.norm(x)
-        if self.head is not None:
-            return x, self.head.weight
-        if isinstance(self.embedding, FEDEmbedding):
-            scale = tied_head_scale(self.embedding.d_model, self.embedding.k)
-            return x @ self.embedding.B.weight * scale, self.embedding.A.weight
-        return x, self.embedding.weight
 
     def _check(
         self, tokens: Tensor, targets: Tensor | None, codes: Tensor | None, cache: KVCache | None, draws: int

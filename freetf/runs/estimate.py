@@ -3,10 +3,10 @@
 import torch
 
 from freetf.lightning.optimizers import freeze_first_half, is_hidden_matrix
-from freetf.model import short_attention
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
-from freetf.model.losses import chunk_tokens
+from freetf.model.ops import attention as short_attention
+from freetf.model.ops.cross_entropy import chunk_tokens
 from freetf.model.transformer import FreeTransformer
 from freetf.settings import RunConfig
 

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from freetf.errors import UserError
 from freetf.lightning import muon
 from freetf.lightning.parallel import parallelise
-from freetf.model import kernels, latent, losses, products, short_attention
+from freetf.model import latent
 from freetf.model.cache import KVCache
+from freetf.model.ops import attention, cross_entropy, pointwise, products
 from tests.tiny import gradients, tiny_model
 
 
@@ -19,6 +21,11 @@ def counted(monkeypatch, function):
     calls, apply = [], function.apply
     monkeypatch.setattr(function, "apply", lambda *inputs: calls.append(inputs[0].shape) or apply(*inputs))
     return calls
+
+
+def plain_formulas(monkeypatch):
+    for module in (attention, cross_entropy, pointwise, products):
+        monkeypatch.setattr(module, "use_cpu_kernels", lambda x: False)
 
 
 @pytest.fixture
@@ -34,9 +41,9 @@ def onednn(monkeypatch):
 
 @pytest.fixture
 def short_blocks(monkeypatch):
-    monkeypatch.setattr(short_attention, "BLOCK", 4)
-    monkeypatch.setattr(short_attention, "LENGTHS", range(100))
-    return counted(monkeypatch, short_attention._Attention)
+    monkeypatch.setattr(attention, "BLOCK", 4)
+    monkeypatch.setattr(attention, "LENGTHS", range(100))
+    return counted(monkeypatch, attention._ShortAttention)
 
 
 @pytest.mark.parametrize(("rows", "length", "kv_heads"), [(2, 9, 2), (1, 8, 4), (3, 3, 1)])
@@ -48,9 +55,9 @@ def test_hand_written_kernels_equal_the_plain_formulas(monkeypatch, short_blocks
         loss = model(tokens, targets=tokens, noise=noise).loss
         return loss, gradients(model, loss)
 
-    monkeypatch.setattr(kernels, "TILE_ROWS", 4)
+    monkeypatch.setattr(pointwise, "TILE_ROWS", 4)
     fast = run()
-    monkeypatch.setattr(kernels, "by_hand", lambda x: False)
+    plain_formulas(monkeypatch)
     torch.testing.assert_close(fast, run(), atol=1e-12, rtol=0)
     assert len(short_blocks) == model.config.n_layers
 
@@ -60,6 +67,45 @@ def test_a_retained_graph_gives_the_same_gradient_again(short_blocks):
     loss, parameters = model(tokens, targets=tokens).loss, list(model.parameters())
     first = torch.autograd.grad(loss, parameters, retain_graph=True)
     torch.testing.assert_close(first, torch.autograd.grad(loss, parameters), atol=0, rtol=0)
+
+
+def test_no_kernel_changes_what_a_hook_holds(short_blocks, onednn):
+    model, tokens, held = tiny_model().float(), torch.randint(40, (4, 9)), []
+
+    def keep(*tensors):
+        held.extend((x.detach(), x.detach().clone()) for x in tensors if isinstance(x, torch.Tensor))
+
+    def watch(module, inputs, output):
+        keep(*inputs, output)
+        if isinstance(output, torch.Tensor):
+            output.register_hook(keep)
+
+    for module in model.modules():
+        module.register_forward_hook(watch)
+    model(tokens, targets=tokens).loss.backward()
+    assert short_blocks and onednn and len(held) > 100
+    assert all(torch.equal(*pair) for pair in held)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("variant", [{}, {"latent_groups": 2, "embedding_rank": 8, "tie_embeddings": True}])
+def test_torch_func_gives_each_samples_gradient(short_blocks, onednn, variant):
+    model, tokens, noise = tiny_model(**variant).float(), torch.randint(40, (2, 1, 9)), torch.rand(2, 1, 9, 6)
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def loss(weights, tokens, noise):
+        return torch.func.functional_call(model, weights, (tokens, tokens), {"noise": noise}).loss
+
+    expected = gradients(model, model(tokens[1], tokens[1], noise=noise[1]).loss)
+    torch.testing.assert_close(torch.func.grad(loss)(weights, tokens[1], noise[1]), expected)
+    each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights, tokens, noise)
+    torch.testing.assert_close({name: gradient[1] for name, gradient in each.items()}, expected)
+
+
+def test_a_second_derivative_that_would_be_wrong_is_refused():
+    model, tokens = tiny_model(), torch.randint(40, (2, 9))
+    with pytest.raises(UserError, match=r"torch\.func"):
+        torch.autograd.grad(model(tokens, tokens).loss, model.head.weight, create_graph=True)
 
 
 @pytest.mark.parametrize(("rows", "draws"), [(1, 1), (3, 1), (3, 4), (40, 1)])
@@ -78,7 +124,7 @@ def test_decoding_kernels_equal_the_plain_formulas(monkeypatch, rows, draws):
         return logits
 
     fast = run()
-    monkeypatch.setattr(kernels, "by_hand", lambda x: False)
+    plain_formulas(monkeypatch)
     torch.testing.assert_close(fast, run(), atol=1e-12, rtol=0)
 
 
@@ -91,7 +137,7 @@ def test_decoding_kernels_equal_the_plain_formulas(monkeypatch, rows, draws):
     ],
 )
 def test_onednn_gives_the_loss_and_gradient_of_float64(monkeypatch, onednn, variant):
-    monkeypatch.setattr(losses, "chunk_tokens", lambda *_: 7)
+    monkeypatch.setattr(cross_entropy, "chunk_tokens", lambda *_: 7)
     monkeypatch.setattr(latent, "CPU_TILE", (5, 16))
     model, tokens, noise = tiny_model(**variant), torch.randint(40, (4, 9)), torch.rand(4, 9, 6)
 

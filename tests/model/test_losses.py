@@ -4,14 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from freetf.model import losses
+from freetf.model.ops import cross_entropy
 from tests.tiny import gradients, tiny_model
 
 
 @pytest.mark.parametrize("scope", ["token", "sequence"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_loss_and_its_gradient_follow_the_definition(scope, tied, monkeypatch):
-    monkeypatch.setattr(losses, "chunk_tokens", lambda *_: 7)
+    monkeypatch.setattr(cross_entropy, "chunk_tokens", lambda *_: 7)
     model = tiny_model(free_bits_scope=scope, tie_embeddings=tied)
     tokens, targets = torch.randint(40, (2, 4, 10))
     mask, documents = torch.ones(4, 10, dtype=torch.bool), torch.zeros(4, 10).long()

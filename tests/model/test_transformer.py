@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from freetf import FreeTransformer, FreeTransformerConfig
 from freetf.errors import UserError
-from freetf.model import layers, rope
+from freetf.model import ops
 from freetf.model.cache import KVCache
 from freetf.model.cost import flops_per_token
 from tests.tiny import SIZES, gradients, tiny_model
@@ -136,11 +136,11 @@ def test_forward_and_backward_read_no_value(variant):
 
 
 def test_bf16_keeps_positions_256_and_257_apart(monkeypatch):
-    seen = []
-    monkeypatch.setattr(layers, "rotate", lambda *args: seen.append(rope.rotate(*args)) or seen[-1])
+    seen, split = [], ops.split_heads
+    monkeypatch.setattr(ops, "split_heads", lambda *args: seen.append(split(*args)) or seen[-1])
     model = tiny_model(max_seq_len=258, n_layers=1, latent_bits=0).bfloat16()
     assert model(torch.zeros(1, 258).long()).logits.dtype == torch.bfloat16
-    assert (seen[0][0, 256] - seen[0][0, 257]).abs().max() > 0.1
+    assert (seen[0][0, :, 256] - seen[0][0, :, 257]).abs().max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -163,13 +163,13 @@ def test_the_start_is_sound_at_every_width(sizes):
 
 
 def test_a_live_encoder_starts_by_looking_ahead_and_the_injection_at_itself(monkeypatch):
-    peaks, attend = [], layers.attend
+    peaks, attend = [], ops.attend
 
-    def spy(q, k, v, layout):
+    def spy(q, k, v, *rest):
         peaks.append((q @ k.mT).mean(0)[:, 8].argmax(-1).tolist())
-        return attend(q, k, v, layout)
+        return attend(q, k, v, *rest)
 
-    monkeypatch.setattr(layers, "attend", spy)
+    monkeypatch.setattr(ops, "attend", spy)
     FreeTransformer(FreeTransformerConfig(d_model=64, n_layers=2, latent_groups=4))(
         torch.randint(99, (64, 16))
     )

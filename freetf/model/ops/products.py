@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from freetf.model import kernels
-
 FEW_ROWS = 32  # up to here a product's time goes to reading the weights
 FEWER_ROWS = 8  # up to here it is faster with the weights on the left
 ONEDNN_WORK = 2**24  # the fewest multiplications that repay its set-up
@@ -25,9 +23,20 @@ ONEDNN_FEW_ROWS, ONEDNN_FEW_WEIGHTS = 4, 2**16  # the least on which it wins a d
 ONEDNN_UNIT, ONEDNN_ROW_BITS = 32, 3
 
 
+def in_func_transform() -> bool:
+    """Whether torch.func is tracing. torch has no public way to ask."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def use_cpu_kernels(x: Tensor) -> bool:
+    return (
+        x.is_cpu and x.dtype.itemsize >= 4 and not torch.compiler.is_compiling() and not in_func_transform()
+    )
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear."""
-    if not kernels.by_hand(x):
+    if not use_cpu_kernels(x):
         return F.linear(x, weight, bias)
     outputs, width = weight.shape
     rows = x.numel() // width
@@ -94,7 +103,7 @@ def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
 
 def _may_use_onednn(a: Tensor, b: Tensor) -> bool:
     return (
-        kernels.by_hand(a)
+        use_cpu_kernels(a)
         and a.dtype == b.dtype == torch.float32
         and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)

@@ -1,26 +1,24 @@
-"""The block's steps, each as its plain formula and as a faster CPU version.
+"""RMSNorm, SwiGLU and RoPE, each as its plain formula and as a faster CPU version.
 
 Eager autograd makes a dozen passes over memory for each pointwise step. On a GPU, torch.compile fuses the
 plain formulas; on a CPU it takes most of a minute to start, so the versions below are used there.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freetf.model import rope
+from freetf.model.ops.products import use_cpu_kernels
 
 TILE_ROWS = 256
 
 
-def by_hand(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype.itemsize >= 4 and not torch.compiler.is_compiling()
-
-
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if not by_hand(x):
+    if not use_cpu_kernels(x):
         return F.rms_norm(x, weight.shape, weight, eps)
     if torch.is_grad_enabled():
         return _RMSNorm.apply(x, weight, eps)
@@ -28,17 +26,46 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """(..., 2 n), gates first, to (..., n). The backward pass may overwrite the input."""
-    if by_hand(gate_up) and gate_up.requires_grad:
+    """(..., 2 n), gates first, to (..., n)."""
+    if use_cpu_kernels(gate_up) and gate_up.requires_grad:
         return _SwiGLU.apply(gate_up.contiguous())
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate) * up
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    if not by_hand(x):
-        return rope.rotate(x, cos, sin)
-    return _Rotate.apply(x, cos, sin) if x.requires_grad else _turn(x, cos, sin, 1)
+@dataclass
+class Rotation:
+    """RoPE's cosines and sines, (B or 1, T, 1, head size / 2)."""
+
+    cos: Tensor
+    sin: Tensor
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """For T = 1, the same as matrices (B or 1, head size, head size)."""
+        identity = torch.eye(2 * self.cos.shape[-1], dtype=self.cos.dtype)
+        return _rotate_plainly(identity, self.cos[:, 0], self.sin[:, 0])
+
+
+def split_heads(x: Tensor, size: int, rotation: Rotation | None = None) -> Tensor:
+    """(B, T, heads * size) to (B, heads, T, size), with RoPE if a `rotation` is given."""
+    rows, length, _ = x.shape
+    if rotation is None:
+        return x.view(rows, -1, 1, size) if length == 1 else x.view(rows, length, -1, size).transpose(1, 2)
+    if not use_cpu_kernels(x):
+        rotate = _rotate_plainly
+    elif x.requires_grad:
+        rotate = _Rotate.apply
+    elif length == 1 and rows == rotation.matrix.shape[0]:  # decoding: one product in place of six operations
+        return torch.bmm(x.view(rows, -1, size), rotation.matrix).unsqueeze(2)
+    else:
+        rotate = _rotate
+    return rotate(x.view(rows, length, -1, size), rotation.cos, rotation.sin).transpose(1, 2)
+
+
+def _rotate_plainly(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1).to(x.dtype)
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -73,15 +100,13 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
-        # The input becomes its own gradient, a tile at a time: fresh memory costs more than the arithmetic.
-        kept = torch._C._autograd._get_current_graph_task_keep_graph()
-        result = gate_up.clone() if kept else gate_up.detach()
-        tiles = (part.reshape(-1, part.shape[-1]).split(TILE_ROWS) for part in (result, grad))
-        for tile, d_tile in zip(*tiles, strict=True):
-            gate, up = tile.chunk(2, -1)
-            d_silu = d_tile * up
-            torch.ops.aten.silu.out(gate, out=up).mul_(d_tile)
-            torch.ops.aten.silu_backward.grad_input(d_silu, gate, grad_input=gate)
+        result = torch.empty_like(gate_up)
+        # A tile at a time, so that each is still in the processor's cache for its next step.
+        tiles = (part.reshape(-1, part.shape[-1]).split(TILE_ROWS) for part in (gate_up, result, grad))
+        for tile, d_tile, d_out in zip(*tiles, strict=True):
+            (gate, up), (d_gate, d_up) = tile.chunk(2, -1), d_tile.chunk(2, -1)
+            torch.ops.aten.silu.out(gate, out=d_up).mul_(d_out)
+            torch.ops.aten.silu_backward.grad_input(d_out * up, gate, grad_input=d_gate)
         return result
 
 
@@ -89,15 +114,15 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
+        return _rotate(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, sin, -1), None, None
+        return _rotate(grad, cos, sin, -1), None, None
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
     result = x * torch.cat((cos, cos), -1)
     (a, b), (new_a, new_b) = x.chunk(2, -1), result.chunk(2, -1)
     new_a.addcmul_(b, sin, value=-direction)

@@ -1,0 +1,112 @@
+"""Softmax attention and its masks, by the fastest kernel that fits."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from freetf.model.ops.products import in_func_transform, use_cpu_kernels
+
+BLOCK = 64  # queries
+LENGTHS = range(3 * BLOCK, 512 + 1)  # that `_ShortAttention` takes; shorter rows gain nothing
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
+    """q is (B, heads, T, head size), and k and v may have fewer heads. `causal` stands in for a `mask`."""
+    group = q.shape[1] // k.shape[1]
+    if mask is not None and not isinstance(mask, Tensor):
+        from torch.nn.attention.flex_attention import flex_attention
+
+        flex: Any = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
+        return flex(q, k, v, block_mask=mask, enable_gqa=group > 1)
+    if group > 1 and q.shape[2] == 1 and not causal:
+        # In decoding, a group's heads can pose as positions, so each cached key is read once.
+        folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+        return F.scaled_dot_product_attention(folded, k, v, mask).reshape(q.shape)
+    training = causal and q.requires_grad
+    if training and use_cpu_kernels(q) and q.shape[2] in LENGTHS and not torch.is_autocast_enabled("cpu"):
+        if group > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        return _ShortAttention.apply(q, k, v).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=group > 1)
+
+
+def segment_mask(segments: Tensor, causal: bool, head_size: int, cached: bool) -> Any:
+    """A mask for `attend` that keeps attention within the `segments` (B, T)."""
+    # Flex attention compiles for each shape and has no CPU backward: it pays in GPU training only.
+    training = torch.is_grad_enabled() and not cached
+    if segments.is_cuda and training and head_size >= 16 and not in_func_transform():
+        return block_mask(segments, causal)
+    same = segments[:, None, :, None] == segments[:, None, None, :]
+    return same.tril() if causal else same
+
+
+def block_mask(segments: Tensor, causal: bool) -> Any:
+    """The block-sparse form of "same segment", and "not later" if `causal`."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    def same(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return segments[row, query] == segments[row, key]
+
+    def same_and_earlier(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return same(row, head, query, key) & (key <= query)
+
+    rows, length = segments.shape
+    return create_block_mask(
+        same_and_earlier if causal else same, rows, None, length, length, segments.device
+    )
+
+
+@cache
+def compiled(function: Callable) -> Callable:
+    return torch.compile(function)
+
+
+class _ShortAttention(torch.autograd.Function):
+    """Causal attention for training on short rows on a CPU.
+
+    torch's CPU kernel skips masked keys only 512 at a time, so on such rows it computes the whole square, and
+    again in the backward pass. This takes a block of queries at a time, and keeps their weights. Its result
+    and its gradients are stored by position, as the projections around it want them.
+    """
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        rows, heads, length, size = q.shape
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        future = q.new_full((length, length), -torch.inf).triu_(1)
+        out, weights = q.new_empty(rows, length, heads, size), []
+        for block, seen in _blocks(length):
+            scores = torch.baddbmm(future[block, seen], q[:, block], k[:, seen].mT, alpha=size**-0.5)
+            weights.append(torch.softmax(scores, -1, out=scores))
+            out[:, block] = (weights[-1] @ v[:, seen]).unflatten(0, (rows, heads)).transpose(1, 2)
+        ctx.save_for_backward(q, k, v, out, *weights)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+        q, k, v, out, *weights = ctx.saved_tensors
+        rows, length, heads, size = grad.shape
+        d_q, d_k, d_v = (grad.new_zeros(grad.shape).transpose(1, 2) for _ in range(3))
+        # The softmax's gradient is p * (d - sum(p * d)), and that sum is the result's product with `grad`.
+        along = (grad * out).sum(-1, keepdim=True).transpose(1, 2).flatten(0, 1)
+        grad, scale = grad.transpose(1, 2).flatten(0, 1), size**-0.5
+        for (block, seen), p in zip(_blocks(length), weights, strict=True):
+            d = torch.baddbmm(along[:, block], grad[:, block], v[:, seen].mT, beta=-scale, alpha=scale)
+            d *= p
+            d_q[:, :, block].copy_((d @ k[:, seen]).unflatten(0, (rows, heads)))
+            d_k[:, :, seen].add_((d.mT @ q[:, block]).unflatten(0, (rows, heads)))
+            d_v[:, :, seen].add_((p.mT @ grad[:, block]).unflatten(0, (rows, heads)))
+        return d_q, d_k, d_v
+
+
+def _blocks(length: int) -> list[tuple[slice, slice]]:
+    """Each block's queries, and the keys that they see."""
+    return [(slice(start, start + BLOCK), slice(start + BLOCK)) for start in range(0, length, BLOCK)]

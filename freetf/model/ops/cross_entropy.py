@@ -1,0 +1,94 @@
+"""Cross-entropy without a whole batch's logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freetf.errors import UserError
+from freetf.model.ops.attention import compiled
+from freetf.model.ops.products import add_product, in_func_transform, matmul, use_cpu_kernels
+from freetf.model.precision import compute_dtype, widen
+
+IGNORE = -100
+
+# Logits that exist at a time. Every chunk rereads the head, so it also has a least number of tokens.
+CPU_LOGITS, GPU_LOGITS, MIN_TOKENS = 2**20, 2**29, 128
+
+
+def chunk_tokens(vocab_size: int, cuda: bool) -> int:
+    return max(1, (GPU_LOGITS if cuda else CPU_LOGITS) // vocab_size // MIN_TOKENS) * MIN_TOKENS
+
+
+def linear_cross_entropy(
+    features: Tensor, weight: Tensor, targets: Tensor, fuse: bool
+) -> tuple[Tensor, Tensor]:
+    """Cross-entropy of `features @ weight.T` in nats: its sum, and each target's (with no gradient).
+
+    features is (..., d), weight (vocab, d), and targets (...), with IGNORE for none. `fuse` compiles the
+    softmax. torch's own chunked version is newer than the oldest torch that we support.
+    """
+    flat = features.flatten(0, -2).to(compute_dtype(features))
+    if in_func_transform():
+        each = F.cross_entropy(
+            widen(flat @ weight.T), targets.flatten(), ignore_index=IGNORE, reduction="none"
+        )
+        return each.sum(), each.detach().view(targets.shape)
+    wanted = [torch.is_grad_enabled() and x.requires_grad for x in (flat, weight)]
+    total, each = _LinearCrossEntropy.apply(flat, weight, targets.flatten(), *wanted, fuse)
+    return total, each.view(targets.shape)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        for_features: bool,
+        for_weight: bool,
+        fuse: bool,
+    ) -> tuple[Tensor, Tensor]:
+        softmax = compiled(_softmax) if fuse and not torch.compiler.is_compiling() else _softmax
+        head = weight.to(features.dtype)
+        d_weight = torch.zeros_like(widen(weight.detach())) if for_weight else None
+        size = chunk_tokens(len(weight), features.is_cuda)
+        losses, d_features = [], []
+        for x, y in zip(features.split(size), targets.split(size), strict=True):
+            loss, d_logits = softmax(matmul(x, head.T), y, for_features or for_weight)
+            losses.append(loss)
+            if for_features:
+                d_features.append(matmul(d_logits, head))
+            if d_weight is not None:
+                add_product(d_weight, d_logits.T, x)
+        ctx.save_for_backward(torch.cat(d_features) if for_features else None, d_weight)
+        each = torch.cat(losses)
+        ctx.mark_non_differentiable(each)
+        return each.sum(), each
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UserError("create_graph=True would miss the loss's second derivative: use torch.func.")
+        d_features, d_weight = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
+        return d_features, d_weight, None, None, None, None
+
+
+def _softmax(logits: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tensor, Any]:
+    """Each row's cross-entropy, and on request its gradient with respect to the logits, which it uses up."""
+    scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
+    wide = widen(logits)
+    log_p = torch.log_softmax(wide, -1, out=wide) if use_cpu_kernels(logits) else torch.log_softmax(wide, -1)
+    loss = torch.where(scored, -log_p.gather(1, index), 0).squeeze(1)
+    if not differentiate:
+        return loss, None
+    if torch.compiler.is_compiling():  # a comparison fuses into one kernel; a scatter does not
+        hit = torch.arange(logits.shape[1], device=logits.device) == index
+        gradient = (log_p.exp() - hit.to(log_p.dtype)) * scored
+    else:
+        gradient = log_p.exp_().scatter_add_(1, index, -torch.ones_like(loss).unsqueeze(1)).mul_(scored)
+    return loss, gradient.to(logits.dtype)
