@@ -23,8 +23,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.processes import paused, peak_resident
 from freetf.data.config import DataConfig, SourceConfig
-from freetf.data.readers.documents import Document
-from freetf.data.readers.sources import open_source
+from freetf.data.readers import open_source
+from freetf.data.readers.records import Document
 from freetf.data.tokenizer import train_bpe
 
 DOCUMENT_CHARS = 4000

@@ -21,15 +21,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_error(path: Path, error: BaseException) -> UserError:
+class WriteError(UserError):
+    """The disk refused a file."""
+
+
+def write_error(path: Path, error: BaseException) -> WriteError:
     reason = getattr(error, "strerror", None) or error
-    return UserError(f"cannot write {path}: {reason}. Check the folder's permissions and free space.")
+    return WriteError(f"cannot write {path}: {reason}. Check the folder's permissions and free space.")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file name beside `path`, which takes its place only once it is whole."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def replacing(path: Path, locked: bool = False) -> Iterator[Path]:
+    """Yields a file name beside `path`, which takes its place only once it is whole.
+
+    A caller that has `locked` out other writers always gets the same name, so killed ones leave no pile.
+    """
+    partial = path.with_name(f".{path.name}.{'locked' if locked else uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,17 +1,17 @@
-"""The cache folder: its keys, its locks, and writes that are whole or absent."""
+"""The cache folder: its keys, its locks, and the notes that say what it holds."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from freetf.errors import UserError
 from freetf.progress import progress
+from freetf.storage import WriteError, replacing
 
 FORMAT_VERSION = 1
 
@@ -27,26 +27,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path`, then rename. The caller holds a lock, so one temporary name is enough."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def write_note(path: Path, value: object) -> None:
+    with replacing(path, locked=True) as partial:
+        partial.write_text(json.dumps(value, indent=1) + "\n")
 
 
-def write_json(path: Path, value: object) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps(value, indent=1).encode() + b"\n")
-
-
-def read_json(path: Path) -> Any:
+def read_note(path: Path) -> Any:
     """None for a file that is missing or damaged: either way, what it described is built again."""
     try:
         return json.loads(path.read_bytes())
@@ -75,8 +61,10 @@ def build_once(target: Path, done: Callable[[], bool], build: Callable[[], None]
                 build()
         finally:
             lock.release()
-    except OSError as error:
+    except (OSError, WriteError) as error:
+        cause = error.__cause__ if isinstance(error, WriteError) else error
+        reason = getattr(cause, "strerror", None) or cause
         raise UserError(
-            f"Cannot write to the data cache at {target.parent}: {error.strerror or error}. "
+            f"Cannot write to the data cache at {target.parent}: {reason}. "
             "Set data.cache_dir to a writable folder with enough room."
         ) from error

@@ -12,14 +12,12 @@ from freetf.data.batch import Batch, Collator, Windows
 from freetf.data.cache_folder import build_once, cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder, spread
-from freetf.data.shards import TokenStream, is_complete
+from freetf.data.shards import TokenStream, is_complete, write_shards
 from freetf.data.split import Part, load_split
 from freetf.data.store import describe_skips, load_store
 from freetf.data.synthetic import SyntheticCorpus
-from freetf.data.tokenizer import find_eos, token_bytes, tokenizer_digest
-from freetf.data.vocabulary import choose_tokenizer
-from freetf.data.windows import Layout, PackedLayout, PairLayout, StreamWindows, read_row
-from freetf.data.writer import write_shards
+from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
+from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
 from freetf.errors import UserError
 
 
@@ -95,12 +93,12 @@ def prepare(
     sources = {}
     for name, (train, held_out) in parts.items():
         pairs, budget = configs[name].pairs, configs[name].max_tokens
-        layout = None
+        windows = None
         if train is not None and training:
             stream = shards.load(f"Tokenizing {name}", train, pairs, budget)
-            layout = _layout(stream, config.seq_len, None, pad=False)
+            windows = _windows(stream, config.seq_len, None, pad=False)
         stream = shards.load(f"Tokenizing {name}, held out", held_out, pairs, None if train else budget)
-        sources[name] = _Source(configs[name], held_out, layout, stream)
+        sources[name] = _Source(configs[name], held_out, windows, stream)
     return _TextCorpus(config, sources, weights, shards)
 
 
@@ -121,17 +119,17 @@ class _ShardCache:
         return TokenStream(folder)
 
 
-def _layout(stream: TokenStream, seq_len: int, stride: int | None, pad: bool) -> Layout:
+def _windows(stream: TokenStream, seq_len: int, stride: int | None, pad: bool) -> WindowIndex:
     if stream.pairs:
-        return PairLayout(stream, seq_len, stride or max(1, seq_len // 2))
-    return PackedLayout(stream, seq_len, stride or seq_len, pad)
+        return PairWindows(stream, seq_len, stride or max(1, seq_len // 2))
+    return PackedWindows(stream, seq_len, stride or seq_len, pad)
 
 
 @dataclass
 class _Source:
     config: SourceConfig
     held_out: Part
-    train: Layout | None
+    train: WindowIndex | None
     validation: TokenStream
 
     def describe(self, seq_len: int) -> str:
@@ -146,8 +144,8 @@ class _Source:
             if self.config.max_tokens is not None:
                 lines[-1] += f" (max_tokens is {self.config.max_tokens:,})"
         lines.append(f"  validation: {len(self.validation) - 1:,} tokens, {self.held_out.size:,} bytes")
-        layouts = self.train, _layout(self.validation, seq_len, None, pad=True)
-        if long := sum(layout.long_pairs for layout in layouts if isinstance(layout, PairLayout)):
+        sides = self.train, _windows(self.validation, seq_len, None, pad=True)
+        if long := sum(windows.long_pairs for windows in sides if isinstance(windows, PairWindows)):
             lines.append(
                 f"  pairs longer than data.seq_len={seq_len}: {long:,}; "
                 "all of each completion is scored, with as much before it as fits"
@@ -175,7 +173,7 @@ class _TextCorpus:
         self.sample_prompt = sources[max(weights, key=weights.__getitem__)].prompt()
         self._sources = sources
         self._train = [source.train for source in sources.values() if source.train is not None]
-        self.train_tokens: int | None = sum(len(layout.stream) - 1 for layout in self._train)
+        self.train_tokens: int | None = sum(len(windows.stream) - 1 for windows in self._train)
         sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
         sizes[shards.eos_id] = 0
         self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents)
@@ -198,14 +196,14 @@ class _TextCorpus:
 
     def require_batch(self, batch_size: int) -> None:
         seq_len = self._collate.seq_len
-        windows = sum(
-            len(layout) if layout.stream.pairs or len(layout.stream) > seq_len else 0
-            for layout in self._train
+        count = sum(
+            len(windows) if windows.stream.pairs or len(windows.stream) > seq_len else 0
+            for windows in self._train
         )
-        if windows < batch_size:
+        if count < batch_size:
             raise UserError(
                 f"The data is too small for one batch: its {self.train_tokens:,} training tokens fill "
-                f"{windows:,} windows of {seq_len}, and a batch takes {batch_size:,}. "
+                f"{count:,} windows of {seq_len}, and a batch takes {batch_size:,}. "
                 "Add data, or lower train.batch_size or data.seq_len."
             )
 
@@ -219,15 +217,15 @@ class _TextCorpus:
         seq_len = self._collate.seq_len
         if stride is not None and not 1 <= stride <= seq_len:
             raise UserError(f"The stride must be from 1 to data.seq_len={seq_len}, not {stride}.")
-        windows: dict[str, Windows] = {}
+        batches: dict[str, Windows] = {}
         for name, source in self._sources.items():
-            layout = _layout(source.validation, seq_len, stride, pad=True)
+            windows = _windows(source.validation, seq_len, stride, pad=True)
             chosen = None
             if max_tokens is not None and max_tokens < len(source.validation) - 1:
-                step = seq_len if layout.stream.pairs else stride or seq_len
-                chosen = spread(len(layout), max(1, max_tokens // step))
-            windows[name] = StreamWindows(layout, self._collate, chosen)
-        return windows
+                step = seq_len if windows.stream.pairs else stride or seq_len
+                chosen = spread(len(windows), max(1, max_tokens // step))
+            batches[name] = WindowBatches(windows, self._collate, chosen)
+        return batches
 
     def validation_text(self) -> Iterator[str]:
         for source in self._sources.values():

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.readers.documents import MAX_RECORD_CHARS
+from freetf.data.readers.records import MAX_RECORD_CHARS
 from freetf.data.split import Part
 from freetf.data.tokenizer import encode_text, split_at_join, splits_at_word_ends
 from freetf.errors import UserError

@@ -1,17 +1,30 @@
-"""The token stream on disk: raw little-endian ids in shards, listed by a manifest."""
+"""The token stream on disk, as raw little-endian ids in shards with a manifest: its reader and writer."""
 
 import bisect
 import functools
 import itertools
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from freetf.data.cache_folder import FORMAT_VERSION, has_size, read_json
+from freetf.data.cache_folder import FORMAT_VERSION, has_size, read_note, write_note
+from freetf.data.pieces import Piece, encode_pieces, pieces
+from freetf.data.split import Part
+from freetf.data.tokenizer import plain_copy
 from freetf.errors import UserError
+from freetf.progress import progress
+from freetf.storage import replacing
 
 MANIFEST = "manifest.json"
+SHARD_TOKENS = 1 << 26
+BATCH_BYTES_PER_CORE = 1 << 18
 
 
 def shard_path(folder: Path, number: int, kind: str) -> Path:
@@ -29,7 +42,7 @@ def intact_shards(folder: Path, manifest: dict[str, Any]) -> list[dict[str, int]
 
 
 def is_complete(folder: Path) -> bool:
-    manifest = read_json(folder / MANIFEST)
+    manifest = read_note(folder / MANIFEST)
     return bool(manifest and manifest["complete"] and intact_shards(folder, manifest) == manifest["shards"])
 
 
@@ -42,7 +55,7 @@ class TokenStream:
     """A marker, then each document followed by a marker. Pickles as a few numbers and a path."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = read_json(folder / MANIFEST)
+        manifest = read_note(folder / MANIFEST)
         if not manifest or manifest.get("format_version") != FORMAT_VERSION or not is_complete(folder):
             raise UserError(f"{folder} holds no complete shards of format {FORMAT_VERSION}. Delete it.")
         mapped.cache_clear()  # A shard may have been rebuilt since it was mapped.
@@ -72,3 +85,108 @@ class TokenStream:
             parts.append(mapped(shard_path(self.folder, number, kind), dtype)[start - origin : stop - origin])
             start = stop
         return np.concatenate(parts)
+
+
+class _Encoded(NamedTuple):
+    ids: np.ndarray
+    is_prompt: np.ndarray
+    end: int  # byte offset in the store
+
+
+def write_shards(
+    folder: Path, title: str, part: Part, tokenizer: Tokenizer, eos_id: int, pairs: bool, budget: int | None
+) -> None:
+    """Fill `folder` with the part's tokens, or about the first `budget`, from where an earlier try stopped.
+
+    The caller holds the lock.
+    """
+    folder.mkdir(exist_ok=True)
+    dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 else "<u4")
+    manifest: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "dtype": dtype.str,
+        "eos_id": eos_id,
+        "pairs": pairs,
+        "complete": False,
+        "shards": [],
+    }
+    shards = manifest["shards"] = intact_shards(folder, read_note(folder / MANIFEST) or manifest)
+    offset = shards[-1]["text_end"] if shards else 0
+    with (
+        progress(title, part.store.size, announce=True) as show,
+        closing(_encode(part, plain_copy(tokenizer), eos_id, dtype, offset)) as encoded,
+    ):
+        blocks: Iterator[_Encoded] = encoded
+        if not shards:
+            blocks = itertools.chain([_Encoded(np.array([eos_id], dtype), np.array([False]), 0)], blocks)
+        if budget is not None:
+            room = budget + 1 - sum(shard["tokens"] for shard in shards)
+            blocks = _limit(blocks, max(1, room), eos_id, pairs, part.store.size)
+        for first in blocks:
+            shard = {"tokens": 0, "documents": 0 if shards else -1, "text_end": 0}
+            with ExitStack() as stack:
+                kinds = ("tokens", "prompt") if pairs else ("tokens",)
+                partials = [replacing(shard_path(folder, len(shards), kind), locked=True) for kind in kinds]
+                files = [stack.enter_context(stack.enter_context(p).open("wb")) for p in partials]
+                for block in itertools.chain([first], blocks):
+                    for file, array in zip(files, (block.ids, block.is_prompt), strict=False):
+                        file.write(array.tobytes())
+                    shard["tokens"] += len(block.ids)
+                    shard["documents"] += int((block.ids == eos_id).sum())
+                    shard["text_end"] = block.end
+                    show(block.end, f"{block.end / 1e6:,.0f} MB")
+                    if shard["tokens"] >= SHARD_TOKENS:
+                        break
+            shards.append(shard)
+            write_note(folder / MANIFEST, manifest)
+    write_note(folder / MANIFEST, manifest | {"complete": True})
+
+
+def _batches(items: Iterable[Piece]) -> Iterator[list[Piece]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    batch: list[Piece] = []
+    size = 0
+    for piece in items:
+        batch.append(piece)
+        size += len(piece.text) + 64  # A piece takes memory, however short.
+        if size >= BATCH_BYTES_PER_CORE * cores and not piece.is_prompt:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encode(
+    part: Part, tokenizer: Tokenizer, eos_id: int, dtype: np.dtype, offset: int
+) -> Generator[_Encoded, None, None]:
+    def work(batch: list[Piece]) -> _Encoded:
+        return _Encoded(*encode_pieces(tokenizer, batch, eos_id, dtype), batch[-1].end)
+
+    # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
+    with ThreadPoolExecutor(2) as pool:
+        pending: deque[Future[_Encoded]] = deque()
+        for batch in _batches(pieces(part, tokenizer, offset)):
+            pending.append(pool.submit(work, batch))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _limit(blocks: Iterable[_Encoded], room: int, eos_id: int, pairs: bool, size: int) -> Iterator[_Encoded]:
+    """The first `room` tokens, the last made a marker. A pair is not cut, but kept to its end."""
+    for ids, is_prompt, end in blocks:
+        if len(ids) < room:
+            yield _Encoded(ids, is_prompt, end)
+            room -= len(ids)
+            continue
+        if pairs:
+            markers = room - 1 + np.flatnonzero(ids[room - 1 :] == eos_id)
+            if not len(markers):
+                yield _Encoded(ids, is_prompt, end)
+                room = 1
+                continue
+            room = int(markers[0]) + 1
+        ids[room - 1] = eos_id
+        yield _Encoded(ids[:room], is_prompt[:room], size)  # No text is left for a later attempt.
+        return

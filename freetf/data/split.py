@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freetf.data.cache_folder import build_once, digest, read_json, write_json
+from freetf.data.cache_folder import build_once, digest, read_note, write_note
 from freetf.data.store import TextStore
 from freetf.errors import UserError
 
@@ -79,9 +79,9 @@ def load_split(store: TextStore, fraction: float | None, pairs: bool, root: Path
     """The training part and the validation part; neither is empty."""
     path = root / "splits" / f"{digest(_REVISION, store.digest, fraction, pairs)}.json"
     build_once(
-        path, lambda: read_json(path) is not None, lambda: write_json(path, _choose(store, fraction, pairs))
+        path, lambda: read_note(path) is not None, lambda: write_note(path, _choose(store, fraction, pairs))
     )
-    held_out = read_json(path)
+    held_out = read_note(path)
     return Part(store, held_out, False), Part(store, held_out, True)
 
 

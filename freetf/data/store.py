@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from freetf.data.cache_folder import build_once, digest, has_size, read_json, write_json
+from freetf.data.cache_folder import build_once, digest, has_size, read_note, write_note
 from freetf.data.config import SourceConfig
-from freetf.data.readers.documents import Record, Skip
-from freetf.data.readers.sources import open_source
+from freetf.data.readers import open_source
+from freetf.data.readers.records import Record, Skip
 from freetf.errors import UserError
 from freetf.progress import progress
 
@@ -73,7 +73,7 @@ def load_store(name: str, config: SourceConfig, root: Path) -> TextStore:
     note = root / "sources" / f"{digest(source.signature, limit)}.json"
 
     def find() -> TextStore | None:
-        facts = read_json(note)
+        facts = read_note(note)
         store = TextStore(root / "text" / facts["digest"], **facts) if facts else None
         return store if store and store.intact() else None
 
@@ -85,7 +85,7 @@ def load_store(name: str, config: SourceConfig, root: Path) -> TextStore:
             _publish(store, root / "text" / store.digest)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        write_json(note, {key: value for key, value in vars(store).items() if key != "folder"})
+        write_note(note, {key: value for key, value in vars(store).items() if key != "folder"})
 
     build_once(note, lambda: find() is not None, build)
     store = find()

@@ -1,17 +1,27 @@
-"""Making, loading and applying tokenizers."""
+"""Choosing, training, loading and applying tokenizers."""
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from freetf.data.cache_folder import build_once, digest, read_note
+from freetf.data.config import DataConfig
+from freetf.data.order import spread
+from freetf.data.split import Part
 from freetf.errors import UserError
+from freetf.progress import progress
+from freetf.storage import replacing
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+MIN_SAMPLE_BYTES = 16 << 20
+SAMPLE_BYTES_PER_TOKEN = 1024  # Rare merges of a large vocabulary need more text.
+_BLOCK_BYTES = 1 << 14
 
 
 def encode_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
@@ -158,3 +168,40 @@ def token_bytes(tokenizer: Tokenizer) -> list[int]:
     for i, added in tokenizer.get_added_tokens_decoder().items():
         sizes[i] = 0 if added.special else len(added.content.encode())
     return [sizes.get(i, 0) for i in range(max(sizes) + 1)]
+
+
+def choose_tokenizer(
+    config: DataConfig, parts: Sequence[Part], weights: Sequence[float], root: Path
+) -> Tokenizer:
+    """A BPE learns from a bounded sample of the training `parts`, shared out by `weights`."""
+    if config.tokenizer == "bytes":
+        return byte_tokenizer()
+    if config.tokenizer != "bpe":
+        return load_tokenizer(config.tokenizer)
+    total = max(MIN_SAMPLE_BYTES, SAMPLE_BYTES_PER_TOKEN * config.vocab_size)
+    sizes = [round(total * weight) for weight in weights]
+    path = root / "tokenizers" / f"{digest([part.digest for part in parts], sizes, config.vocab_size)}.json"
+
+    def build() -> None:
+        with progress(f"Training a BPE of {config.vocab_size:,} tokens", announce=True):
+            tokenizer = train_bpe(itertools.chain(*map(_sample, parts, sizes)), config.vocab_size)
+        with replacing(path, locked=True) as partial:
+            partial.write_bytes(tokenizer.to_str().encode())
+
+    build_once(path, lambda: read_note(path) is not None, build)
+    return load_tokenizer(str(path))
+
+
+def _sample(part: Part, size: int) -> Iterator[str]:
+    """About `size` bytes, in blocks spread evenly over the part."""
+    blocks = -(-part.store.size // _BLOCK_BYTES)
+    count = -(-blocks * size // part.size)
+    with part.store.text_path.open("rb") as file:
+        for low in (spread(blocks, count) * _BLOCK_BYTES).tolist():
+            high = low + _BLOCK_BYTES
+            for span in part.spans(low):
+                if span.start >= high:
+                    break
+                start = file.seek(max(low, span.start))
+                # A block's edge may cut a character in two.
+                yield file.read(min(high, span.end) - start).decode(errors="ignore")

@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from freetf.data.batch import Batch, Collator, Row
-from freetf.data.cache_folder import atomic_write, build_once, has_size, read_json, write_json
+from freetf.data.cache_folder import build_once, has_size, read_note, write_note
 from freetf.data.shards import TokenStream, mapped
+from freetf.storage import replacing
 
 _SCAN_TOKENS = 1 << 20
 
@@ -21,7 +22,7 @@ class Window(NamedTuple):
     end: int
 
 
-class Layout(Protocol):
+class WindowIndex(Protocol):
     stream: TokenStream
 
     def __len__(self) -> int: ...
@@ -29,17 +30,17 @@ class Layout(Protocol):
     def window(self, index: int) -> Window: ...
 
 
-def read_row(layout: Layout, index: int) -> Row:
-    if not 0 <= index < len(layout):
-        raise IndexError(f"window {index} of {len(layout)}")
-    start, first, end = layout.window(index)
-    scored = ~layout.stream.is_prompt(start + 1, end + 1)
+def read_row(windows: WindowIndex, index: int) -> Row:
+    if not 0 <= index < len(windows):
+        raise IndexError(f"window {index} of {len(windows)}")
+    start, first, end = windows.window(index)
+    scored = ~windows.stream.is_prompt(start + 1, end + 1)
     scored[: first - start] = False
-    return Row(layout.stream.ids(start, end + 1), scored)
+    return Row(windows.stream.ids(start, end + 1), scored)
 
 
 @dataclass
-class PackedLayout:
+class PackedWindows:
     """Windows every `stride` tokens, across documents."""
 
     stream: TokenStream
@@ -57,7 +58,7 @@ class PackedLayout:
         return Window(start if self.pad else max(0, end - self.seq_len), first, end)
 
 
-class PairLayout:
+class PairWindows:
     """As many whole pairs to a window as fit, so that a completion is scored after its prompt.
 
     A pair longer than a window gets windows of its own, which advance by `stride` through its
@@ -70,20 +71,20 @@ class PairLayout:
         note = self._path.with_suffix(".json")
 
         def done() -> bool:
-            facts = read_json(note)
+            facts = read_note(note)
             return facts is not None and has_size(self._path, facts["windows"] * 24)
 
         def build() -> None:
             facts = {"windows": 0, "long_pairs": 0}
-            with atomic_write(self._path) as file:
+            with replacing(self._path, locked=True) as partial, partial.open("wb") as file:
                 for group, long in _pack_pairs(stream, seq_len, stride):
                     file.write(np.array(group, dtype="<i8").tobytes())
                     facts["windows"] += len(group)
                     facts["long_pairs"] += long
-            write_json(note, facts)
+            write_note(note, facts)
 
         build_once(self._path, done, build)
-        facts = read_json(note)
+        facts = read_note(note)
         self._length: int = facts["windows"]
         self.long_pairs: int = facts["long_pairs"]
 
@@ -124,16 +125,16 @@ def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tupl
 
 
 @dataclass
-class StreamWindows:
-    """A layout's windows, or the `chosen` ones, as batches."""
+class WindowBatches:
+    """All windows, or the `chosen` ones, as batches."""
 
-    layout: Layout
+    windows: WindowIndex
     collate: Collator
     chosen: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return len(self.layout if self.chosen is None else self.chosen)
+        return len(self.windows if self.chosen is None else self.chosen)
 
     def batch(self, indices: Sequence[int]) -> Batch:
         numbers = indices if self.chosen is None else self.chosen[list(indices)]
-        return self.collate([read_row(self.layout, int(number)) for number in numbers])
+        return self.collate([read_row(self.windows, int(number)) for number in numbers])

@@ -17,7 +17,7 @@ from freetf.model.embedding import tied_head_scale
 from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer
-from freetf.weights import folder, llama_config, llama_weights
+from freetf.weights import folder, llama
 from freetf.weights.loading import resolve
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def from_pretrained(
     """
     original, config, tokenizer = _describe(name, config_overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
-    weights = llama_weights.convert_weights(resolve(name), str(name), plain, original.tie_embeddings)
+    weights = llama.convert_weights(resolve(name), str(name), plain, original.tie_embeddings)
     decoder = folder.assemble(plain, weights, name)
     if config.embedding_rank is not None:
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
@@ -82,10 +82,10 @@ def _describe(
     known = [field.name for field in fields(FreeTransformerConfig)]
     if unknown := sorted(overrides.keys() - set(known)):
         raise UserError(f"a model has no setting {', '.join(unknown)}: use one of {', '.join(known)}.")
-    original = FreeTransformerConfig(**llama_config.read_fields(source, name) | _LATENT)
+    original = FreeTransformerConfig(**llama.read_fields(source, name) | _LATENT)
     config = _override(original, name, overrides)
     if Path(name).expanduser().exists():
-        llama_weights.weight_files(source, name)
+        llama.weight_files(source, name)
     return original, config, _read_tokenizer(source, name, config.vocab_size)
 
 

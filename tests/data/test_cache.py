@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -7,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from freetf.data import corpus, pieces, writer
-from freetf.data.readers import sources
+from freetf.data import corpus, pieces, readers, shards
 from freetf.data.shards import TokenStream
 from freetf.errors import UserError
+from freetf.storage import replacing
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "shards_v1"
 
@@ -21,14 +22,14 @@ def tokens(corpus):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_TOKENS", 1000)
-    monkeypatch.setattr(writer, "BATCH_BYTES_PER_CORE", 1)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 1000)
+    monkeypatch.setattr(shards, "BATCH_BYTES_PER_CORE", 1)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 100)
 
 
-@pytest.mark.parametrize("hashed_bytes", [0, sources.HASHED_BYTES])
+@pytest.mark.parametrize("hashed_bytes", [0, readers.HASHED_BYTES])
 def test_edit_of_equal_size_and_time_is_noticed(load, jsonl, texts, monkeypatch, hashed_bytes):
-    monkeypatch.setattr(sources, "HASHED_BYTES", hashed_bytes)
+    monkeypatch.setattr(readers, "HASHED_BYTES", hashed_bytes)
     path = jsonl(texts)
     before, stat = load(path, "all"), path.stat()
     path.write_bytes(path.read_bytes().replace(b"cat", b"bat", 1))
@@ -67,7 +68,7 @@ def test_interrupted_prepare_continues(load, jsonl, texts, tmp_path, monkeypatch
         return pieces.encode_pieces(tokenizer, batch, *rest)
 
     expected = load(path, cache_dir=str(tmp_path / "other"))
-    monkeypatch.setattr(writer, "encode_pieces", encode)
+    monkeypatch.setattr(shards, "encode_pieces", encode)
     with pytest.raises(KeyboardInterrupt):
         load(path)
     ends, stop = [], 10**9
@@ -82,7 +83,7 @@ def only_training(ends):
 
     def write(folder, title, part, *rest):
         count = len(ends)
-        writer.write_shards(folder, title, part, *rest)
+        shards.write_shards(folder, title, part, *rest)
         if part.is_validation:
             del ends[count:]
 
@@ -100,7 +101,7 @@ def test_truncated_cache_file_is_rebuilt(load, jsonl, texts, tmp_path, small_sha
 
 def test_simultaneous_callers_do_the_work_once(load, jsonl, texts, monkeypatch):
     calls, path = [], jsonl(texts)
-    monkeypatch.setattr(corpus, "write_shards", lambda *args: calls.append(writer.write_shards(*args)))
+    monkeypatch.setattr(corpus, "write_shards", lambda *args: calls.append(shards.write_shards(*args)))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: tokens(load(path, tokenizer="bpe")), range(3)))
     assert len(calls) == 2 and all(torch.equal(result, results[0]) for result in results)
@@ -110,6 +111,25 @@ def test_unwritable_cache_is_named(load, jsonl):
     path = jsonl(["a", "b"])
     with pytest.raises(UserError, match=r"data\.cache_dir"):
         load(path, cache_dir=str(path))
+
+
+def test_a_killed_writers_leftover_is_reused(load, jsonl, texts, tmp_path):
+    load(jsonl(texts))
+    for shard in list((tmp_path / "cache").rglob("*.tokens")):
+        with replacing(shard, locked=True) as partial:
+            partial.touch()
+        shard.rename(partial)
+    load(jsonl(texts))
+    assert not list((tmp_path / "cache").rglob("*.partial"))
+
+
+def test_a_full_disk_names_the_cache(load, jsonl, texts, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("freetf.storage.sync", full)
+    with pytest.raises(UserError, match=r"data cache at .*: No space left on device\. Set data\.cache_dir"):
+        load(jsonl(texts))
 
 
 def test_stored_shards_are_read_and_written_alike(load, jsonl, tmp_path):

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from freetf.data.readers import delimited, fields, json_values
+from freetf.data.readers import delimited, json_values, records
 from freetf.errors import UserError
 
 TEXTS = ["NA", "null", "007", "2024-01-02", 'café; "a", b', "two\nlines", "raw\u2029separator"]
@@ -102,6 +102,7 @@ BROKEN = {
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3: 3 cells"),
     "quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: bad quoting"),
     "latin.txt": (b"a\n" * 50_000 + b"caf\xe9\n", "line 50001: .*data.encoding"),
+    "wide.txt": (("\ufeff" + "a\n" * 9000).encode("utf-16-be") + b"\xdc\0\0a", "line 9001: "),
     "unmarked.txt": ("hello".encode("utf-16-le"), "data.encoding"),
     "cut.txt.gz": (gzip.compress(JSONL.encode())[:-12], "cut off"),
     "archive.zip": (b"PK\3\4\0\0", "not text"),
@@ -150,7 +151,7 @@ def test_a_cell_that_equals_the_named_field_is_no_header(read, rows):
 @pytest.mark.parametrize(("name", "form"), [("a.csv", "text\n%s\n"), ("a.jsonl", '\n{"text": "%s"}\n')])
 def test_long_fields_are_read_up_to_the_limit(read, monkeypatch, name, form):
     assert read(name, form % ("ab " * 50_000)) == ["ab " * 50_000]
-    for module in (delimited, fields, json_values):
+    for module in (delimited, json_values, records):
         monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
     with pytest.raises(UserError, match="line 2: a record is longer than 1,000"):
         read(name, form % ("ab " * 200_000))

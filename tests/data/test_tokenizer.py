@@ -3,7 +3,8 @@ import itertools
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from freetf.data import pieces, vocabulary
+from freetf.data import pieces
+from freetf.data import tokenizer as tokenizer_module
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import END_OF_TEXT, byte_tokenizer, encode_text, token_bytes, train_bpe
@@ -113,9 +114,11 @@ def test_bpe_never_sees_held_out_text(load, tmp_path):
 
 def test_bpe_sample_is_bounded_and_spread(load, tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr(vocabulary, "MIN_SAMPLE_BYTES", 40_000)
-    monkeypatch.setattr(vocabulary, "SAMPLE_BYTES_PER_TOKEN", 1)
-    monkeypatch.setattr(vocabulary, "train_bpe", lambda texts, size: seen.extend(texts) or byte_tokenizer())
+    monkeypatch.setattr(tokenizer_module, "MIN_SAMPLE_BYTES", 40_000)
+    monkeypatch.setattr(tokenizer_module, "SAMPLE_BYTES_PER_TOKEN", 1)
+    monkeypatch.setattr(
+        tokenizer_module, "train_bpe", lambda texts, size: seen.extend(texts) or byte_tokenizer()
+    )
     (tmp_path / "a.txt").write_text("a " * 50_000 + "z " * 50_000)
     load(tmp_path / "a.txt", tokenizer="bpe")
     assert sum(map(len, seen)) < 60_000 and set("".join(seen)) == set("a z")

@@ -1,6 +1,86 @@
-"""Turns files and datasets into documents. `sources.open_source` is the way in.
+"""Turns files and datasets into documents. `open_source` is the way in.
 
 Files are read with csv, json and pyarrow rather than `datasets`, whose loaders retype text ("NA"
 becomes null, "007" a number, a date a timestamp), hold a whole text or JSON file in memory, and name
 no line in their errors.
 """
+
+import hashlib
+import os
+import sysconfig
+import tokenize
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from freetf.data.config import SourceConfig
+from freetf.data.readers.arrow import read_dataset
+from freetf.data.readers.files import find_files, read_files
+from freetf.data.readers.records import Document, Record
+from freetf.errors import UserError
+
+HASHED_BYTES = 64 << 20
+_READERS_REVISION = 2  # Raise it when some file comes to be read differently.
+_NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+
+
+class Source(NamedTuple):
+    signature: object  # JSON-like; differs whenever the records may
+    read: Callable[[], Iterator[Record]]
+
+
+def open_source(config: SourceConfig, cache: Path) -> Source:
+    """`cache` is left out, should it lie inside a folder of data."""
+    if config.source == "stdlib":
+        modules = _stdlib_files()
+        return Source(["stdlib", _signature(modules)], lambda: map(_read_module, modules))
+    files, hidden = find_files(config.path, cache) if config.path else ([], 0)
+    settings = [
+        config.source,
+        config.encoding,
+        config.text_field,
+        config.prompt_field,
+        config.completion_field,
+    ]
+    if config.source == "files":
+        signature = [_READERS_REVISION, settings, hidden, _signature(files)]
+        return Source(signature, lambda: read_files(files, hidden, config))
+    dataset = [config.hub_name, config.hub_config, config.hub_split, config.hub_revision]
+    names = [str(file) for file in files]  # In a dataset repository, names decide the splits.
+    return Source([settings, dataset, names, _signature(files)], lambda: read_dataset(config))
+
+
+def _signature(files: Sequence[Path]) -> list[object]:
+    """The first HASHED_BYTES of files by content, the rest by size and times.
+
+    The change time moves with any write, and unlike the modification time it cannot be set back.
+    A needless change of signature costs one more reading, but no tokenizing.
+    """
+    signature: list[object] = []
+    room = HASHED_BYTES
+    try:
+        for file in files:
+            stat = file.stat()
+            if stat.st_size <= room:
+                room -= stat.st_size
+                with file.open("rb") as handle:
+                    signature.append([file.suffixes, hashlib.file_digest(handle, "sha256").hexdigest()])
+            else:
+                signature.append([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return signature
+
+
+def _stdlib_files() -> list[Path]:
+    """The running Python's modules, less its tests and the files that record how it was built."""
+    files = []
+    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = [name for name in folders if name not in _NOT_STDLIB and not name.startswith("config-")]
+        files += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfigdata")]
+    return sorted(file for file in files if file.is_file())
+
+
+def _read_module(path: Path) -> Document:
+    with tokenize.open(path) as file:
+        return Document([file.read().encode()])

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.decoding import format_suffix, open_text
-from freetf.data.readers.documents import MAX_RECORD_CHARS, Record, Skip
-from freetf.data.readers.fields import (
+from freetf.data.readers.records import (
+    MAX_RECORD_CHARS,
     PREVIEW_ROWS,
     USUAL_NAMES,
+    Record,
+    Skip,
     choose_fields,
     fold,
     named_fields,
     to_record,
     too_long,
 )
+from freetf.data.readers.text import format_suffix, open_text
 from freetf.errors import UserError
 
 _PREVIEW_LINES = 256

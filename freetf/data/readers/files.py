@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.decoding import format_suffix, looks_binary, open_text
+from freetf.data.readers.arrow import read_parquet
 from freetf.data.readers.delimited import read_delimited
-from freetf.data.readers.documents import Document, Record, Skip
 from freetf.data.readers.json_values import read_json_values
-from freetf.data.readers.parquet import read_parquet
+from freetf.data.readers.records import Document, Record, Skip
+from freetf.data.readers.text import format_suffix, looks_binary, open_text
 from freetf.errors import UserError
 
 _CHUNK_CHARS = 1 << 18

@@ -8,9 +8,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.decoding import open_text
-from freetf.data.readers.documents import MAX_RECORD_CHARS, Record
-from freetf.data.readers.fields import USUAL_NAMES, fold, named_fields, read_mappings, too_long
+from freetf.data.readers.records import (
+    MAX_RECORD_CHARS,
+    USUAL_NAMES,
+    Record,
+    fold,
+    named_fields,
+    read_mappings,
+    too_long,
+)
+from freetf.data.readers.text import open_text
 from freetf.errors import UserError
 
 _READ_CHARS = 1 << 18

@@ -57,24 +57,22 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"{path} is cut off or damaged ({error}). Copy or download it again.") from error
 
 
-def _head(path: Path) -> tuple[bytes, str | None]:
-    """The first bytes, and the encoding that their byte order mark declares."""
+def _head(path: Path, encoding: str | None) -> tuple[bytes, str]:
+    """The first bytes, and the encoding to read them in. A byte order mark overrides `encoding`."""
     with open_bytes(path) as file:
         head = file.read(_HEAD_BYTES)
-    return head, next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    return head, next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or "utf-8")
 
 
 def looks_binary(path: Path, encoding: str | None) -> bool:
-    head, declared = _head(path)
-    text = head.decode(declared or encoding or "utf-8", "ignore")
-    return "\0" in text or head.startswith(_BINARY_STARTS)
+    head, name = _head(path, encoding)
+    return "\0" in head.decode(name, "ignore") or head.startswith(_BINARY_STARTS)
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
-    """Lines end in "\\n", however they were saved. A byte order mark overrides `encoding`."""
-    head, declared = _head(path)
-    name = declared or encoding or "utf-8"
+    """Lines end in "\\n", however they were saved."""
+    head, name = _head(path, encoding)
     # UTF-16 without a mark is often valid UTF-8, in which every other character is NUL.
     if "\0" in head.decode(name, "ignore"):
         raise UserError(
@@ -92,16 +90,11 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with open_bytes(path) as file:
-        while block := file.read(1 << 16):
-            state = decoder.getstate()
-            try:
-                line += decoder.decode(block).count("\n")
-            except UnicodeError:
-                decoder.setstate(state)
-                with suppress(UnicodeError):
-                    for i in range(len(block)):
-                        line += decoder.decode(block[i : i + 1]).count("\n")
-                break
+    line = 1
+    with open_bytes(path) as file, suppress(UnicodeError), io.TextIOWrapper(file, encoding) as text:
+        try:
+            while piece := text.readline(1 << 16):
+                line += piece.endswith("\n")
+        except UnicodeDecodeError as error:  # It holds the block of bytes that was being read.
+            line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
     return line

@@ -1,16 +1,33 @@
-"""Picks the text out of rows with named fields."""
+"""What every reader yields, and how the text is picked out of rows with named fields."""
 
 import itertools
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.documents import MAX_RECORD_CHARS, Document, Record, Skip
 from freetf.errors import UserError
 
+# Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
+MAX_RECORD_CHARS = 1 << 27
 USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
 PREVIEW_ROWS = 32
+
+
+class Document(NamedTuple):
+    """A text in consecutive chunks, after a prompt that is read but not scored."""
+
+    chunks: Iterable[bytes]  # UTF-8
+    prompt: bytes = b""
+
+
+class Skip(NamedTuple):
+    """Something that gave no document, to be counted and reported."""
+
+    reason: str
+
+
+Record = Document | Skip
 
 
 def fold(name: str) -> str:
