@@ -9,12 +9,13 @@ from tokenizers import Tokenizer
 
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
+from freetf.data.order import spread
 from freetf.errors import UserError
 from freetf.experiments.report import Texts
 from freetf.experiments.report.comparison import Run
+from freetf.inference.diagnostics import token_gains
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering, encode_prompt
-from freetf.inference.token_kl import token_kl
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import RECORD, RunFolder
 from freetf.weights.loading import RUN_CONFIG, find_run, load_for_sampling, resolve, stored_step
@@ -78,7 +79,10 @@ def read_texts(path: Path) -> Texts:
         if config.latent_bits:
             sources = corpus.validation().values()
             count = max(1, max(2, SHADED_TOKENS // config.max_seq_len) // len(sources))
-            texts.passages = [p for windows in sources for p in token_kl(model, tokenizer, windows, count)]
+            batches = [windows.batch(spread(len(windows), count).tolist()) for windows in sources]
+            texts.passages = [
+                [(p.text, p.kl_bits) for p in row] for row in token_gains(model, tokenizer, batches)
+            ]
     except UserError as error:
         texts.notes.append(f"No held-out text for {path}, as its data cannot be read: {error}")
     try:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from freetf.data.batch import Windows
 from freetf.inference.batches import model_inputs, sample_noise
+from freetf.inference.diagnostics import mean_distance, redraw_one_latent
 from freetf.model.latent import bit_kl, prior_codes, unpack_bits
 from freetf.model.losses import IGNORE
 from freetf.model.transformer import FreeTransformer, Output
@@ -35,6 +36,7 @@ class Scorer:
     seed: int = 0
     samples: int = 0  # posterior draws for the importance-weighted bound; 0: none
     on_batch: Callable[[int], object] = lambda windows: None
+    reach: bool = False  # costs one more forward pass
 
     def metrics(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Metrics:
         """Metrics in nats per scored token, unless named otherwise. Sources count by their weights."""
@@ -88,6 +90,11 @@ class Scorer:
             sums["over_budget"] = (out.charged & (out.kl > model.config.free_bits * LN2)).sum(1)
             sums["bit_kl"] = _total(bit_kl(out.bit_logits) * charged)
             sums["bit_on"] = _total(torch.sigmoid(out.bit_logits) * charged)
+        if bits and self.reach:
+            trials = sample_noise(self.seed, "reach 0", indices, batch["tokens"].shape[1], bits + 1)
+            sums["rise"], sums["rise_targets"] = redraw_one_latent(
+                model, inputs, out, trials.to(model.device)
+            )
         return sums
 
     def _importance_weighted(self, inputs: dict[str, Any], noise: Callable[[str], Tensor]) -> Tensor:
@@ -150,5 +157,7 @@ def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
         result["kl_per_bit"] = per_bit.tolist()
         result["live_bits"] = int((information > LIVE_BIT).sum())
         result["over_budget"] = float(mean("over_budget", "positions"))
+    if "rise" in present:
+        result["reach"] = mean_distance(mean("rise") / mean("rise_targets"))
     result["scored_tokens"] = sum(int(s["targets"].sum()) for _, s in sources)
     return result | {"stderr": errors}

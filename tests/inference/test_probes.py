@@ -2,12 +2,9 @@ import math
 from statistics import fmean, stdev
 
 import pytest
-import torch
 
 from freetf import FreeTransformer, FreeTransformerConfig
-from freetf.data.batch import IGNORE, Batch
 from freetf.data.synthetic import ALPHABET, SyntheticCorpus, synthetic_tokenizer
-from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference import probes
 from freetf.inference.probes import (
@@ -18,7 +15,6 @@ from freetf.inference.probes import (
     synthetic_agreement,
     task_entropy,
 )
-from freetf.inference.token_kl import token_kl
 
 
 def sample(start, run="KKKKKKKK", marks=()):
@@ -121,29 +117,3 @@ def test_a_baseline_is_measured_too_and_the_seed_decides():
     assert first["well_formed"] == 0 and first["same_position"] is None
     with pytest.raises(UserError, match="2 samples"):
         synthetic_agreement(model, tokenizer, size=1)
-
-
-class OneWindow:
-    def __init__(self, ids, padding):
-        self.ids, self.padding = ids, padding
-
-    def __len__(self):
-        return 1
-
-    def batch(self, indices):
-        return Batch(
-            tokens=torch.tensor([self.ids[:-1] + [0] * self.padding]),
-            targets=torch.tensor([self.ids[1:] + [IGNORE] * self.padding]),
-            mask=torch.tensor([[True] * (len(self.ids) - 1) + [False] * self.padding]),
-            n_bytes=torch.tensor([0]),
-        )
-
-
-@pytest.mark.parametrize("padding", [0, 3])
-def test_a_token_gets_the_kl_of_the_position_before_it_and_characters_stay_whole(padding):
-    tokenizer = byte_tokenizer()
-    model, ids = tiny(tokenizer.get_vocab_size()), tokenizer.encode("ab€c").ids
-    kl = (model(torch.tensor([ids[:-1]])).kl[0] / math.log(2)).tolist()
-    (pieces,) = token_kl(model, tokenizer, OneWindow(ids, padding), count=5)
-    assert [text for text, _ in pieces] == ["a", "b", "€", "c"]
-    assert [value for _, value in pieces] == pytest.approx([None, kl[0], fmean(kl[1:4]), kl[4]], abs=1e-5)

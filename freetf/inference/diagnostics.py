@@ -1,0 +1,337 @@
+"""Questions about a latent: how far it reaches, what its bits say, where it helps, and what it varies.
+
+Each function takes held-out `text`: a string, which is cut into windows of the model's context, or batches
+with `tokens` and `targets` (B, T), and optionally `mask` and `documents`. Results depend on the seed and the
+order of the windows, and not on how they are batched. The latent at position t is the last one that the
+prediction of token t + 1 can use, so that token is "1 token later".
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from freetf.data.batch import IGNORE
+from freetf.data.tokenizer import encode_text
+from freetf.errors import UserError
+from freetf.inference.batches import model_inputs, sample_noise
+from freetf.inference.generation import generate
+from freetf.model.latent import bit_kl, prior_codes
+from freetf.model.transformer import FreeTransformer, Output
+
+DISTANCES = 32
+FAINT_RISE = 0.01  # nats over all distances, below which a latent has no reach to speak of
+ROWS = 8  # latent sequences in one forward pass
+BEFORE, AFTER = 6, 3  # tokens of a context
+RARE = 5  # a token's mean counts as if it had this many more average occurrences
+NGRAM, PROMPT_TOKENS = 3, 8
+
+Text = str | Iterable[Mapping[str, Any]]
+Window = dict[str, Tensor]  # the model's inputs for one row, (1, T), without padding
+
+
+@dataclass
+class Reach:
+    """What redrawing one latent costs 1, 2, ... 32 tokens later, in nats; None where it was not measured."""
+
+    rise: list[float | None]
+    stderr: list[float | None]
+    mean_distance: float  # in tokens; 0 if the decoder ignores the latent
+
+
+@dataclass
+class Bit:
+    """One bit of the latent. Its tokens are those that come next; a context is the text (before, after)."""
+
+    gain: float  # nats per token that are lost when the prior draws this bit everywhere
+    stderr: float | None
+    kl_bits: float  # per position
+    on: float  # its mean probability
+    on_tokens: list[tuple[str, float]]  # with the bit's mean probability before each
+    off_tokens: list[tuple[str, float]]
+    on_contexts: list[tuple[str, str]]
+    off_contexts: list[tuple[str, str]]
+
+
+class TokenGain(NamedTuple):
+    text: str
+    gain: float | None  # nats; None if the token is not scored
+    kl_bits: float | None  # of the latent just before it
+
+
+@dataclass
+class SampleScores:
+    temperature: float
+    diversity: float  # the share of distinct trigrams among those of one prompt's samples
+    quality: float  # the share of the samples' trigrams that occur in the held-out text
+    examples: list[str]  # the first prompt's samples
+
+
+@torch.no_grad()
+def latent_reach(
+    model: FreeTransformer, tokenizer: Tokenizer, text: Text, *, draws: int = 16, seed: int = 0
+) -> Reach:
+    """Keeps the encoder's latents but for one, which the prior redraws. Each window gives `draws` trials."""
+    _require(model, draws=draws)
+    rises, counts = [], []
+    for index, window in enumerate(_windows(model, tokenizer, text)):
+        out, parts = _posterior(model, window, index, seed), []
+        for trials in torch.arange(draws).split(ROWS):
+            noise = [_noise(model, window, index, seed, f"reach {n}", extra=1) for n in trials.tolist()]
+            parts.append(redraw_one_latent(model, window, out, torch.cat(noise)))
+        rises.append(sum(rise.sum(0) for rise, _ in parts))
+        counts.append(sum(count.sum(0) for _, count in parts))
+    rise, error = _ratio(torch.stack(rises), torch.stack(counts))
+    return Reach(_listed(rise), _listed(error), mean_distance(rise))
+
+
+def redraw_one_latent(
+    model: FreeTransformer, inputs: Mapping[str, Tensor], out: Output, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rise in cross-entropy at each distance, and whether a target is there to rise; both (N, 32).
+
+    `out` is the model's output for `inputs` (B, T). `noise` (N, T, H + 1) holds N / B trials for each row,
+    and chooses the position and its new code. This is one forward pass, whatever the inputs hold.
+    """
+    assert out.ce is not None and out.charged is not None
+    draws, length = len(noise) // len(out.ce), noise.shape[1]
+
+    def repeated(values: Tensor) -> Tensor:
+        return values.repeat_interleave(draws, 0)
+
+    place = (noise[..., -1] * repeated(out.charged)).argmax(1, keepdim=True)
+    codes = repeated(out.codes).scatter(1, place, prior_codes(noise[..., :-1]).gather(1, place))
+    rise = model(**inputs, codes=codes, draws=draws).ce.double() - repeated(out.ce)
+    scored = repeated(out.charged & (inputs["targets"] != IGNORE))
+    if "documents" in inputs:
+        documents = repeated(inputs["documents"])
+        scored &= documents == documents.gather(1, place)
+    later = place + torch.arange(DISTANCES, device=place.device)
+    counted = (later < length) & scored.gather(1, later.clamp(max=length - 1))
+    return torch.where(counted, rise.gather(1, later.clamp(max=length - 1)), 0), counted.long()
+
+
+def mean_distance(rise: Tensor) -> float:
+    """The mean of the distances 1 to 32, each weighted by its rise (32,), which is NaN where unknown."""
+    rise = rise.nan_to_num().cpu()
+    if rise.sum() < FAINT_RISE:
+        return 0.0
+    # Rises that are negative by chance could take the mean out of its range.
+    return float((rise @ torch.arange(1, DISTANCES + 1).to(rise) / rise.sum()).clamp(1, DISTANCES))
+
+
+@torch.no_grad()
+def describe_bits(
+    model: FreeTransformer, tokenizer: Tokenizer, text: Text, *, top: int = 5, seed: int = 0
+) -> list[Bit]:
+    """What each bit gains, and the `top` tokens and contexts in which it is most on and most off."""
+    _require(model, top=top)
+    masks = 1 << torch.arange(model.config.latent_bits, device=model.device).view(-1, 1)
+    gains, targets, logits = [], [], []
+    places: list[tuple[list[int], int]] = []  # a window's ids, and the index of a scored token
+    for index, window in enumerate(_windows(model, tokenizer, text)):
+        out, scored, ids = (
+            _posterior(model, window, index, seed),
+            window["targets"][0] != IGNORE,
+            _ids(window),
+        )
+        assert out.bit_logits is not None and out.ce is not None
+        prior = prior_codes(_noise(model, window, index, seed, "prior"))
+        gains.append((_ce(model, window, out.codes & ~masks | prior & masks) - out.ce).sum(1))
+        targets.append(scored.sum())
+        logits.append(out.bit_logits[0, scored].cpu())
+        places += [(ids, t + 1) for t in scored.nonzero().flatten().tolist()]
+    gain, error = map(_listed, _ratio(torch.stack(gains), torch.stack(targets).view(-1, 1)))
+    vocabulary, token_of, counts = torch.tensor([ids[t] for ids, t in places]).unique(True, True, True)
+
+    def context(place: int) -> tuple[str, str]:
+        ids, t = places[place]
+        before, whole = (_decode(tokenizer, ids[max(0, t - BEFORE) : end]) for end in (t, t + AFTER))
+        before = before if whole.startswith(before) else before.rstrip("\ufffd")  # half a character
+        return before, whole[len(before) :]
+
+    bits = []
+    for bit, logit in enumerate(torch.cat(logits).double().T):
+        on = logit.sigmoid()
+        sums = torch.bincount(token_of, on)
+        lean = (sums - counts * on.mean()) / (counts + RARE)
+        tokens, contexts = [], []
+        for sign in (1, -1):
+            chosen = [i for i in (sign * lean).argsort(descending=True)[:top].tolist() if sign * lean[i] > 0]
+            tokens.append(
+                [(_token(tokenizer, int(vocabulary[i])), float(sums[i] / counts[i])) for i in chosen]
+            )
+            contexts.append([context(i) for i in (sign * logit).argsort(descending=True)[:top].tolist()])
+        kl_bits = float(bit_kl(logit).mean()) / math.log(2)
+        known = math.nan if (value := gain[bit]) is None else value
+        bits.append(Bit(known, error[bit], kl_bits, float(on.mean()), *tokens[:2], *contexts[:2]))
+    return bits
+
+
+@torch.no_grad()
+def token_gains(
+    model: FreeTransformer, tokenizer: Tokenizer, text: Text, *, draws: int = 8, seed: int = 0
+) -> list[list[TokenGain]]:
+    """Each window's tokens, with their cross-entropy under the prior's latents less that under the encoder's.
+
+    Both are means over `draws`. Tokens that share a character become one piece, with the sum of their values.
+    """
+    _require(model, draws=draws)
+    passages = []
+    for index, window in enumerate(_windows(model, tokenizer, text)):
+        out = _posterior(model, window, index, seed)
+        # One noise for both, so that a bit which the encoder leaves to chance makes no difference.
+        noise = torch.cat([_noise(model, window, index, seed, f"posterior {n}") for n in range(draws)])
+        assert out.bit_logits is not None
+        posterior = model.mapper.draw(out.bit_logits, noise)
+        gain = (_ce(model, window, prior_codes(noise)) - _ce(model, window, posterior)).mean(0)
+        gain = torch.where(window["targets"][0] != IGNORE, gain, math.nan)
+        values = [None, *_listed(gain)], [None, *_listed(out.kl[0] / math.log(2))]
+        passages.append(_pieces(tokenizer, _ids(window), *values))
+    return passages
+
+
+def diversity_and_quality(
+    model: FreeTransformer,
+    tokenizer: Tokenizer,
+    text: Text,
+    *,
+    temperatures: Sequence[float] = (0, 0.4, 0.6, 0.8, 1),
+    prompts: int = 4,
+    samples: int = 8,
+    length: int = 32,
+    seed: int = 0,
+) -> list[SampleScores]:
+    """Draws `samples` continuations of `length` tokens for the openings of `prompts` windows.
+
+    At temperature 0 the tokens are greedy, so all variety comes from the latents. It takes a baseline too.
+    No model judges the samples, so scores are comparable for one tokenizer, text and set of arguments.
+    """
+    if prompts < 1 or samples < 2 or length < NGRAM:
+        raise UserError(f"this needs at least 1 prompt, 2 samples and a length of {NGRAM}: raise them.")
+    windows, context = _windows(model, tokenizer, text), model.config.max_seq_len
+    known = {gram for window in windows for gram in _ngrams(_ids(window))}
+    starts = []
+    for window in windows[:: max(1, len(windows) // prompts)][:prompts]:
+        unscored = int((window["targets"][0] != IGNORE).int().argmax())  # a pair's prompt
+        starts.append(_ids(window)[: max(unscored + 1, min(PROMPT_TOKENS, context // 2))])
+    rows, scores = [start for start in starts for _ in range(samples)], []
+    for temperature in temperatures:
+        found = generate(
+            model,
+            tokenizer,
+            rows,
+            max_new_tokens=length,
+            temperature=temperature,
+            seed=seed,
+            stop_at_eos=False,
+        )
+        pools = [
+            pool
+            for first in range(0, len(rows), samples)
+            if (pool := [gram for row in found[first : first + samples] for gram in _ngrams(row.tokens)])
+        ]
+        if not pools:
+            raise UserError(f"the model's context leaves no room for {NGRAM} tokens after these prompts.")
+        diversity = fmean(len(set(pool)) / len(pool) for pool in pools)
+        quality = fmean(fmean(gram in known for gram in pool) for pool in pools)
+        scores.append(SampleScores(temperature, diversity, quality, [row.text for row in found[:samples]]))
+    return scores
+
+
+def _require(model: FreeTransformer, **counts: int) -> None:
+    if not model.config.latent_bits:
+        raise UserError("this model has no latent (latent_bits=0): give a Free Transformer.")
+    for name, count in counts.items():
+        if count < 1:
+            raise UserError(f"{name} must be at least 1, not {count}.")
+
+
+def _windows(model: FreeTransformer, tokenizer: Tokenizer, text: Text) -> list[Window]:
+    """The windows that hold a target, in order."""
+    batches: Iterable[Any] = text
+    if isinstance(text, str):
+        try:
+            ids = torch.tensor(encode_text(tokenizer, [text]), dtype=torch.int64)
+        except Exception as error:  # tokenizers raises a bare Exception
+            raise UserError(f"this model's tokenizer cannot encode the text: {error}") from error
+        parts = (part.split(model.config.max_seq_len, 1) for part in (ids[:, :-1], ids[:, 1:]))
+        batches = [{"tokens": tokens, "targets": targets} for tokens, targets in zip(*parts, strict=True)]
+    windows = []
+    for batch in batches:
+        if not isinstance(batch, Mapping) or not {"tokens", "targets"} <= batch.keys():
+            raise UserError("give the text as one string, or as batches: dicts with `tokens` and `targets`.")
+        inputs = model_inputs(batch, model.device)
+        inputs.pop("noise", None)
+        for row, real in enumerate(inputs.pop("mask", torch.ones_like(inputs["tokens"])).bool()):
+            window = {name: values[row, real].unsqueeze(0) for name, values in inputs.items()}
+            if (window["targets"] != IGNORE).any():
+                windows.append(window)
+    if not windows:
+        raise UserError("there is nothing to predict: give a text of at least two tokens.")
+    return windows
+
+
+def _noise(
+    model: FreeTransformer, window: Window, index: int, seed: int, stream: str, extra: int = 0
+) -> Tensor:
+    length = window["tokens"].shape[1]
+    return sample_noise(seed, stream, [index], length, model.config.latent_bits + extra).to(model.device)
+
+
+def _posterior(model: FreeTransformer, window: Window, index: int, seed: int) -> Output:
+    return model(**window, noise=_noise(model, window, index, seed, "posterior 0"))
+
+
+def _ce(model: FreeTransformer, window: Window, codes: Tensor) -> Tensor:
+    """The cross-entropy (N, T) under each of the latent sequences (N, T)."""
+    return torch.cat([model(**window, codes=part, draws=len(part)).ce for part in codes.split(ROWS)]).double()
+
+
+def _ratio(sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and its standard error, with the rows (windows) as the independent units."""
+    total, units = counts.sum(0), (counts > 0).sum(0)
+    mean = sums.sum(0) / total
+    error = ((sums - counts * mean).square().sum(0) * units / (units - 1)).sqrt() / total
+    return mean, error
+
+
+def _listed(values: Tensor) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]
+
+
+def _ids(window: Window) -> list[int]:
+    last = int(window["targets"][0, -1])
+    return window["tokens"][0].tolist() + [last] * (last != IGNORE)
+
+
+def _ngrams(ids: list[int]) -> list[tuple[int, ...]]:
+    return [tuple(ids[start : start + NGRAM]) for start in range(len(ids) - NGRAM + 1)]
+
+
+def _decode(tokenizer: Tokenizer, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def _token(tokenizer: Tokenizer, token: int) -> str:
+    """Decoded behind itself, as some decoders drop a first space; by its name if it is half a character."""
+    text = _decode(tokenizer, [token] * 2)[len(_decode(tokenizer, [token])) :]
+    return tokenizer.id_to_token(token) if "\ufffd" in text else text
+
+
+def _pieces(tokenizer: Tokenizer, ids: list[int], *values: Sequence[float | None]) -> list[TokenGain]:
+    pieces = []
+    lead = start = 0  # a piece is decoded behind the one before it, as some decoders drop a first space
+    for end in range(1, len(ids) + 1):
+        before, text = (_decode(tokenizer, ids[lead:stop]) for stop in (start, end))
+        if text.endswith("\ufffd") and end < len(ids):
+            continue
+        known = ([value for value in series[start:end] if value is not None] for series in values)
+        pieces.append(TokenGain(text[len(before) :], *(sum(part) if part else None for part in known)))
+        lead, start = start, end
+    return pieces
