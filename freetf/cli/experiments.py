@@ -4,6 +4,7 @@ import argparse
 import logging
 import re
 import shlex
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.errors import UserError
+from freetf.progress import progress
 from freetf.storage import check_output, replacing, write_json
 
 if TYPE_CHECKING:
@@ -18,11 +20,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+PROBE_TOKENS = 2048
+
 
 def report(arguments: list[str]) -> int:
     parser = Parser("report", "Writes one self-contained HTML page about runs, and its plots as PNG files.")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder that holds some")
     parser.add_argument("--out", default="report", metavar="FOLDER", help="default: %(default)s")
+    _add_probe_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import group_runs
@@ -30,7 +35,7 @@ def report(arguments: list[str]) -> int:
 
     out = Path(options.out).expanduser()
     check_folder(out)
-    _report(group_runs([read_run(path) for path in find_runs(options.runs)]), out)
+    _report(group_runs([read_run(path) for path in find_runs(options.runs)]), out, options.probe_tokens)
     return 0
 
 
@@ -50,6 +55,7 @@ def compare(arguments: list[str]) -> int:
         metavar="'NAME:KEY=VALUE ...'",
         help="a further model; repeat it for more",
     )
+    _add_probe_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
     # --seeds takes every word up to the next flag, so overrides that follow it end up there.
     shared = options.overrides + [word for word in options.seeds if "=" in word]
@@ -67,7 +73,7 @@ def compare(arguments: list[str]) -> int:
     if status := train_variants([variant for _, variant in variants], options.jobs):
         return status
     groups = group_runs([read_run(variant.folder, name) for name, variant in variants])
-    _report(groups, out / "report")
+    _report(groups, out / "report", options.probe_tokens)
     write_json(results, {"overrides": shared, "models": summarise(groups), "warnings": caveats(groups)})
     print(f"Wrote {results}")
     return 0
@@ -132,23 +138,34 @@ def _seeds(words: list[str]) -> list[int]:
     return seeds
 
 
-def _report(groups: Sequence["Group"], out: Path) -> None:
-    """Prints the table and its caveats, and writes the page."""
-    from freetf.experiments.report import PAGE, write_report
-    from freetf.experiments.report.comparison import COLUMNS, caveats, cells, summarise
-    from freetf.experiments.run_reader import read_texts
+def _add_probe_tokens(parser: Parser) -> None:
+    parser.add_argument(
+        "--probe-tokens",
+        type=lambda text: 0 if text == "0" else positive(text),
+        default=PROBE_TOKENS,
+        metavar="N",
+        help="held-out tokens for reach and bits; 0 leaves those and diversity out (default: %(default)s)",
+    )
 
-    rows = [cells(row) for row in summarise(groups)]
-    cut = COLUMNS.index("kl_bits")  # two tables, as one would not fit a terminal
-    for title, part in (
-        ("Held-out metrics: mean ± standard deviation over seeds", slice(1, cut)),
-        ("The latent, size and speed", slice(cut, None)),
-    ):
-        print_table(title, [COLUMNS[0], *COLUMNS[part]], [[row[0], *row[part]] for row in rows])
-    texts = [read_texts(group.lead.path) for group in groups]
-    for warning in caveats(groups) + [note for text in texts for note in text.notes]:
+
+def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKENS) -> None:
+    """Prints the tables and their caveats, and writes the page."""
+    from freetf.experiments.report import PAGE, write_report
+    from freetf.experiments.report.comparison import caveats, summarise
+    from freetf.experiments.report.tables import tables
+    from freetf.experiments.run_reader import examine
+
+    for table in tables(summarise(groups)):
+        print_table(table.title, table.header, table.rows)
+        print(textwrap.fill(" ".join(table.notes), 100), flush=True)
+    findings = []
+    with progress("Examining the models", len(groups)) as show:
+        for group in groups:
+            findings.append(examine(group.lead.path, probe_tokens))
+            show(len(findings))
+    for warning in caveats(groups) + [note for found in findings for note in found.notes]:
         log.warning(warning)
-    write_report(groups, texts, out)
+    write_report(groups, findings, out)
     print(f"Wrote {out / PAGE}")
 
 

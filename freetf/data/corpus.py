@@ -1,5 +1,6 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,9 +160,13 @@ class _Source:
         if self.config.source == "stdlib":
             return "def main("
         store, span = self.held_out.store, next(self.held_out.spans())
-        if span.body > span.start:
-            return store.read(max(span.start, span.body - 256), span.body).decode(errors="ignore")
-        text = store.read(span.start, min(span.end, span.start + 256)).decode(errors="ignore")
+        pair = span.body > span.start
+        start = max(span.start, span.body - 256)
+        text = store.read(start, span.body if pair else min(span.end, start + 256)).decode(errors="ignore")
+        if start > next(store.index(start))["start"][0] and not store.read(start - 1, start).isspace():
+            text = re.sub(r"^\S*\s+(?=\S)", "", text)  # the cut fell inside a word
+        if pair:
+            return text
         return text.strip()[:32].rsplit(maxsplit=1)[0] if text.strip() else text[:1]
 
 

@@ -1,27 +1,31 @@
-"""From run folders to the plain metrics and texts that a report takes."""
+"""From run folders to the metrics and findings that a report takes."""
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from freetf.data.batch import IGNORE, Batch
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.data.order import spread
 from freetf.errors import UserError
-from freetf.experiments.report import Texts
-from freetf.experiments.report.comparison import Run
-from freetf.inference.diagnostics import token_gains
+from freetf.experiments.report.runs import Findings, History, Run
+from freetf.inference.diagnostics import describe_bits, diversity_and_quality, latent_reach, token_gains
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering, encode_prompt
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.folder import RECORD, RunFolder
+from freetf.runs.folder import RECORD, SUMMARY, RunFolder
+from freetf.runs.likelihood import filtered_metrics, read_likelihood
+from freetf.storage import read_json
 from freetf.weights.loading import RUN_CONFIG, find_run, load_for_sampling, resolve, stored_step
 
 SAMPLES, SAMPLE_TOKENS = 4, 96
 SHADED_TOKENS = 512  # roughly, over all passages
+REFERENCE_TOKENS = 65_536  # among which the samples' trigrams are looked up
 
 
 def find_runs(names: Sequence[str]) -> list[Path]:
@@ -62,44 +66,72 @@ def read_run(path: Path, variant: str | None = None) -> Run:
     needed = {"seed", "model.latent_bits", "model.free_bits", "train.steps", "fingerprint", "parameters"}
     if missing := sorted(needed - settings.keys() - record.keys()):
         raise UserError(f"{RUN_CONFIG} or {RECORD} in {path} lacks {missing[0]}: restore it from a copy.")
-    return Run(path, settings, record["fingerprint"], record["parameters"], folder.metrics(), variant)
+    history = History(folder.stream_metrics())
+    likelihood = read_likelihood(path, history.validation.get("step", -1))
+    run = Run(path, settings, record["fingerprint"], record["parameters"], history, variant, likelihood)
+    with suppress(UserError, KeyError, TypeError):  # errors are extras, and the report does without
+        if (summary := read_json(path / SUMMARY))["step"] == run.validation["step"]:
+            run.stderr = {"nll": summary["stderr"]["nll"]}
+    if run.likelihood:
+        errors = filtered_metrics(run.likelihood)["stderr"]
+        run.stderr |= {"filtered_nll": errors["nll"], "pf_nll": errors["pf_nll"]}
+    return run
 
 
-def read_texts(path: Path) -> Texts:
+def examine(path: Path, probe_tokens: int) -> Findings:
     """As much as the run's weights and data still allow, with a note on the rest."""
     try:
         source = resolve(path)
         model, tokenizer = load_for_sampling(source)
     except UserError as error:
-        return Texts(notes=[f"No samples and no shaded text for {path}: {error}"])
-    texts, config = Texts(stored_step(source)), model.config
+        return Findings(notes=[f"No samples and no shaded text for {path}: {error}"])
+    found, config = Findings(stored_step(source)), model.config
     try:
-        corpus = _corpus(RunFolder(path), model, tokenizer, texts.notes)
-        texts.prompt = corpus.sample_prompt
-        if config.latent_bits:
-            sources = corpus.validation().values()
-            count = max(1, max(2, SHADED_TOKENS // config.max_seq_len) // len(sources))
-            batches = [windows.batch(spread(len(windows), count).tolist()) for windows in sources]
-            texts.passages = [
-                [(p.text, p.kl_bits) for p in row] for row in token_gains(model, tokenizer, batches)
-            ]
+        corpus = _corpus(RunFolder(path), model, tokenizer, found.notes)
     except UserError as error:
-        texts.notes.append(f"No held-out text for {path}, as its data cannot be read: {error}")
+        found.notes.append(f"No held-out text for {path}, as its data cannot be read: {error}")
+    else:
+        found.prompt = corpus.sample_prompt
+        try:
+            _probe(found, model, tokenizer, corpus, probe_tokens)
+        except UserError as error:
+            found.notes.append(f"Some probes of {path} are left out: {error}")
     try:
-        texts.prompt = texts.prompt[: max(1, config.max_seq_len // 2)]
-        prompts = [encode_prompt(model, tokenizer, texts.prompt)] * SAMPLES
+        found.prompt = found.prompt[: max(1, config.max_seq_len // 2)]
+        prompts = [encode_prompt(model, tokenizer, found.prompt)] * SAMPLES
 
         def sample(steering: Steering) -> list[str]:
-            found = generate(
+            drawn = generate(
                 model, tokenizer, prompts, max_new_tokens=SAMPLE_TOKENS, seed=0, steering=steering
             )
-            return [completion.text for completion in found]
+            return [completion.text for completion in drawn]
 
-        texts.samples = sample(Steering())
-        texts.shared_samples = sample(Steering(shared=True)) if config.latent_bits else []
+        found.samples = sample(Steering())
+        found.shared_samples = sample(Steering(shared=True)) if config.latent_bits else []
     except UserError as error:
-        texts.notes.append(f"No samples for {path}: {error}")
-    return texts
+        found.notes.append(f"No samples for {path}: {error}")
+    return found
+
+
+def _probe(
+    found: Findings, model: FreeTransformer, tokenizer: Tokenizer, corpus: Corpus, tokens: int
+) -> None:
+    def held_out(tokens: int) -> list[Batch]:
+        """Evenly spread windows of every source. An error needs at least two."""
+        sources = corpus.validation().values()
+        length = next(iter(sources)).batch([0])["tokens"].shape[1]
+        count = max(1, max(2, tokens // length) // len(sources))
+        return [windows.batch(spread(len(windows), count).tolist()) for windows in sources]
+
+    if model.config.latent_bits:
+        found.passages = token_gains(model, tokenizer, held_out(SHADED_TOKENS))
+    if model.config.latent_bits and tokens:
+        batches = held_out(tokens)
+        found.probed_tokens = sum(int((batch["targets"] != IGNORE).sum()) for batch in batches)
+        found.reach = latent_reach(model, tokenizer, batches)
+        found.bits = describe_bits(model, tokenizer, batches)
+    if tokens:
+        found.sample_scores = diversity_and_quality(model, tokenizer, held_out(REFERENCE_TOKENS))
 
 
 def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, notes: list[str]) -> Corpus:

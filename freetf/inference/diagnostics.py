@@ -48,6 +48,7 @@ class Reach:
 class Bit:
     """One bit of the latent. Its tokens are those that come next; a context is the text (before, after)."""
 
+    number: int
     gain: float  # nats per token that are lost when the prior draws this bit everywhere
     stderr: float | None
     kl_bits: float  # per position
@@ -69,7 +70,8 @@ class SampleScores:
     temperature: float
     diversity: float  # the share of distinct trigrams among those of one prompt's samples
     quality: float  # the share of the samples' trigrams that occur in the held-out text
-    examples: list[str]  # the first prompt's samples
+    prompt: str  # the first
+    examples: list[str]  # its samples
 
 
 @torch.no_grad()
@@ -169,7 +171,7 @@ def describe_bits(
             contexts.append([context(i) for i in (sign * logit).argsort(descending=True)[:top].tolist()])
         kl_bits = float(bit_kl(logit).mean()) / math.log(2)
         known = math.nan if (value := gain[bit]) is None else value
-        bits.append(Bit(known, error[bit], kl_bits, float(on.mean()), *tokens[:2], *contexts[:2]))
+        bits.append(Bit(bit, known, error[bit], kl_bits, float(on.mean()), *tokens[:2], *contexts[:2]))
     return bits
 
 
@@ -240,7 +242,8 @@ def diversity_and_quality(
             raise UserError(f"the model's context leaves no room for {NGRAM} tokens after these prompts.")
         diversity = fmean(len(set(pool)) / len(pool) for pool in pools)
         quality = fmean(fmean(gram in known for gram in pool) for pool in pools)
-        scores.append(SampleScores(temperature, diversity, quality, [row.text for row in found[:samples]]))
+        examples = [row.text for row in found[:samples]]
+        scores.append(SampleScores(temperature, diversity, quality, _decode(tokenizer, rows[0]), examples))
     return scores
 
 

@@ -84,6 +84,9 @@ class RunFolder:
         """Every whole line: a killed job may have left half of one."""
         return [record for record, _ in self._lines()]
 
+    def stream_metrics(self) -> Iterator[dict[str, Any]]:
+        return (record for record, _ in self._lines())
+
     def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
         if not (self.path / METRICS).exists():
             return

@@ -181,3 +181,15 @@ def test_stdlib_loads_without_heavy_readers(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_the_sample_prompt_starts_at_a_word(load, jsonl, shift):
+    tail = load(jsonl(["entrance " * 200 + "x" * 4 * shift]))  # one document, whose end is held out
+    assert tail.sample_prompt == "entrance entrance entrance"
+    pairs = load(
+        jsonl([{"q": "entrance " * 40 + "x" * shift, "a": str(i)} for i in range(40)], "p.jsonl"), **PAIRS
+    )
+    assert set(pairs.sample_prompt.split()[:-1]) == {"entrance"}
+    whole = load(jsonl([f"first second {i}" for i in range(40)], "whole.jsonl"))
+    assert whole.sample_prompt == "first second"

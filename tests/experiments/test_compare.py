@@ -19,7 +19,12 @@ TINY = [
 def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(variants, "run_jobs", lambda jobs, _: max(map(train.run, jobs.values())))
     added = "wide:model.free_bits=2 model.d_ff=48"
-    assert compare(["--variant", added, "--out", str(tmp_path), "--seeds", "3", "5", *TINY]) == 0
+    assert (
+        compare(
+            ["--probe-tokens", "0", "--variant", added, "--out", str(tmp_path), "--seeds", "3", "5", *TINY]
+        )
+        == 0
+    )
 
     results = json.loads((tmp_path / "comparison.json").read_text())
     rows = {row["label"]: row for row in results["models"]}

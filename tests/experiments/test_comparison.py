@@ -1,6 +1,19 @@
+import tracemalloc
+from statistics import stdev
+
+import numpy as np
 import pytest
 
-from freetf.experiments.report.comparison import COLUMNS, caveats, cells, group_runs, summarise
+from freetf.experiments.report.comparison import caveats, group_runs, summarise
+from freetf.experiments.report.paired import paired_difference
+from freetf.experiments.report.runs import MAX_POINTS, History
+from freetf.experiments.report.tables import tables
+
+
+def cells(rows):
+    """The first table's rows by column, and its notes."""
+    table = tables(rows)[0]
+    return [dict(zip(table.header, row, strict=True)) for row in table.rows], " ".join(table.notes)
 
 
 def test_runs_that_differ_only_by_seed_or_bookkeeping_are_one_group(make_run):
@@ -38,8 +51,8 @@ def test_differences_pair_equal_seeds_and_ce_is_not_compared(make_run):
     free, baseline = summarise(group_runs(runs))
     assert free["nll_minus_baseline"] == {"mean": 0.5, "std": 0.0, "values": [0.5, 0.5]}
     assert baseline["nll_minus_baseline"] is None
-    assert dict(zip(COLUMNS, cells(free), strict=True))["nll - baseline"] == "+0.5000 ± 0.0000"
-    assert "ce" not in free and "ce" not in COLUMNS
+    assert cells([free, baseline])[0][1]["nll - baseline"] == "+0.5000 ± 0.0000"
+    assert "ce" not in free and not any("ce" in table.header for table in tables([free, baseline]))
 
 
 @pytest.mark.parametrize(
@@ -70,6 +83,92 @@ def test_runs_that_lag_or_diverged_stay_out_of_the_mean(make_run):
     slow, diverged, new = caveats(groups)
     assert slow == "slow is unfinished, at step 2 of 4, and is left out of the table."
     assert "not finite" in diverged and "no validation yet" in new
+
+
+def test_the_tightest_bound_ranks_and_is_paired_by_window(make_run, likelihood):
+    free = make_run("f", nll=2.5, likelihood=likelihood([0.9, 2.7, 4.8], slack=0.3))
+    baseline = make_run("b", nll=2.0, latent_bits=0, likelihood=likelihood([1.0, 3.0, 5.0]))
+    rows = summarise(group_runs([baseline, free]))
+    assert [row["rank"] for row in rows] == [2, 1] and rows[1]["nll_minus_baseline"]["mean"] == 0.5
+    (first, second), notes = cells(rows)
+    error = stdev([0.1, 0.3, 0.2]) / 3**0.5
+    assert (first["tokens"], first["nll"], first["tightest bound"]) == ("30", "3.1000", "2.8000 (pf_nll)")
+    assert first["bound - baseline"] == f"-0.2000 ± {error:.4f}"
+    assert first["nll - baseline"] == f"+0.1000 ± {error:.4f}"
+    assert second["tightest bound"] == "3.0000 (exact)" and "paired by window" in notes
+
+
+@pytest.mark.parametrize("fault", ["missing", "other text", "not finite"])
+def test_without_a_shared_result_of_the_filter_nll_is_compared_and_named(make_run, likelihood, fault):
+    own = (
+        None if fault == "missing" else likelihood([1.0, 1.0], text="two" if fault == "other text" else "one")
+    )
+    if fault == "not finite":
+        own["sources"]["a"]["pf_nll"][0] = None
+    free = make_run("f", nll=2.5, likelihood=own, stderr={"nll": 0.3})
+    baseline = make_run("b", latent_bits=0, likelihood=likelihood([3.0, 3.0]), stderr={"nll": 0.4})
+    (_, second), notes = cells(summarise(group_runs([free, baseline])))
+    assert second["nll - baseline"] == "+0.5000 ± 0.5000" and "bound - baseline" not in second
+    assert "unpaired" in notes and "rank goes by the last validation's nll" in notes
+    assert second["tightest bound"] == ("1.0000 (pf_nll)" if fault == "other text" else "2.5000 (nll)")
+
+
+def test_a_sweep_with_no_baseline_is_measured_against_its_best_run(make_run):
+    runs = [
+        make_run(f"{lr}", nll=nll, changes={"optimizer.lr": lr})
+        for lr, nll in ((1, 3.0), (2, 2.0), (3, None))
+    ]
+    rows, _ = cells(summarise(group_runs(runs)))
+    assert [(row["model"][-1], row["rank"], row["nll - best"]) for row in rows] == [
+        ("2", "1", "-"),
+        ("1", "2", "+1.0000"),
+        ("3", "-", "-"),
+    ]
+
+
+@pytest.mark.parametrize("spreads", [(0.0, 1.0, 0.1), (0.5, 0.0, 0.1), (0.2, 1.0, 2.0)])
+def test_the_standard_error_is_the_spread_of_repeated_experiments(likelihood, spreads):
+    """Seeds, windows, and both together each add noise of their own."""
+    rng, zero = np.random.default_rng(0), likelihood([0.0] * 12)
+    results = []
+    for _ in range(600):
+        gaps = sum(
+            rng.normal(0, s, shape) for s, shape in zip(spreads, ((4, 1), (1, 12), (4, 12)), strict=True)
+        )
+        results.append(paired_difference([(likelihood(row), zero) for row in gaps.tolist()]))
+    claimed = np.mean([result["stderr"] ** 2 for result in results]) ** 0.5
+    assert claimed == pytest.approx(stdev(result["mean"] for result in results), rel=0.1)
+
+
+def test_sources_count_by_their_weights_and_windows_by_their_targets():
+    def run(*sums):
+        parts = zip("ab", (0.25, 0.75), ([1, 3], [2]), sums, strict=True)
+        return {"sources": {name: {"weight": w, "targets": n, "pf_nll": x} for name, w, n, x in parts}}
+
+    difference = paired_difference([(run([2, 6], [9]), run([0, 0], [1]))])
+    assert (difference["mean"], difference["stderr"]) == (0.25 * 2 + 0.75 * 4, 0)
+
+
+def test_a_long_history_keeps_its_shape_and_its_spikes_in_little_memory():
+    def records(steps):
+        for step in range(1, steps + 1):
+            yield {
+                "step": step,
+                "train/lr": step,
+                "train/grad_norm": 99 * (step == 77),
+                "train/tokens_per_s": step,
+            }
+
+    tracemalloc.start()
+    history = History(records(40_000))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    curve = history.curves["train/lr"].means
+    assert peak < 700_000 and MAX_POINTS / 2 < len(curve) <= MAX_POINTS
+    assert all(step == value for step, value in curve) and curve[-1][0] > 39_500
+    assert max(value for _, value in history.curves["train/grad_norm"].peaks) == 99
+    assert history.tokens_per_s == pytest.approx(20_000, abs=8)
+    assert History(records(150)).curves["train/lr"].means == [(step, step) for step in range(1, 151)]
 
 
 def test_a_repeated_seed_is_named(make_run):

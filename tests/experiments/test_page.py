@@ -4,13 +4,17 @@ import re
 from html.parser import HTMLParser
 
 import numpy as np
+import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
-from freetf.experiments.report import PAGE, PLOT_NAMES, Texts, render
-from freetf.experiments.report.comparison import group_runs
+from freetf.experiments.report import PAGE, PLOT_NAMES, render
+from freetf.experiments.report import plots as drawings
+from freetf.experiments.report.comparison import group_runs, summarise
 from freetf.experiments.report.plots import BLUE, INK, ORANGE, RED
+from freetf.experiments.report.runs import Findings
 from freetf.experiments.reproduce import draw_picture
+from freetf.inference.diagnostics import Bit, Reach, SampleScores
 
 MARKUP = '</div><script src="x.js"></script>&amp; {{ 7 * 7 }} $\\nosuch{$'
 
@@ -31,12 +35,17 @@ class Page(HTMLParser):
 def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
     runs = [make_run(f"name{MARKUP}", changes={"data.path": MARKUP})]
     runs.append(make_run("b", latent_bits=0, changes={"data.path": "数据"}))
-    passage = [("first", None), (f"held{MARKUP}", 2.0), ("half", 1.0), ("lost", float("nan"))]
-    texts = Texts(4, [passage], f"prompt{MARKUP}", [f"own{MARKUP}"], [f"shared{MARKUP}"], [f"note{MARKUP}"])
-    files = render(group_runs(runs), [texts, Texts()])
+    passage = [("first", None, None), (f"held{MARKUP}", 2.0, 0.5), ("half", -1.0, 0.25)]
+    texts = Findings(
+        4, [passage], f"prompt{MARKUP}", [f"own{MARKUP}"], [f"shared{MARKUP}"], [f"note{MARKUP}"]
+    )
+    texts.reach = Reach([0.2] + [None] * 31, [None] * 32, 1.0)
+    texts.bits = [Bit(0, 0.1, None, 0.2, 0.5, [("<script>", 0.9)], [], [("<script>", "a b")], [])]
+    texts.sample_scores = [SampleScores(0, 0.5, 0.5, f"opening{MARKUP}", [f"greedy{MARKUP}"])]
+    files = render(group_runs(runs), [texts, Findings()])
     page = Page(files)
 
-    for place in ("name", "data.path=", "held", "prompt", "own", "shared", "note"):
+    for place in ("name", "data.path=", "held", "prompt", "own", "shared", "note", "opening", "greedy"):
         assert place + MARKUP in page.text
     assert not [tag for tag, attributes in page.tags if tag == "script" or "href" in attributes]
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
@@ -45,16 +54,29 @@ def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
     assert embedded == set(plots.values())
     assert all(re.fullmatch(PLOT_NAMES, name) for name in plots)
     names = {"nll_curves", "nll_by_seed", "1_nll", "1_ce", "1_kl", "1_kl_per_bit", "2_nll"}  # no 2_ce
+    names |= {"differences", "diversity", "1_reach", "1_bits", "1_lr", "2_lr", "1_grad_norm", "2_grad_norm"}
     assert set(plots) == {f"{name}.png" for name in names}
-    shades = [(a["class"], a["title"]) for _, a in page.tags if "title" in a]
-    assert shades == [("s8", "2.00 bits"), ("s4", "1.00 bits")]
+    shades = [(a["class"], a["title"]) for tag, a in page.tags if tag == "span" and "title" in a]
+    assert shades == [("s8", "+2.00 nats, KL 0.50 bits"), ("s-4", "-1.00 nats, KL 0.25 bits")]
+    assert "<script>a·b" in page.text
 
 
 def test_runs_with_no_metrics_still_get_a_page(make_run):
     groups = group_runs([make_run("new", step=0), make_run("nan", nll=None, latent_bits=0)])
-    files = render(groups, [Texts(), Texts()])
-    assert set(files) == {PAGE, "2_nll.png"}
+    files = render(groups, [Findings(), Findings()])
+    assert set(files) == {PAGE, "2_nll.png", "2_lr.png", "2_grad_norm.png"}
     assert "new is unfinished, at step 0 of 4" in Page(files).text
+
+
+def test_a_gap_within_its_error_is_drawn_small(make_run, likelihood, monkeypatch):
+    monkeypatch.setattr(drawings, "png", lambda figure: figure.axes[0])
+    free = make_run("f", likelihood=likelihood([2.1, 1.902]))
+    groups = group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([2.0, 2.0]))])
+    axes = drawings.comparison_plots(groups, summarise(groups))["differences"]
+    low, high = axes.get_xlim()
+    ((bar,),) = (bars[0].get_segments() for _, _, bars in axes.containers)
+    assert bar[:, 0] == pytest.approx([0.001 - 2 * 0.099, 0.001 + 2 * 0.099])
+    assert low == -high and high > bar[1, 0]
 
 
 def test_the_picture_colours_each_kind_of_character_in_its_own_panel():

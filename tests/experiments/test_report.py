@@ -9,7 +9,7 @@ import pytest
 from freetf.cli import train
 from freetf.cli.experiments import report
 from freetf.errors import UserError
-from freetf.experiments.run_reader import find_runs, read_texts
+from freetf.experiments.run_reader import examine, find_runs
 
 LINE = "<b>5 € &amp; 猫</b>\n"
 TINY = [
@@ -37,14 +37,15 @@ def text_of(out):
 
 def test_a_second_report_replaces_the_first_and_nothing_else(runs, tmp_path):
     (tmp_path / "mine.png").write_text("mine")
-    assert report([str(runs), "--out", str(tmp_path)]) == 0
+    assert report([str(runs), "--out", str(tmp_path), "--probe-tokens", "0"]) == 0
     text = text_of(tmp_path)
     assert "plain is unfinished, at step 2 of 4" in text and "steps differ" in text
-    assert (tmp_path / "nll_by_seed.png").exists()
+    assert (tmp_path / "nll_by_seed.png").exists() and not (tmp_path / "diversity.png").exists()
 
-    assert report([str(runs / "free"), "--out", str(tmp_path)]) == 0
+    assert report([str(runs / "free"), "--out", str(tmp_path), "--probe-tokens", "128"]) == 0
     names = {"index.html", "nll.png", "ce.png", "kl.png", "kl_per_bit.png", "mine.png"}
-    assert {path.name for path in tmp_path.iterdir()} == names
+    names |= {f"{name}.png" for name in ("lr", "grad_norm", "reach", "bits", "diversity")}
+    assert {path.name for path in tmp_path.iterdir()} - {"nll_by_seed.png", "reach_by_step.png"} == names
     text = text_of(tmp_path)
     assert LINE in text and "Samples that share their latents" in text and "differ" not in text
 
@@ -61,7 +62,7 @@ def test_a_run_whose_data_or_weights_are_gone_shows_what_is_left(runs, tmp_path)
     copy = shutil.copytree(runs / "free", tmp_path / "copy")
     settings = (copy / "config.yaml").read_text()
     (copy / "config.yaml").write_text(settings.replace("text.txt", "gone.txt"))
-    texts = read_texts(copy)
+    texts = examine(copy, 128)
     assert texts.samples and not texts.passages and "data cannot be read" in texts.notes[0]
 
     shutil.rmtree(copy / "model")

@@ -4,40 +4,44 @@ import base64
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from freetf.experiments.report.comparison import COLUMNS, Group, caveats, cells, reference, summarise
-from freetf.experiments.report.plots import MARK, comparison_plots, group_plots
+from freetf.experiments.report.comparison import Group, caveats, summarise
+from freetf.experiments.report.plots import (
+    MARK,
+    bit_plots,
+    comparison_plots,
+    diversity_plots,
+    group_plots,
+    reach_plots,
+)
+from freetf.experiments.report.runs import Findings
+from freetf.experiments.report.tables import tables
 from freetf.storage import check_output, replacing
 
 PAGE = "index.html"
 SHADES = 8
+_VISIBLE = str.maketrans({"\n": "↵", "\r": "␍", "\t": "→", " ": "·"})
 
 _DESCRIPTIONS = {
     "nll": "nll over the steps of training",
     "ce": "ce and prior_ce over the steps of training",
     "kl": "the KL and its budget over the steps of training",
     "kl_per_bit": "the KL of each latent bit",
+    "lr": "the learning rate over the steps of training",
+    "grad_norm": "the gradient's norm over the steps of training",
+    "reach": "the rise in cross-entropy at each distance from a redrawn latent",
+    "reach_by_step": "the latent's reach over the steps of training",
+    "bits": "the gain and the KL of each latent bit",
+    "diversity": "the diversity of samples against their quality, over temperatures",
+    "differences": "each model's difference in nll and in its tightest bound, with their errors",
     "nll_curves": "each model's held-out nll over the steps of training",
-    "nll_by_seed": "each model's last nll, seed by seed",
+    "nll_by_seed": "each model's last nll and tightest bound, seed by seed",
 }
 PLOT_NAMES = rf"([0-9]+_)?({'|'.join(_DESCRIPTIONS)})\.png"
-
-
-@dataclass
-class Texts:
-    """What a run's model reads and writes."""
-
-    step: int | None = None  # of the weights
-    passages: list[list[tuple[str, float | None]]] = field(default_factory=list)  # text, and KL in bits
-    prompt: str = ""
-    samples: list[str] = field(default_factory=list)
-    shared_samples: list[str] = field(default_factory=list)  # with one latent sequence
-    notes: list[str] = field(default_factory=list)  # on what is missing, and why
 
 
 def check_folder(out: Path) -> list[Path]:
@@ -48,8 +52,8 @@ def check_folder(out: Path) -> list[Path]:
     return paths
 
 
-def write_report(groups: Sequence[Group], texts: Sequence[Texts], out: Path) -> None:
-    files = render(groups, texts)
+def write_report(groups: Sequence[Group], findings: Sequence[Findings], out: Path) -> None:
+    files = render(groups, findings)
     earlier = check_folder(out)
     for name, data in files.items():
         with replacing(out / name) as partial:
@@ -59,8 +63,8 @@ def write_report(groups: Sequence[Group], texts: Sequence[Texts], out: Path) -> 
             path.unlink()
 
 
-def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
-    """The report's files by name. `texts` are those of each group's lead."""
+def render(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, bytes]:
+    """The report's files by name. `findings` are those of each group's lead."""
     files: dict[str, bytes] = {}
 
     def embed(plots: dict[str, bytes], prefix: str = "") -> list[dict[str, str]]:
@@ -69,16 +73,20 @@ def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
             {"alt": _DESCRIPTIONS[n], "data": base64.b64encode(data).decode()} for n, data in plots.items()
         ]
 
-    several = len(groups) > 1
-    sections = [
-        {
-            "group": group,
-            "texts": text,
-            "plots": embed(group_plots(group), f"{number}_" if several else ""),
-            "shading": _shade(text),
-        }
-        for number, (group, text) in enumerate(zip(groups, texts, strict=True), 1)
-    ]
+    sections = []
+    for number, (group, found) in enumerate(zip(groups, findings, strict=True), 1):
+        prefix = f"{number}_" if len(groups) > 1 else ""
+        sections.append(
+            {
+                "group": group,
+                "found": found,
+                "plots": embed(group_plots(group), prefix),
+                "reach_plots": embed(reach_plots(group, found), prefix),
+                "bit_plots": embed(bit_plots(found), prefix),
+                "shading": _shade(found.passages),
+            }
+        )
+    rows = summarise(groups)
     runs = [run for group in groups for run in group.runs]
     environment = Environment(
         loader=PackageLoader(__name__, "."),
@@ -87,33 +95,27 @@ def render(groups: Sequence[Group], texts: Sequence[Texts]) -> dict[str, bytes]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["visible"] = lambda text: text.translate(_VISIBLE)
     page = environment.get_template("page.html").render(
         mark=MARK,
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
         caveats=caveats(groups),
-        table=_table(groups),
-        baseline=reference(groups),
-        several_runs=len(runs) > 1,
-        plots=embed(comparison_plots(groups)) if several else [],
+        tables=tables(rows),
+        plots=embed(comparison_plots(groups, rows)),
+        diversity_plots=embed(diversity_plots(groups, findings)),
         sections=sections,
         shades=SHADES,
     )
     return files | {PAGE: page.encode(errors="replace")}
 
 
-def _table(groups: Sequence[Group]) -> list[tuple[str, ...]]:
-    """The header and the rows, without the columns that hold nothing."""
-    columns = zip(COLUMNS, *map(cells, summarise(groups)), strict=True)
-    return list(zip(*(column for column in columns if set(column[1:]) != {"-"}), strict=True))
-
-
-def _shade(texts: Texts) -> dict[str, Any]:
-    """Each piece with its shade, on a linear scale from no KL to the passages' highest."""
-    passages = [
-        [(text, kl if kl is not None and math.isfinite(kl) else None) for text, kl in passage]
-        for passage in texts.passages
-    ]
+def _shade(passages: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    """Each piece with its shade, from -SHADES to SHADES. One token in twenty lies beyond the scale."""
+    sizes = sorted(abs(gain) for passage in passages for _, gain, _ in passage if gain is not None)
     # The floor keeps the rounding noise of a dead latent from looking like a pattern.
-    top = max([0.1, *(kl for passage in passages for _, kl in passage if kl is not None)])
-    shaded = [[(text, kl, round(SHADES * (kl or 0) / top)) for text, kl in passage] for passage in passages]
+    top = max([0.1, *sizes[: math.ceil(0.95 * len(sizes))]])
+    shaded = [
+        [(text, gain, kl, round(SHADES * max(-1, min(1, (gain or 0) / top)))) for text, gain, kl in passage]
+        for passage in passages
+    ]
     return {"top": top, "passages": shaded}

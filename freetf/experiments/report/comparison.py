@@ -1,85 +1,25 @@
-"""Runs in groups that differ only by seed, and what makes a comparison of them unfair."""
+"""Runs in groups that differ only by seed, how the groups compare, and what makes that unfair."""
 
 import math
-import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, stdev
 from typing import Any
 
-from freetf.schedules import free_bits_at
+from freetf.experiments.report.paired import Likelihood, paired_difference, window_mean
+from freetf.experiments.report.runs import Run
 
 # These change neither a run's result nor its speed.
 _BOOKKEEPING = (
     "seed", "run_dir", "dry_run", "logger.", "data.cache_dir", "train.val_every", "train.checkpoint_every",
     "train.keep_checkpoints", "train.sample_tokens", "train.max_minutes", "train.stop_at",
+    "train.particle",
 )  # fmt: skip
 # A baseline ignores these.
 _LATENT = ("model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_")
 
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
-COLUMNS = (
-    "model", "seeds", "step", "nll", "nll - baseline", "bits_per_byte", "kl_bits", "latent_gain",
-    "parameters", "tokens/s",
-)  # fmt: skip
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-@dataclass(eq=False)
-class Run:
-    path: Path
-    settings: dict[str, Any]  # by keys such as "model.free_bits"
-    fingerprint: dict[str, str]
-    parameters: int
-    metrics: list[dict[str, Any]]
-    variant: str | None = None  # its name in a sweep
-
-    @property
-    def name(self) -> str:
-        return os.fsencode(self.path if self.path.name else self.path.resolve()).decode(errors="replace")
-
-    @property
-    def has_latent(self) -> bool:
-        return bool(self.settings["model.latent_bits"])
-
-    @property
-    def step(self) -> int:
-        return self.metrics[-1]["step"] if self.metrics else 0
-
-    @cached_property
-    def validation(self) -> dict[str, Any]:
-        """The last validation's finite metrics under their bare names, with its step; empty before one."""
-        record: dict[str, Any] = next((r for r in reversed(self.metrics) if "val/nll" in r), {})
-        return {
-            key.removeprefix("val/"): value
-            for key, value in record.items()
-            if (key == "step" or key.startswith("val/")) and is_number(value)
-        }
-
-    @property
-    def kl_per_bit(self) -> list[float]:
-        return [value for key, value in sorted(self.validation.items()) if key.startswith("kl_per_bit/")]
-
-    @property
-    def tokens_per_s(self) -> float | None:
-        """The median over steps, which start-up and compilation do not move."""
-        speeds = [speed for _, speed in self.curve("train/tokens_per_s")]
-        return median(speeds) if speeds else None
-
-    def curve(self, key: str) -> list[tuple[int, float]]:
-        """The steps at which a metric is finite, with its values."""
-        return [(record["step"], record[key]) for record in self.metrics if is_number(record.get(key))]
-
-    def budget(self, step: int) -> float:
-        """Kappa at a step, in bits per token."""
-        first, final = self.settings["model.free_bits"], self.settings.get("train.final_free_bits")
-        return free_bits_at(first, final, step, self.settings["train.steps"])
 
 
 @dataclass
@@ -154,7 +94,8 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
 
     `ce` is left out on purpose: beside a baseline it would pass for a loss.
     """
-    baseline = reference(groups)
+    baseline, (ranked_by, order) = reference(groups), _ranking(groups)
+    other = baseline or next(iter(order), None)
     rows = []
     for group in groups:
         runs = group.scored
@@ -165,34 +106,90 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
             "seeds": [run.settings["seed"] for run in runs],
             "step": runs[0].validation["step"] if runs else None,
             "parameters": group.lead.parameters,
-            "tokens_per_s": _spread([run.tokens_per_s for run in runs or group.runs]),
-            "nll_minus_baseline": _spread(_gaps(group, baseline)),
+            "tokens_per_s": _spread([run.history.tokens_per_s for run in runs or group.runs]),
+            "nll_minus_baseline": _spread(_gaps(_pairs(group, baseline))),
+            "rank": order.index(group) + 1 if group in order else None,
+            "ranked_by": ranked_by,
+            "bound": _bound(runs),
+            "difference": _difference(group, other),
         }
-        for name in ("nll", "bits_per_byte", "kl_bits", "latent_gain"):
+        for name in ("nll", "bits_per_byte", "kl_bits", "latent_gain", "reach"):
             row[name] = _spread([run.validation.get(name) for run in runs])
         rows.append(row)
     return rows
 
 
-def _gaps(group: Group, baseline: Group | None) -> list[float]:
+def filtered(runs: Iterable[Run]) -> list[Likelihood]:
+    """The particle filter's results, if it has scored one text for all these runs; otherwise none."""
+    found = [run.likelihood or {} for run in runs]
+    return found if all(found) and len({each["text"] for each in found}) == 1 else []
+
+
+def _ranking(groups: Sequence[Group]) -> tuple[str | None, list[Group]]:
+    """The tightest metric that all runs share, and the groups from best to worst; none if the data differ."""
+    runs = [run for group in groups for run in group.scored]
+    if len(set(map(_data, runs))) != 1:
+        return None, []
+    same_tokens = len({run.fingerprint.get("tokenizer") for run in runs}) == 1
+    name = "pf_nll" if filtered(runs) else "nll" if same_tokens else "bits_per_byte"
+
+    def score(group: Group) -> float:
+        if name == "pf_nll":
+            return fmean(window_mean(each, name) for each in filtered(group.scored))
+        return fmean(run.validation.get(name, math.inf) for run in group.scored)
+
+    return name, sorted((group for group in groups if group.scored), key=score)
+
+
+def _bound(runs: Sequence[Run]) -> dict[str, Any] | None:
+    """The tightest bound that all seeds have, and `nll` on the same tokens."""
+    if not runs:
+        return None
+    if found := filtered(runs):
+        nll, tightest = (_spread([window_mean(each, name) for each in found]) for name in ("nll", "pf_nll"))
+        tokens = sum(sum(source["targets"]) for source in found[0]["sources"].values())
+    else:
+        nll = tightest = _spread([run.validation["nll"] for run in runs])
+        tokens = runs[0].validation.get("scored_tokens")
+    name = "exact" if not runs[0].has_latent else "pf_nll" if found else "nll"
+    return {"name": name, "filtered": bool(found), "tokens": tokens, "nll": nll, "tightest": tightest}
+
+
+def _difference(group: Group, other: Group | None) -> dict[str, Any] | None:
+    """Paired by window where the filter scored one text for both; otherwise of the validations' `nll`."""
+    if other is None or not (pairs := _pairs(group, other)):
+        return None
+    tightest = None
+    if found := filtered(run for pair in pairs for run in pair):
+        by_seed = list(zip(found[::2], found[1::2], strict=True))
+        nll, tightest = (paired_difference(by_seed, name) for name in ("nll", "pf_nll"))
+        method = "windows and seeds" if len(pairs) > 1 else "windows"
+    elif len(values := _gaps(pairs)) > 1:
+        nll = {"mean": fmean(values), "stderr": stdev(values) / math.sqrt(len(values)), "values": values}
+        method = "seeds"
+    else:
+        a, b = (run.stderr.get("nll") for run in pairs[0])
+        nll, method = (
+            {"mean": values[0], "stderr": a and b and math.hypot(a, b), "values": values},
+            "unpaired",
+        )
+    return {"from": other.label, "error": method, "nll": nll, "tightest": tightest}
+
+
+def _pairs(group: Group, other: Group | None) -> list[tuple[Run, Run]]:
     """Seed by seed, since equal seeds saw equal batches; only where both were scored alike."""
 
     def terms(run: Run) -> tuple:
-        return (
-            run.settings["seed"],
-            run.fingerprint,
-            run.validation["step"],
-            run.validation.get("scored_tokens"),
-        )
+        validation = run.validation
+        return run.settings["seed"], run.fingerprint, validation["step"], validation.get("scored_tokens")
 
-    if baseline is None or baseline is group:
+    if other is None or other is group:
         return []
-    return [
-        run.validation["nll"] - other.validation["nll"]
-        for run in group.scored
-        for other in baseline.scored
-        if terms(run) == terms(other)
-    ]
+    return [(a, b) for a in group.scored for b in other.scored if terms(a) == terms(b)]
+
+
+def _gaps(pairs: Sequence[tuple[Run, Run]]) -> list[float]:
+    return [a.validation["nll"] - b.validation["nll"] for a, b in pairs]
 
 
 def _spread(values: Sequence[float | None]) -> dict[str, Any] | None:
@@ -200,29 +197,6 @@ def _spread(values: Sequence[float | None]) -> dict[str, Any] | None:
     if not known:
         return None
     return {"mean": fmean(known), "std": stdev(known) if len(known) > 1 else None, "values": known}
-
-
-def cells(row: dict[str, Any]) -> list[str]:
-    """A row of `summarise` as text, under COLUMNS."""
-
-    def cell(name: str, sign: str = "", digits: int = 4) -> str:
-        if (value := row[name]) is None:
-            return "-"
-        spread = "" if value["std"] is None else f" ± {value['std']:.{digits}f}"
-        return f"{value['mean']:{sign}.{digits}f}{spread}"
-
-    return [
-        row["label"],
-        str(len(row["seeds"])),
-        "-" if row["step"] is None else f"{row['step']:,}",
-        cell("nll"),
-        cell("nll_minus_baseline", "+"),
-        cell("bits_per_byte"),
-        cell("kl_bits", digits=3),
-        cell("latent_gain", digits=3),
-        f"{row['parameters']:,}",
-        "-" if row["tokens_per_s"] is None else f"{row['tokens_per_s']['mean']:,.0f}",
-    ]
 
 
 def caveats(groups: Sequence[Group]) -> list[str]:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
-from statistics import fmean
 from typing import Any
 
 from matplotlib import style
@@ -15,17 +14,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from freetf.experiments.report.comparison import Group, Run
-
-Curve = list[tuple[int, float]]
+from freetf.experiments.report.comparison import Group
+from freetf.experiments.report.runs import Findings, Run
+from freetf.experiments.report.tables import Row, ranked
 
 MARK = "drawn by freetf"  # near the start of every file, so that ours can be told from the user's
 INK, MUTED, FAINT = "#1f2933", "#616e7c", "#e9edf2"
 BLUE, ORANGE, RED = "#2563c9", "#f08a12", "#d42a45"
 COLOURS = (BLUE, ORANGE, "#17946b", "#8e4ec6", RED, "#0ea5c4", "#8a5a2b", MUTED)
 WIDTH, HEIGHT = 5.0, 3.2  # inches; legible on a phone
-MAX_POINTS = 150
 SETTLED = 0.1  # share of a run after which its curves decide the axis
+SMALL = 0.02  # nats; no axis spans less, so that noise does not pass for an effect
 
 _TRAINING = {"color": BLUE, "alpha": 0.3, "linewidth": 1}
 _HELD_OUT = {"linewidth": 1.5, "marker": "o", "markersize": 3}
@@ -65,8 +64,8 @@ def png(figure: Figure, dpi: int = 160) -> bytes:
 
 
 def group_plots(group: Group) -> dict[str, bytes]:
-    """A line for each seed. A baseline has only `nll`, and a run with no step has nothing."""
-    runs = [run for run in group.runs if run.metrics]
+    """A line for each seed. A baseline has no plots of a latent, and a run with no step has nothing."""
+    runs = [run for run in group.runs if run.step]
     if not runs:
         return {}
     plots = {"nll": _nll(runs)}
@@ -74,21 +73,71 @@ def group_plots(group: Group) -> dict[str, bytes]:
         plots |= {"ce": _ce(runs), "kl": _kl(runs)}
         if group.lead.kl_per_bit:
             plots["kl_per_bit"] = _kl_per_bit(group.lead)
+    if any(run.curve("train/lr") for run in runs):
+        plots |= {"lr": _learning_rate(runs), "grad_norm": _gradient_norm(runs)}
     return plots
 
 
-def comparison_plots(groups: Sequence[Group]) -> dict[str, bytes]:
+def reach_plots(group: Group, findings: Findings) -> dict[str, bytes]:
+    plots = {"reach": _reach(findings.reach)} if findings.reach else {}
+    if any(len(run.curve("val/reach")) > 1 for run in group.runs):
+        plots["reach_by_step"] = _reach_by_step(group.runs)
+    return plots
+
+
+def bit_plots(findings: Findings) -> dict[str, bytes]:
+    return {"bits": _bits(findings.bits)} if findings.bits else {}
+
+
+def comparison_plots(groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, bytes]:
+    """`rows` are those of `summarise`."""
     coloured = [(group, colour) for group, colour in zip(groups, cycle(COLOURS)) if group.scored]
-    return {"nll_curves": _nll_curves(coloured), "nll_by_seed": _nll_by_seed(coloured)} if coloured else {}
+    order = ranked(
+        [
+            {**row, "colour": colour, "stderr": group.lead.stderr}
+            for row, group, colour in zip(rows, groups, cycle(COLOURS))
+            if group.scored
+        ]
+    )
+    plots = {}
+    if differing := [row for row in order if row["difference"]]:
+        plots["differences"] = _differences(differing)
+    if order and (len(groups) > 1 or order[0]["bound"]["name"] == "pf_nll"):
+        plots["nll_by_seed"] = _nll_by_seed(order)
+    if order and len(groups) > 1:
+        plots["nll_curves"] = _nll_curves(coloured)
+    return plots
+
+
+def diversity_plots(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, bytes]:
+    """Of the groups that have the first one's data and tokenizer."""
+    scored = [each for each in zip(groups, findings, cycle(COLOURS)) if each[1].sample_scores]
+    scored = [each for each in scored if each[0].lead.fingerprint == scored[0][0].lead.fingerprint]
+    if not scored:
+        return {}
+    labels = [_wrap(group.label, 60) for group, _, _ in scored]
+    with drawing(WIDTH, HEIGHT + 0.2 * sum(label.count("\n") + 1 for label in labels)) as figure:
+        across = "diversity: share of distinct trigrams"
+        axes = figure.add_subplot(title="Diversity against quality", xlabel=across, xlim=(0, 1.03))
+        axes.set_ylabel("quality: share of trigrams\nin held-out text")
+        axes.grid()
+        for number, (label, (group, found, colour)) in enumerate(zip(labels, scored, strict=True)):
+            points = [(scores.diversity, scores.quality) for scores in found.sample_scores]
+            _line(axes, points, label, color=colour, **_HELD_OUT)
+            if group.lead.has_latent:
+                axes.scatter(*points[0], s=130, marker="*", color=colour, zorder=3)
+            for scores, point in zip(found.sample_scores, points, strict=True) if number == 0 else ():
+                look = {"xytext": (5, 5), "textcoords": "offset points", "size": 8, "color": colour}
+                axes.annotate(f"{scores.temperature:g}", point, **look)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
+        return {"diversity": _finish(figure, axes, columns=1)}
 
 
 def _nll(runs: Sequence[Run]) -> bytes:
     with drawing(WIDTH, HEIGHT) as figure:
         axes = _axes(figure, "nll, an upper bound" if runs[0].has_latent else "nll", "nats per token")
         for run in runs:
-            kl = dict(run.curve("train/kl_bits"))
-            bound = [(step, ce + kl[step] * math.log(2)) for step, ce in run.curve("train/ce") if step in kl]
-            _line(axes, bound, "training", **_TRAINING)
+            _line(axes, run.curve("train/nll"), "training", **_TRAINING)
             _line(axes, run.curve("val/nll"), "held out", color=BLUE, **_HELD_OUT)
         _skip_start(axes)
         return _finish(figure, axes)
@@ -126,6 +175,64 @@ def _kl_per_bit(run: Run) -> bytes:
         return png(figure)
 
 
+def _learning_rate(runs: Sequence[Run]) -> bytes:
+    with drawing(WIDTH, HEIGHT) as figure:
+        axes = _axes(figure, "Learning rate", "")
+        _line(axes, max(runs, key=lambda run: run.step).curve("train/lr"), "", color=BLUE)
+        axes.set_ylim(bottom=0)
+        return png(figure)
+
+
+def _gradient_norm(runs: Sequence[Run]) -> bytes:
+    with drawing(WIDTH, HEIGHT) as figure:
+        axes = _axes(figure, "Gradient norm", "before clipping")
+        for run in runs:
+            curve = run.history.curves["train/grad_norm"]
+            if curve.peaks != curve.means:  # a mean would hide a spike
+                _line(
+                    axes, curve.peaks, "highest of a stretch of steps", color=ORANGE, alpha=0.6, linewidth=0.8
+                )
+            _line(axes, curve.means, "mean", color=BLUE, alpha=0.8, linewidth=1)
+        axes.set_ylim(bottom=0)
+        return _finish(figure, axes)
+
+
+def _reach(reach: Any) -> bytes:
+    with drawing(WIDTH, HEIGHT) as figure:
+        axes = _axes(figure, "Reach of one latent", "rise in cross-entropy, nats", "tokens later")
+        _bars(axes, range(1, len(reach.rise) + 1), reach.rise, reach.stderr)
+        axes.set_xticks([1, *range(4, len(reach.rise) + 1, 4)])
+        return png(figure)
+
+
+def _reach_by_step(runs: Sequence[Run]) -> bytes:
+    with drawing(WIDTH, HEIGHT) as figure:
+        axes = _axes(figure, "Reach at each validation", "mean distance, tokens")
+        for run in runs:
+            _line(axes, run.curve("val/reach"), "", color=BLUE, **_HELD_OUT)
+        axes.set_ylim(0, max(4, axes.get_ylim()[1]))
+        return png(figure)
+
+
+def _bits(bits: Sequence[Any]) -> bytes:
+    with drawing(WIDTH, HEIGHT) as figure:
+        axes = _axes(figure, "What each bit gains and costs", "nats per token", "latent bit")
+        _bars(axes, range(len(bits)), [bit.gain for bit in bits], [bit.stderr for bit in bits], label="gain")
+        axes.plot([bit.kl_bits * math.log(2) for bit in bits], "D", markersize=4, color=ORANGE, label="KL")
+        figure.legend(loc="outside lower left", ncols=2)
+        return png(figure)
+
+
+def _bars(axes: Axes, places: range, values: list[Any], errors: list[Any], label: str = "") -> None:
+    heights, spans = ([math.nan if x is None else x for x in series] for series in (values, errors))
+    look = {"elinewidth": 0.8, "ecolor": INK}
+    axes.bar(places, heights, yerr=[2 * span for span in spans], color=BLUE, error_kw=look, label=label)
+    axes.axhline(0, color=MUTED, linewidth=0.8)
+    axes.set_xlim(places[0] - 0.6, places[-1] + 0.6)
+    low, high = axes.get_ylim()
+    axes.set_ylim(low, max(high, SMALL))
+
+
 def _nll_curves(groups: Sequence[tuple[Group, str]]) -> bytes:
     labels = [_wrap(group.label, 60) for group, _ in groups]
     with drawing(WIDTH, HEIGHT + 0.2 * sum(label.count("\n") + 1 for label in labels)) as figure:
@@ -137,21 +244,68 @@ def _nll_curves(groups: Sequence[tuple[Group, str]]) -> bytes:
         return _finish(figure, axes, columns=1)
 
 
-def _nll_by_seed(groups: Sequence[tuple[Group, str]]) -> bytes:
-    labels = [_wrap(group.label, 60) for group, _ in groups]
-    lines = max(label.count("\n") + 1 for label in labels)
-    with drawing(WIDTH, max(HEIGHT, 0.9 + len(groups) * (0.35 + 0.2 * lines))) as figure:
-        axes = _axes(figure, "Last nll: each seed, and their mean", "", "nats per token; lower is better")
-        for row, (label, (group, colour)) in enumerate(zip(labels, groups, strict=True)):
-            values = [run.validation["nll"] for run in group.scored]
-            axes.plot(values, [-row] * len(values), "o", color=colour, alpha=0.7)
-            axes.plot([fmean(values)], [-row], "|", color=INK, markersize=14)
-            axes.text(0, 0.2 - row, label, transform=axes.get_yaxis_transform(), fontsize=9, color=MUTED)
-        axes.set(yticks=range(1 - len(groups), 1), yticklabels=[], ylim=(0.6 - len(groups), 0.8))
-        axes.tick_params(left=False)
-        axes.spines["left"].set_visible(False)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
+def _differences(rows: Sequence[Row]) -> bytes:
+    """Around zero, on an axis that holds each error bar whole: a gap within its error looks it."""
+    unit = _wrap(f"nats per token more than {rows[0]['difference']['from']}", 60)
+    with _intervals(rows, "Differences, ± 2 standard errors", unit) as (figure, axes):
+        for place, row in enumerate(rows):
+            nll, tightest = row["difference"]["nll"], row["difference"]["tightest"]
+            _pair(axes, -place, row, (nll, nll["stderr"]), tightest and (tightest, tightest["stderr"]))
+        half = max(SMALL / 2, *map(abs, axes.get_xlim()))
+        axes.set_xlim(-half, half)
+        axes.axvline(0, color=MUTED, linewidth=0.8, zorder=0)
         return png(figure)
+
+
+def _nll_by_seed(rows: Sequence[Row]) -> bytes:
+    """On the filter's text if all runs share one, and else on the validation's."""
+    unit = "nats per token; lower is better\nbars: ± 2 standard errors of the text, unpaired"
+    with _intervals(rows, "Likelihood: each seed, and their mean", unit) as (figure, axes):
+        for place, row in enumerate(rows):
+            bound, errors = row["bound"], row["stderr"]
+            if row["ranked_by"] == "pf_nll":
+                nll, tightest = (
+                    (bound["nll"], errors.get("filtered_nll")),
+                    (bound["tightest"], errors.get("pf_nll")),
+                )
+                _pair(axes, -place, row, nll, tightest)
+            else:
+                _pair(axes, -place, row, (row["nll"], errors.get("nll")), None)
+        low, high = axes.get_xlim()
+        margin = max(0, SMALL - (high - low)) / 2
+        axes.set_xlim(low - margin, high + margin)
+        return png(figure)
+
+
+@contextmanager
+def _intervals(rows: Sequence[Row], title: str, unit: str) -> Iterator[tuple[Figure, Axes]]:
+    """Axes with a labelled band for each model, at the heights 0, -1, ..."""
+    labels = [_wrap(row["label"], 60) for row in rows]
+    lines = max(label.count("\n") + 1 for label in labels)
+    with drawing(WIDTH, max(2.0, 1.1 + len(rows) * (0.5 + 0.2 * lines))) as figure:
+        axes = figure.add_subplot(title=title, xlabel=unit, yticks=[], ylim=(0.55 - len(rows), 0.6))
+        for place, label in enumerate(labels):
+            look = {"transform": axes.get_yaxis_transform(), "size": 9, "va": "top"}
+            axes.text(0, 0.52 - place, label, bbox={"color": "white", "pad": 0}, **look)
+            axes.axhline(0.6 - place, color=FAINT, linewidth=1)
+        axes.spines["left"].set_visible(False)
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+        yield figure, axes
+
+
+def _pair(axes: Axes, height: float, row: Row, nll: tuple, tightest: tuple | None) -> None:
+    """A model's `nll`, and below it its tighter bound. Each is a metric over seeds, with its error."""
+    name = row["bound"]["name"]
+    series = [("exact" if name == "exact" and tightest is None else "nll", nll, -0.15)]
+    if tightest:
+        same = tightest[0]["values"] == nll[0]["values"]
+        series = [(name, nll, -0.15)] if same else [("nll", nll, -0.02), (name, tightest, -0.25)]
+    for label, (metric, error), offset in series:
+        y, colour = height + offset, row["colour"]
+        look = {"color": colour, "markerfacecolor": "white" if label == "nll" else colour, "capsize": 2}
+        axes.errorbar(metric["mean"], y, xerr=2 * (error or 0), marker="o", linewidth=1.2, **look)
+        axes.scatter(metric["values"], [y] * len(metric["values"]), s=25, marker="|", color=colour, alpha=0.6)
+        axes.text(1.01, y, label, transform=axes.get_yaxis_transform(), size=8, color=MUTED, va="center")
 
 
 def _axes(figure: Figure, title: str, unit: str, across: str = "step") -> Axes:
@@ -161,13 +315,9 @@ def _axes(figure: Figure, title: str, unit: str, across: str = "step") -> Axes:
     return axes
 
 
-def _line(axes: Axes, curve: Curve, label: str, **look: Any) -> None:
-    """A long curve is averaged over stretches of steps."""
-    if curve:
-        size = math.ceil(len(curve) / MAX_POINTS)
-        parts = [curve[start : start + size] for start in range(0, len(curve), size)]
-        steps, values = ([fmean(point[i] for point in part) for part in parts] for i in (0, 1))
-        axes.plot(steps, values, label=label, **look)
+def _line(axes: Axes, points: Sequence[tuple[float, float]], label: str, **look: Any) -> None:
+    if points:
+        axes.plot(*zip(*points, strict=True), label=label, **look)
 
 
 def _skip_start(axes: Axes) -> None:

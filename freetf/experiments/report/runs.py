@@ -1,0 +1,144 @@
+"""What a report knows about a run. Its size does not depend on the number of steps."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from freetf.experiments.report.paired import Likelihood, window_mean
+from freetf.schedules import free_bits_at
+
+MAX_POINTS = 150
+MAX_SPEEDS = 10_000
+CURVES = (
+    "train/ce", "train/kl_bits", "train/lr", "train/grad_norm",
+    "val/nll", "val/ce", "val/prior_ce", "val/kl_bits", "val/reach",
+)  # fmt: skip
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+class Curve:
+    """A metric over the steps, in at most MAX_POINTS stretches, which double in length as it grows."""
+
+    def __init__(self) -> None:
+        self._length = 1
+        self._stretches: list[tuple[int, float, float, float]] = []  # count, two sums, the highest value
+
+    def add(self, step: int, value: float) -> None:
+        stretches, new = self._stretches, (1, step, value, value)
+        if stretches and stretches[-1][0] < self._length:
+            stretches[-1] = self._join(stretches[-1], new)
+            return
+        if len(stretches) == MAX_POINTS:
+            stretches[:] = map(self._join, stretches[::2], stretches[1::2])
+            self._length *= 2
+        stretches.append(new)
+
+    @staticmethod
+    def _join(a: tuple, b: tuple) -> tuple[int, float, float, float]:
+        return a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a[3], b[3])
+
+    @property
+    def means(self) -> list[tuple[float, float]]:
+        return [(steps / count, values / count) for count, steps, values, _ in self._stretches]
+
+    @property
+    def peaks(self) -> list[tuple[float, float]]:
+        return [(steps / count, peak) for count, steps, _, peak in self._stretches]
+
+
+class History:
+    """One pass over the lines of metrics.jsonl."""
+
+    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
+        self.step = 0
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        last: Mapping[str, Any] = {}
+        speeds: list[float] = []
+        stride = 1
+        for number, record in enumerate(records):
+            self.step = record["step"]
+            values = {key: record[key] for key in CURVES if is_number(record.get(key))}
+            if "train/ce" in values and "train/kl_bits" in values:
+                values["train/nll"] = values["train/ce"] + values["train/kl_bits"] * math.log(2)
+            for key, value in values.items():
+                self.curves[key].add(self.step, value)
+            if number % stride == 0 and is_number(speed := record.get("train/tokens_per_s")):
+                speeds.append(speed)
+                if len(speeds) > MAX_SPEEDS:
+                    speeds, stride = speeds[::2], stride * 2
+            last = record if "val/nll" in record else last
+        self.tokens_per_s = median(speeds) if speeds else None  # start-up and compilation do not move it
+        self.validation = {
+            key.removeprefix("val/"): value
+            for key, value in last.items()
+            if (key == "step" or key.startswith("val/")) and is_number(value)
+        }
+
+
+@dataclass(eq=False)
+class Run:
+    path: Path
+    settings: dict[str, Any]  # by keys such as "model.free_bits"
+    fingerprint: dict[str, str]
+    parameters: int
+    history: History
+    variant: str | None = None  # its name in a sweep
+    likelihood: Likelihood | None = None  # the particle filter's, at the last validation's step
+    stderr: dict[str, float | None] = field(default_factory=dict)  # of the last validation's metrics
+
+    def __post_init__(self) -> None:
+        if self.likelihood and not all(is_number(window_mean(self.likelihood, n)) for n in ("nll", "pf_nll")):
+            self.likelihood = None
+
+    @property
+    def name(self) -> str:
+        return os.fsencode(self.path if self.path.name else self.path.resolve()).decode(errors="replace")
+
+    @property
+    def has_latent(self) -> bool:
+        return bool(self.settings["model.latent_bits"])
+
+    @property
+    def step(self) -> int:
+        return self.history.step
+
+    @property
+    def validation(self) -> dict[str, Any]:
+        """The last validation's finite metrics under their bare names, with its step; empty before one."""
+        return self.history.validation
+
+    @property
+    def kl_per_bit(self) -> list[float]:
+        return [value for key, value in sorted(self.validation.items()) if key.startswith("kl_per_bit/")]
+
+    def curve(self, key: str) -> list[tuple[float, float]]:
+        return self.history.curves[key].means
+
+    def budget(self, step: int) -> float:
+        """Kappa at a step, in bits per token."""
+        first, final = self.settings["model.free_bits"], self.settings.get("train.final_free_bits")
+        return free_bits_at(first, final, step, self.settings["train.steps"])
+
+
+@dataclass
+class Findings:
+    """What a run's model reads and writes. The probes' results are those of freetf.inference.diagnostics."""
+
+    step: int | None = None  # of the weights
+    passages: list[list[Any]] = field(default_factory=list)  # of (text, gain in nats, KL in bits)
+    prompt: str = ""
+    samples: list[str] = field(default_factory=list)
+    shared_samples: list[str] = field(default_factory=list)  # with one latent sequence
+    notes: list[str] = field(default_factory=list)  # on what is missing, and why
+    probed_tokens: int = 0
+    reach: Any = None
+    bits: list[Any] = field(default_factory=list)
+    sample_scores: list[Any] = field(default_factory=list)
