@@ -9,7 +9,7 @@ prediction of token t + 1 can use, so that token is "1 token later".
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +70,7 @@ class SampleScores:
     temperature: float
     diversity: float  # the share of distinct trigrams among those of one prompt's samples
     quality: float  # the share of the samples' trigrams that occur in the held-out text
+    stderr: float | None  # of the quality, over prompts
     prompt: str  # the first
     examples: list[str]  # its samples
 
@@ -168,7 +169,8 @@ def describe_bits(
             tokens.append(
                 [(_token(tokenizer, int(vocabulary[i])), float(sums[i] / counts[i])) for i in chosen]
             )
-            contexts.append([context(i) for i in (sign * logit).argsort(descending=True)[:top].tolist()])
+            surest = (sign * logit).argsort(descending=True)[: 4 * top].tolist()  # text repeats itself
+            contexts.append(list(dict.fromkeys(map(context, surest)))[:top])
         kl_bits = float(bit_kl(logit).mean()) / math.log(2)
         known = math.nan if (value := gain[bit]) is None else value
         bits.append(Bit(bit, known, error[bit], kl_bits, float(on.mean()), *tokens[:2], *contexts[:2]))
@@ -203,9 +205,9 @@ def diversity_and_quality(
     tokenizer: Tokenizer,
     text: Text,
     *,
-    temperatures: Sequence[float] = (0, 0.4, 0.6, 0.8, 1),
-    prompts: int = 4,
-    samples: int = 8,
+    temperatures: Sequence[float] = (0, 0.1, 0.2, 0.4, 0.7, 1),
+    prompts: int = 8,
+    samples: int = 4,
     length: int = 32,
     seed: int = 0,
 ) -> list[SampleScores]:
@@ -241,9 +243,10 @@ def diversity_and_quality(
         if not pools:
             raise UserError(f"the model's context leaves no room for {NGRAM} tokens after these prompts.")
         diversity = fmean(len(set(pool)) / len(pool) for pool in pools)
-        quality = fmean(fmean(gram in known for gram in pool) for pool in pools)
-        examples = [row.text for row in found[:samples]]
-        scores.append(SampleScores(temperature, diversity, quality, _decode(tokenizer, rows[0]), examples))
+        shares = [fmean(gram in known for gram in pool) for pool in pools]
+        error = stdev(shares) / math.sqrt(len(shares)) if len(shares) > 1 else None
+        prompt, examples = _decode(tokenizer, rows[0]), [row.text for row in found[:samples]]
+        scores.append(SampleScores(temperature, diversity, fmean(shares), error, prompt, examples))
     return scores
 
 

@@ -41,7 +41,7 @@ def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
     )
     texts.reach = Reach([0.2] + [None] * 31, [None] * 32, 1.0)
     texts.bits = [Bit(0, 0.1, None, 0.2, 0.5, [("<script>", 0.9)], [], [("<script>", "a b")], [])]
-    texts.sample_scores = [SampleScores(0, 0.5, 0.5, f"opening{MARKUP}", [f"greedy{MARKUP}"])]
+    texts.sample_scores = [SampleScores(0, 0.5, 0.5, 0.1, f"opening{MARKUP}", [f"greedy{MARKUP}"])]
     files = render(group_runs(runs), [texts, Findings()])
     page = Page(files)
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -124,6 +125,8 @@ def diversity_plots(groups: Sequence[Group], findings: Sequence[Findings]) -> di
         for number, (label, (group, found, colour)) in enumerate(zip(labels, scored, strict=True)):
             points = [(scores.diversity, scores.quality) for scores in found.sample_scores]
             _line(axes, points, label, color=colour, **_HELD_OUT)
+            for (x, y), scores in zip(points, found.sample_scores, strict=True):
+                _error_line(axes, x, y, scores.stderr, colour)
             if group.lead.has_latent:
                 axes.scatter(*points[0], s=130, marker="*", color=colour, zorder=3)
             for scores, point in zip(found.sample_scores, points, strict=True) if number == 0 else ():
@@ -193,7 +196,13 @@ def _gradient_norm(runs: Sequence[Run]) -> bytes:
                     axes, curve.peaks, "highest of a stretch of steps", color=ORANGE, alpha=0.6, linewidth=0.8
                 )
             _line(axes, curve.means, "mean", color=BLUE, alpha=0.8, linewidth=1)
-        axes.set_ylim(bottom=0)
+        norms = [norm for line in axes.lines for norm in np.asarray(line.get_ydata())]
+        if norms and max(norms) > 20 * np.median(norms) > 0:  # one spike would flatten all the rest
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
+        else:
+            axes.set_ylim(bottom=0)
         return _finish(figure, axes)
 
 
@@ -216,7 +225,7 @@ def _reach_by_step(runs: Sequence[Run]) -> bytes:
 
 def _bits(bits: Sequence[Any]) -> bytes:
     with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "What each bit gains and costs", "nats per token", "latent bit")
+        axes = _axes(figure, "Each bit's gain and KL", "nats per token", "latent bit")
         _bars(axes, range(len(bits)), [bit.gain for bit in bits], [bit.stderr for bit in bits], label="gain")
         axes.plot([bit.kl_bits * math.log(2) for bit in bits], "D", markersize=4, color=ORANGE, label="KL")
         figure.legend(loc="outside lower left", ncols=2)
@@ -236,11 +245,16 @@ def _bars(axes: Axes, places: range, values: list[Any], errors: list[Any], label
 def _nll_curves(groups: Sequence[tuple[Group, str]]) -> bytes:
     labels = [_wrap(group.label, 60) for group, _ in groups]
     with drawing(WIDTH, HEIGHT + 0.2 * sum(label.count("\n") + 1 for label in labels)) as figure:
-        axes = _axes(figure, "Held-out nll", "nats per token")
+        axes = _axes(figure, "Held-out nll, a loose bound with a latent", "nats per token")
         for label, (group, colour) in zip(labels, groups, strict=True):
             for run in group.runs:
                 _line(axes, run.curve("val/nll"), label, color=colour, alpha=0.8, **_HELD_OUT)
         _skip_start(axes)
+        for group, colour in groups:
+            last, error = group.lead.validation, group.lead.stderr.get("nll") or SMALL / 4
+            low, high = axes.get_ylim()
+            axes.set_ylim(min(low, last["nll"] - 2.2 * error), max(high, last["nll"] + 2.2 * error))
+            _error_line(axes, last["step"], last["nll"], group.lead.stderr.get("nll"), colour)
         return _finish(figure, axes, columns=1)
 
 
@@ -318,6 +332,11 @@ def _axes(figure: Figure, title: str, unit: str, across: str = "step") -> Axes:
 def _line(axes: Axes, points: Sequence[tuple[float, float]], label: str, **look: Any) -> None:
     if points:
         axes.plot(*zip(*points, strict=True), label=label, **look)
+
+
+def _error_line(axes: Axes, x: float, y: float, error: float | None, colour: str) -> None:
+    if error:
+        axes.vlines(x, y - 2 * error, y + 2 * error, color=colour, alpha=0.35, linewidth=1)
 
 
 def _skip_start(axes: Axes) -> None:
