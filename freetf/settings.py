@@ -45,12 +45,15 @@ class TrainConfig:
     max_skipped_steps: int = 10  # non-finite steps in a row that end the run
     freeze_first_half: bool = False
     final_free_bits: float | None = None  # the budget moves linearly from model.free_bits to this
+    particles: int = 16  # of the particle filter that scores the finished run; 0: none
+    particle_tokens: int | None = None  # that it scores, per source; None: few enough to cost little
 
     def problems(self) -> list[str]:
         return _positive(
             self, "train", "steps", "batch_size", "micro_batch_size", "val_every", "val_tokens",
             "checkpoint_every", "keep_checkpoints", "max_minutes", "stop_at", "max_skipped_steps",
-        ) + _within(self, "train", 0, math.inf, "sample_tokens", "final_free_bits")  # fmt: skip
+            "particle_tokens",
+        ) + _within(self, "train", 0, math.inf, "sample_tokens", "final_free_bits", "particles")  # fmt: skip
 
 
 @dataclass
@@ -162,6 +165,7 @@ class EvalConfig:
     max_tokens: int | None = None  # per source
     stride: int | None = None  # of a sliding window; None: windows do not overlap
     samples: int = 1  # posterior draws for the importance-weighted bound, which takes 2 or more
+    particles: int = 0  # of the particle filter, for pf_nll and the tasks' likelihoods; 0: none
     batch_size: int = 8  # per device
     seed: int = 0
     tasks: list[str] = field(default_factory=list)
@@ -176,6 +180,8 @@ class EvalConfig:
         found = (
             _one_of(self.split, ".split", "auto", "val", "all")
             + _positive(self, "", "max_tokens", "stride", "samples", "batch_size", "limit", "draws")
-            + _within(self, "", 0, 2**32 - 1, "seed", "num_fewshot")
+            + _within(self, "", 0, 2**32 - 1, "seed", "num_fewshot", "particles")
+            + ["particles take the place of draws: give only one of the two"]
+            * (self.particles > 0 and self.draws > 1)
         )
         return [problem.removeprefix(".") for problem in found] + self.trainer.problems()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.inference.decoding import align_noise, left_pad
+from freetf.inference.resampling import Particles
 from freetf.model.cache import KVCache
 from freetf.model.latent import prior_codes
 from freetf.model.losses import IGNORE
@@ -38,12 +39,17 @@ class ContinuationScorer:
     draws: int = 1
     batch_size: int = 8
     seed: int = 0
+    particles: int = 0  # in place of `draws`: so many draws, which `scores` resamples along a continuation
 
     def __post_init__(self) -> None:
         for name, value in (("draws", self.draws), ("the batch size", self.batch_size)):
             if value < 1:
                 raise UserError(f"{name} must be at least 1, not {value}.")
-        self._draws = self.draws if self.model.config.latent_bits else 1
+        if self.particles < 0:
+            raise UserError(f"particles must be 0 or more, not {self.particles}.")
+        if self.particles and self.draws > 1:
+            raise UserError("particles take the place of draws: give only one of the two.")
+        self._draws = (self.particles or self.draws) if self.model.config.latent_bits else 1
         self._rows = max(1, min(self.batch_size, DRAWS_PER_ROW * self.batch_size // self._draws))
 
     @torch.no_grad()
@@ -125,18 +131,43 @@ class ContinuationScorer:
                 length = len(batch[0][1])
                 rows = tokens.new_tensor([row for row, _ in batch])
                 targets = tokens.new_tensor([ids + (IGNORE,) * (length - len(ids)) for _, ids in batch])
-                steps = [first[rows]]
-                if cache is not None and length > 1:
-                    # Padding comes last, where no real token attends to it.
-                    logits = self.model(
-                        targets[:, :-1].clamp(min=0),
-                        codes=codes[rows, :, : length - 1].flatten(0, 1),
-                        cache=cache.select(rows),
-                        draws=draws,
-                    ).logits
-                    steps.append(_log_softmax(logits, draws))
-                for (row, ids), score in zip(batch, _average(steps, targets), strict=True):
+                ahead_codes = codes[rows, :, : length - 1].flatten(0, 1)
+                if cache is None or length == 1:
+                    scores = _average([first[rows]], targets)
+                elif self.particles and draws > 1:
+                    keys = [stream_key(self.seed, "resampling", contexts[row]) for row, _ in batch]
+                    scores = self._filter(first[rows], targets, ahead_codes, cache.select(rows), keys)
+                else:
+                    rest = self._continue(targets[:, :-1], ahead_codes, cache.select(rows))
+                    scores = _average([first[rows], rest], targets)
+                for (row, ids), score in zip(batch, scores, strict=True):
                     yield (contexts[row], ids), score
+
+    def _continue(self, ids: Tensor, codes: Tensor, cache: KVCache) -> Tensor:
+        """Log-probabilities (B, draws, T, vocab) after ids (B, T). No real token attends to their padding."""
+        logits = self.model(ids.clamp(min=0), codes=codes, cache=cache, draws=self._draws).logits
+        return _log_softmax(logits, self._draws)
+
+    def _filter(
+        self, log_p: Tensor, targets: Tensor, codes: Tensor, cache: KVCache, keys: list[int]
+    ) -> list[Score]:
+        """Scores targets (B, T) a token at a time, from the first one's log_p (B, draws, 1, vocab).
+
+        The proposal is the prior, so each step gives a whole distribution, whatever tokens follow.
+        """
+        rows, length = targets.shape
+        particles = Particles(cache, rows, self._draws, targets.device)
+        noise = uniform(keys, length, 1).to(targets.device)
+        total, greedy = targets.new_zeros(rows, dtype=torch.float64), targets.new_ones(rows, dtype=torch.bool)
+        for t, ids in enumerate(targets.unbind(1)):
+            if t:
+                particles.resample(noise[:, t, 0])
+                log_p = self._continue(targets[:, t - 1 : t], codes[:, t - 1 : t], cache)
+            mixture = (log_p[:, :, 0] + particles.log_weights.to(log_p.dtype).unsqueeze(2)).logsumexp(1)
+            greedy &= (mixture.argmax(1) == ids) | (ids == IGNORE)
+            picked = log_p[torch.arange(rows), :, 0, ids.clamp(min=0)]
+            total += torch.where(ids == IGNORE, 0, particles.weigh(picked))
+        return [Score(*values) for values in zip(total.tolist(), greedy.tolist(), strict=True)]
 
     def _noise(self, texts: Sequence[Ids], ahead: int) -> Tensor:
         """(texts * draws, longest + ahead, H), aligned with the left-padded texts."""

@@ -42,16 +42,23 @@ class _Settings(NamedTuple):
 class HarnessModel(LM):
     """Answers the harness's three kinds of request; `draws` is the number of latent sequences in a score.
 
+    With `particles`, a particle filter over the continuation gives both kinds of likelihood.
     Under torch.distributed every rank must make the same calls. Each answers its share and returns all the
     answers, so the harness itself sees a single process.
     """
 
     def __init__(
-        self, model: FreeTransformer, tokenizer: Tokenizer, draws: int = 1, batch_size: int = 8, seed: int = 0
+        self,
+        model: FreeTransformer,
+        tokenizer: Tokenizer,
+        draws: int = 1,
+        batch_size: int = 8,
+        seed: int = 0,
+        particles: int = 0,
     ) -> None:
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
-        self._scorer = ContinuationScorer(model, draws, batch_size, seed)
+        self._scorer = ContinuationScorer(model, draws, batch_size, seed, particles)
         # A copy, which reads a special token's name as that token, as the harness's `hf` backend does.
         self.tokenizer = plain_copy(tokenizer)
         self.tokenizer.encode_special_tokens = False
@@ -67,14 +74,18 @@ class HarnessModel(LM):
         return list(self._share("Scoring", self._scorer.scores, pairs, contexts))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        """A lower bound on each text's log-probability, with the KL charged; exact without a latent."""
+        """A lower bound on each text's log-probability, in expectation; exact without a latent."""
         owners, windows = [], []
         for index, request in enumerate(requests):
             ids, (start,) = self._encode(request.args[0]), self._document_start()
             for window in get_rolling_token_windows(ids, start, self.model.config.max_seq_len, 1):
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
-        bounds = self._share("Scoring", self._scorer.bounds, windows, range(len(windows)))
+        if self._scorer.particles:
+            scores = self._share("Scoring", self._scorer.scores, windows, range(len(windows)))
+            bounds = [score.log_probability for score in scores]
+        else:
+            bounds = self._share("Scoring", self._scorer.bounds, windows, range(len(windows)))
         totals = [0.0] * len(requests)
         for index, bound in zip(owners, bounds, strict=True):
             totals[index] += bound

@@ -13,6 +13,7 @@ from torch import Tensor
 from freetf.data.batch import Windows
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
+from freetf.inference.particles import particle_filter
 from freetf.model.latent import bit_kl, prior_codes, unpack_bits
 from freetf.model.losses import IGNORE
 from freetf.model.transformer import FreeTransformer, Output
@@ -37,6 +38,7 @@ class Scorer:
     samples: int = 0  # posterior draws for the importance-weighted bound; 0: none
     on_batch: Callable[[int], object] = lambda windows: None
     reach: bool = False  # costs one more forward pass
+    particles: int = 0  # of the particle filter; 0: none
 
     def metrics(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Metrics:
         """Metrics in nats per scored token, unless named otherwise. Sources count by their weights."""
@@ -84,6 +86,9 @@ class Scorer:
             sums["bytes"] = batch["n_bytes"].to(model.device)
         if self.samples:
             sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
+        if self.particles:
+            options = inputs | {"particles": self.particles, "seed": self.seed, "indices": indices}
+            sums["pf_nll"] = _total(particle_filter(model, **options)) if bits else ce
         if bits:
             charged = out.charged.unsqueeze(-1)
             sums["positions"] = out.charged.sum(1)
@@ -143,12 +148,14 @@ def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
         return math.sqrt(variance)
 
     present = sources[0][1]
-    names = [name for name in (*HEADLINE, "iw_nll") if name in present]
+    names = [name for name in (*HEADLINE, "iw_nll", "pf_nll") if name in present]
     result: Metrics = {name: float(mean(name)) for name in names}
     errors = {name: error(name) for name in names}
     if "bytes" in present:  # ids alone do not tell how much text they stand for
-        result["bits_per_byte"] = float(mean("nll") / mean("bytes")) / LN2
-        errors["bits_per_byte"] = (per_byte := error("nll", "bytes")) and per_byte / LN2
+        for name, in_bits in (("nll", "bits_per_byte"), ("pf_nll", "pf_bits_per_byte")):
+            if name in present:
+                result[in_bits] = float(mean(name) / mean("bytes")) / LN2
+                errors[in_bits] = (per_byte := error(name, "bytes")) and per_byte / LN2
         result["scored_bytes"] = sum(int(s["bytes"].sum()) for _, s in sources)
     if "bit_kl" in present:
         per_bit = mean("bit_kl", "positions") / LN2

@@ -34,6 +34,7 @@ def run_tasks(
     limit: int | float | None = None,
     include_path: str | None = None,
     draws: int = 1,
+    particles: int = 0,
     batch_size: int = 8,
     seed: int = 0,
     allow_code: bool = False,
@@ -54,7 +55,7 @@ def run_tasks(
         raise UserError(f"limit must be a number of rows, or a share between 0 and 1, not {limit}.")
     from freetf.inference.harness import HarnessModel
 
-    adapter = HarnessModel(model, tokenizer, draws, batch_size, seed)
+    adapter = HarnessModel(model, tokenizer, draws, batch_size, seed, particles)
     manager = _find(names, include_path, allow_code)
     # simple_evaluate would reseed torch, and return nothing wherever LOCAL_RANK is not 0.
     from lm_eval.evaluator import evaluate

@@ -137,6 +137,7 @@ def _score(
         task = bar.add_task("Scoring", total=sum(map(len, windows.values())))
         samples = settings.samples if settings.samples > 1 else 0
         scorer = Scorer(model, settings.batch_size, settings.seed, samples, lambda n: bar.advance(task, n))
+        scorer.particles = settings.particles
         return scorer.metrics(windows, corpus.weights)
 
 
@@ -152,6 +153,7 @@ def _run_tasks(model: FreeTransformer, tokenizer: Tokenizer, settings: EvalConfi
         limit=int(limit) if limit is not None and limit >= 1 else limit,
         include_path=settings.task_dir,
         draws=settings.draws,
+        particles=settings.particles,
         batch_size=settings.batch_size,
         seed=settings.seed,
         allow_code=settings.allow_code,

@@ -88,6 +88,13 @@ def test_eval_repeats_the_runs_figures_from_any_folder(run, tmp_path, monkeypatc
         assert found[name] == pytest.approx(summary[name], abs=1e-5)
 
 
+def test_eval_reports_the_particle_filters_bound(run, tmp_path, capsys):
+    found = evaluate(tmp_path / "a.json", f"checkpoint={run}", "particles=8")
+    assert "pf_bits_per_byte" in capsys.readouterr().out
+    assert found["pf_nll"] < found["nll"] and found["stderr"]["pf_nll"] > 0
+    assert found["pf_bits_per_byte"] / found["pf_nll"] == pytest.approx(found["bits_per_byte"] / found["nll"])
+
+
 def test_eval_holds_out_what_training_did_however_the_data_is_named(run, tmp_path, capsys):
     own = settings(run.parent)
     assert call("train", *own, "data.val_fraction=0.01", f"run_dir={tmp_path}/run") == 0

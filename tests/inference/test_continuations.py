@@ -131,8 +131,35 @@ def test_bounds_do_not_depend_on_batching(leaky):
     assert ContinuationScorer(leaky, draws=2).bounds(PAIRS) == pytest.approx(alone, abs=1e-3)
 
 
+@pytest.mark.parametrize("context", [[2], [0, 3, 1]])
+def test_filtered_continuations_sum_to_one_in_any_batching(leaky, context):
+    pairs = [(context, ending) for ending in itertools.product(range(VOCAB), repeat=3)]
+    scores = ContinuationScorer(leaky, batch_size=256, particles=6).scores(pairs)
+    assert sum(map(math.exp, logs(scores))) == pytest.approx(1, abs=1e-5)
+    assert sum(score.is_greedy for score in scores) == 1
+    mixed = ContinuationScorer(leaky, batch_size=4, particles=6).scores([*pairs[::25], ([4] * 4, [1] * 5)])
+    assert logs(mixed[:-1]) == pytest.approx(logs(scores[::25]), abs=1e-4)
+
+
+def test_filtering_keeps_the_contexts_draws_and_beats_averaging_on_a_long_continuation(leaky):
+    short = [([3, 1, 4], [token]) for token in range(VOCAB)]
+    assert ContinuationScorer(leaky, particles=8).scores(short) == ContinuationScorer(leaky, 8).scores(short)
+    pairs = [([1], text) for text in torch.randint(VOCAB, (24, 6)).tolist()]
+    many, filtered, averaged = (
+        torch.tensor(logs(ContinuationScorer(leaky, batch_size=256, **options).scores(pairs)))
+        for options in ({"particles": 512}, {"particles": 32}, {"draws": 32})
+    )
+    assert (filtered - many).abs().mean() < (averaged - many).abs().mean() / 2
+    # Where averaging can be afforded, the two agree.
+    three = [([1], [2, 0, 3])]
+    by_draws = logs(ContinuationScorer(leaky, 20_000).scores(three))
+    assert logs(ContinuationScorer(leaky, particles=4000).scores(three)) == pytest.approx(by_draws, abs=0.2)
+
+
 def test_bad_input_is_refused():
     model = build(0)
+    with pytest.raises(UserError, match="only one of the two"):
+        ContinuationScorer(model, draws=2, particles=4)
     with pytest.raises(UserError, match="draws must be"):
         ContinuationScorer(model, draws=0)
     with pytest.raises(UserError, match="context is empty"):

@@ -89,6 +89,16 @@ def test_rolling_is_exact_for_the_baseline_and_charges_the_kl_otherwise(backends
     assert bounds == pytest.approx(charged, abs=1e-2)
 
 
+def test_particles_answer_both_kinds_of_likelihood_request():
+    tokenizer = byte_tokenizer()
+    model, text = build(tokenizer, eos_id=256), "the cat sat"
+    torch.nn.init.normal_(model.table.weight, std=3)
+    adapter = HarnessModel(model, tokenizer, particles=4)
+    (expected,) = ContinuationScorer(model, particles=4).scores([([256], tokenizer.encode(text).ids)])
+    assert adapter.loglikelihood(requests(("", text))) == [expected]
+    assert adapter.loglikelihood_rolling(requests((text,))) == [expected.log_probability]
+
+
 def test_generations_equal_the_hf_backends(backends):
     folder, theirs = backends
     ours = HarnessModel(*from_pretrained(folder, latent_bits=4), batch_size=2)

@@ -1,0 +1,170 @@
+"""A particle filter over the latents: the tightest bound on the likelihood that we have."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freetf.errors import UserError
+from freetf.inference.batches import sample_noise
+from freetf.inference.resampling import Particles
+from freetf.model import ops
+from freetf.model.cache import KVCache
+from freetf.model.context import Positions, find_segments, repeat_rows
+from freetf.model.latent import pack_bits
+from freetf.model.losses import IGNORE
+from freetf.model.precision import compute_dtype, widen
+from freetf.model.transformer import FreeTransformer
+
+# Bytes of keys and values that exist at a time, unless a single row's particles need more.
+CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2**27, 2**33
+
+# Reads one position, given its codes (B * K, 1), targets and mask (B, 1), and returns each particle's ce.
+Step = Callable[[slice, Tensor, Tensor, Tensor | None, KVCache], Tensor]
+
+
+@torch.no_grad()
+def particle_filter(
+    model: FreeTransformer,
+    tokens: Tensor,
+    targets: Tensor,
+    particles: int = 16,
+    *,
+    mask: Tensor | None = None,
+    documents: Tensor | None = None,
+    proposal: Literal["posterior", "prior"] = "posterior",
+    seed: int = 0,
+    indices: Sequence[int] | None = None,
+) -> Tensor:
+    """Each position's cost (B, T) in nats, in float64. A row's sum estimates -log p(its scored targets).
+
+    exp(-sum) is unbiased for that probability, so in expectation the sum is an upper bound, which tightens
+    as `particles` grows. Without a latent it is exact.
+
+    Args:
+        tokens, targets, mask, documents: (B, T), as for `FreeTransformer.forward`.
+        proposal: where the particles' latents come from. The posterior has seen the whole row, so only a
+            row's sum has a meaning. With the prior no encoder runs, and each cost is that of its target
+            given the text before it.
+        seed, indices: a row's noise depends on the seed and its index alone. By default rows count from 0.
+    """
+    indices = range(len(tokens)) if indices is None else indices
+    _check(model, tokens, targets, particles, proposal, indices)
+    if not (bits := model.config.latent_bits):
+        return model(tokens, targets, mask=mask, documents=documents).ce.double()
+    mask = None if mask is None else mask.bool()
+    targets = targets if mask is None else torch.where(mask, targets, IGNORE)
+    costs = torch.zeros_like(tokens, dtype=torch.float64)
+    size = _rows_at_once(model, tokens.shape[1], particles)
+    for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
+        own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
+        logits, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
+        noise = sample_noise(seed, "particles", indices[rows], tokens.shape[1], particles * bits + 1)
+        costs[rows] = _filter(step, logits, targets[rows], own_mask, own_documents, noise.to(tokens.device))
+    return costs
+
+
+def _begin(
+    model: FreeTransformer, tokens: Tensor, mask: Tensor | None, documents: Tensor | None, encode: bool
+) -> tuple[Tensor, Step]:
+    """Does the work that the particles share. Returns the proposal's logits (B, T, H), and the rest."""
+    fair = widen(model.norm.weight.new_zeros(*tokens.shape, model.config.latent_bits))
+    if type(model).forward is not FreeTransformer.forward:  # the two halves would bypass a subclass's changes
+
+        def whole(at: slice, codes: Tensor, targets: Tensor, real: Tensor | None, cache: KVCache) -> Tensor:
+            draws = len(codes) // len(tokens)
+            return model(tokens[:, at], targets, codes=codes, mask=real, cache=cache, draws=draws).ce
+
+        return model(tokens, mask=mask, documents=documents, last=1).bit_logits if encode else fair, whole
+
+    x = model.embed(tokens)
+    positions = Positions(model.config, x, mask, documents, None)
+    x = model.first_half(x, positions.decoder())
+
+    def half(at: slice, codes: Tensor, targets: Tensor, real: Tensor | None, cache: KVCache) -> Tensor:
+        draws = len(codes) // len(tokens)
+        context = Positions(model.config, x[:, at], real, None, cache).decoder(draws)
+        hidden = model.second_half(repeat_rows(x[:, at], draws), codes, context)
+        return ops.linear_cross_entropy(*model.head_factors(hidden), repeat_rows(targets, draws), False)[1]
+
+    return model.bit_logits(x, positions.encoder()) if encode else fair, half
+
+
+def _filter(
+    step: Step,
+    bit_logits: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    documents: Tensor | None,
+    noise: Tensor,
+) -> Tensor:
+    """Costs (B, T). `noise` (B, T, K * H + 1) has a number for each particle's bits, and one to resample."""
+    rows, length, bits = bit_logits.shape
+    codes, log_ratios = _propose(bit_logits, noise[..., :-1].unflatten(2, (-1, bits)))
+    relevant = _relevant(targets, find_segments(mask, documents))
+    log_ratios = torch.where(relevant.unsqueeze(2), log_ratios, 0)
+    if documents is not None and mask is None:
+        mask = torch.ones_like(relevant)  # only with a mask does attention heed `cache.real`
+
+    cache, costs = KVCache(length), torch.zeros_like(targets, dtype=torch.float64)
+    particles = Particles(cache, rows, codes.shape[2], targets.device)
+    for t in range(int(_relevant(targets, None).sum(1).max())):
+        at = slice(t, t + 1)
+        if documents is not None and t:  # a new document hides all that came before it
+            cache.real &= documents[:, at] == documents[:, t - 1 : t]
+        ce = step(
+            at, codes[:, t].reshape(-1, 1), targets[:, at], None if mask is None else mask[:, at], cache
+        )
+        costs[:, t] = -particles.weigh(log_ratios[:, t] - ce.view(rows, -1))
+        particles.resample(noise[:, t, -1])
+    return torch.where(relevant, costs, 0)
+
+
+def _propose(bit_logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes z (B, T, K) drawn from q with noise (B, T, K, H), and log p(z) / q(z) of each."""
+    logits = bit_logits.unsqueeze(2)
+    on = noise < torch.sigmoid(logits)
+    log_q = torch.where(on, F.logsigmoid(logits), F.logsigmoid(-logits))
+    return pack_bits(on), -(log_q + math.log(2)).sum(3).double()
+
+
+def _relevant(targets: Tensor, segments: Tensor | None) -> Tensor:
+    """The positions (B, T) whose latent reaches a scored target: a later one, in their own document.
+
+    The others' factors p / q have the mean 1, and would only add noise.
+    """
+    scored = targets != IGNORE
+    if segments is None:
+        return scored.flip(1).cumsum(1).flip(1) > 0
+    never = segments.shape[1]
+    next_scored_segment = torch.where(scored, segments, never).flip(1).cummin(1).values.flip(1)
+    return next_scored_segment == segments
+
+
+def _rows_at_once(model: FreeTransformer, length: int, particles: int) -> int:
+    c = model.config
+    numbers = 2 * (c.n_layers - c.n_layers // 2) * c.kv_heads * c.head_size * length * particles
+    budget = GPU_CACHE_BYTES if model.device.type == "cuda" else CPU_CACHE_BYTES
+    return max(1, budget // (numbers * compute_dtype(model.norm.weight).itemsize))
+
+
+def _check(
+    model: FreeTransformer,
+    tokens: Tensor,
+    targets: Tensor,
+    particles: int,
+    proposal: str,
+    indices: Sequence[int],
+) -> None:
+    if not isinstance(particles, int) or particles < 1:
+        raise UserError(f"particles must be a whole number from 1 on, not {particles!r}.")
+    if proposal not in ("posterior", "prior"):
+        raise UserError(f"proposal must be posterior or prior, not {proposal!r}.")
+    if hasattr(model, "unshard"):
+        raise UserError("the particle filter needs whole weights: load the model without FSDP.")
+    model._check(tokens, targets, None, None, 1)
+    if len(indices) != len(tokens):
+        raise UserError(f"there are {len(indices)} indices for {len(tokens)} rows: give one for each.")
