@@ -87,8 +87,8 @@ def latent_reach(
         for trials in torch.arange(draws).split(ROWS):
             noise = [_noise(model, window, index, seed, f"reach {n}", extra=1) for n in trials.tolist()]
             parts.append(redraw_one_latent(model, window, out, torch.cat(noise)))
-        rises.append(sum(rise.sum(0) for rise, _ in parts))
-        counts.append(sum(count.sum(0) for _, count in parts))
+        rises.append(torch.cat([rise for rise, _ in parts]).sum(0))
+        counts.append(torch.cat([count for _, count in parts]).sum(0))
     rise, error = _ratio(torch.stack(rises), torch.stack(counts))
     return Reach(_listed(rise), _listed(error), mean_distance(rise))
 
@@ -173,7 +173,7 @@ def describe_bits(
             contexts.append(list(dict.fromkeys(map(context, surest)))[:top])
         kl_bits = float(bit_kl(logit).mean()) / math.log(2)
         known = math.nan if (value := gain[bit]) is None else value
-        bits.append(Bit(bit, known, error[bit], kl_bits, float(on.mean()), *tokens[:2], *contexts[:2]))
+        bits.append(Bit(bit, known, error[bit], kl_bits, float(on.mean()), tokens[0], tokens[1], *contexts))
     return bits
 
 
@@ -327,7 +327,7 @@ def _decode(tokenizer: Tokenizer, ids: list[int]) -> str:
 def _token(tokenizer: Tokenizer, token: int) -> str:
     """Decoded behind itself, as some decoders drop a first space; by its name if it is half a character."""
     text = _decode(tokenizer, [token] * 2)[len(_decode(tokenizer, [token])) :]
-    return tokenizer.id_to_token(token) if "\ufffd" in text else text
+    return str(tokenizer.id_to_token(token)) if "\ufffd" in text else text
 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int], *values: Sequence[float | None]) -> list[TokenGain]:

@@ -130,7 +130,12 @@ def diversity_plots(groups: Sequence[Group], findings: Sequence[Findings]) -> di
             if group.lead.has_latent:
                 axes.scatter(*points[0], s=130, marker="*", color=colour, zorder=3)
             for scores, point in zip(found.sample_scores, points, strict=True) if number == 0 else ():
-                look = {"xytext": (5, 5), "textcoords": "offset points", "size": 8, "color": colour}
+                look: dict[str, Any] = {
+                    "xytext": (5, 5),
+                    "textcoords": "offset points",
+                    "size": 8,
+                    "color": colour,
+                }
                 axes.annotate(f"{scores.temperature:g}", point, **look)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
         return {"diversity": _finish(figure, axes, columns=1)}
@@ -299,7 +304,7 @@ def _intervals(rows: Sequence[Row], title: str, unit: str) -> Iterator[tuple[Fig
     with drawing(WIDTH, max(2.0, 1.1 + len(rows) * (0.5 + 0.2 * lines))) as figure:
         axes = figure.add_subplot(title=title, xlabel=unit, yticks=[], ylim=(0.55 - len(rows), 0.6))
         for place, label in enumerate(labels):
-            look = {"transform": axes.get_yaxis_transform(), "size": 9, "va": "top"}
+            look: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "size": 9, "va": "top"}
             axes.text(0, 0.52 - place, label, bbox={"color": "white", "pad": 0}, **look)
             axes.axhline(0.6 - place, color=FAINT, linewidth=1)
         axes.spines["left"].set_visible(False)

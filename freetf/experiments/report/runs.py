@@ -70,8 +70,8 @@ class History:
                 values["train/nll"] = values["train/ce"] + values["train/kl_bits"] * math.log(2)
             for key, value in values.items():
                 self.curves[key].add(self.step, value)
-            if number % stride == 0 and is_number(speed := record.get("train/tokens_per_s")):
-                speeds.append(speed)
+            if number % stride == 0 and is_number(record.get("train/tokens_per_s")):
+                speeds.append(record["train/tokens_per_s"])
                 if len(speeds) > MAX_SPEEDS:
                     speeds, stride = speeds[::2], stride * 2
             last = record if "val/nll" in record else last
