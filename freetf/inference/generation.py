@@ -13,6 +13,7 @@ from freetf.inference.decoding import Decoder
 from freetf.inference.sampling import Sampler
 from freetf.inference.steering import Steering, encode_prompt, too_long
 from freetf.model.noise import stream_key, uniform
+from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer
 
 
@@ -24,6 +25,9 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # without the end-of-text marker
     codes: list[int] = field(default_factory=list)  # the latent of each position read, the prompt's first
     finish: str = ""  # why it ended: "eos", "stop", "length", or "context" when the context is full
+    # For each drawn token, an end-of-text marker too: nats, given the latents, before temperature, top-k and
+    # top-p. Rounding differs between batches, so these take no part in `==`.
+    log_probs: list[float] = field(default_factory=list, compare=False)
 
 
 @torch.no_grad()
@@ -73,15 +77,20 @@ def generate(
 
     seed = secrets.randbits(62) if seed is None else seed
     names = _row_names(ids)
-    noise = steering.noise(seed, names, longest + steps, config.latent_bits)
+    noise = steering.noise(seed, names, longest + steps, config.latent_bits, [len(row) for row in ids])
     draws = uniform([stream_key(seed, "tokens", name) for name in names], steps, 1).to(model.device)
     decoder = Decoder(model, ids, steps - 1, noise, steering.shared or steering.prior_prompt)
     logits, known = decoder.prefill.logits, tokenizer.get_vocab_size()
     assert logits is not None
     for step in range(steps):
-        tokens = sampler(logits[:, -1, :known], draws[:, step])  # rows past `known` only pad the vocabulary
+        scores = logits[:, -1, :known]  # rows past `known` only pad the vocabulary
+        tokens = sampler(scores, draws[:, step])
+        log_probs = widen(scores).log_softmax(-1).gather(1, tokens).tolist()
         for index, (row, (token,)) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-            if not row.completion.finish and (piece := row.add(token, on_text is not None)) and on_text:
+            if row.completion.finish:
+                continue
+            row.completion.log_probs += log_probs[index]
+            if (piece := row.add(token, on_text is not None)) and on_text:
                 on_text(index, piece)
         if all(row.completion.finish for row in rows):
             break

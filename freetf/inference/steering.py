@@ -1,9 +1,11 @@
 """Choosing the latents that generation uses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -11,15 +13,19 @@ from torch import Tensor
 
 from freetf.data.tokenizer import encode_text
 from freetf.errors import UserError
-from freetf.model.latent import unpack_bits
+from freetf.model.config import MAX_BITS
+from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds null, for a position that is left open; a file without one is written as version 1
 
 # Noise outside [0, 1] decides a bit whatever its probability.
 _ON, _OFF = -1.0, 2.0
+_MODE = 0.5  # noise that gives each bit its likelier value
+
+Codes = Sequence[int | None]
 
 
 @dataclass
@@ -31,46 +37,103 @@ class Steering:
         shared: one sequence for the whole batch. Implies `prior_prompt`.
         prior_prompt: draw the prompt's latents from the prior too.
         codes: sequences to replay from position 0: one for all prompts, or one for each. Later
-            positions are drawn as usual.
+            positions, and those that hold None, are drawn as usual.
         pins: bit number to 0 or 1, at every position; overrides the rest.
+        after_prompt: start `codes` at each prompt's first new token, so that the prompt keeps its own.
+        keep_bits: take only these bits from `codes`, and draw the others as usual.
+        mode: give the prompt the encoder's likeliest latents, in place of a draw.
     """
 
     seed: int | None = None
     shared: bool = False
     prior_prompt: bool = False
-    codes: Sequence[Sequence[int]] | None = None
+    codes: Sequence[Codes] | None = None
     pins: Mapping[int, int] = field(default_factory=dict)
+    after_prompt: bool = False
+    keep_bits: Collection[int] | None = None
+    mode: bool = False
 
-    def noise(self, seed: int, names: Sequence[int], length: int, bits: int) -> Tensor:
-        """The numbers (rows, length, bits) that decide each bit, for the rows that `names` tell apart."""
-        self._check(len(names), bits)
+    def noise(
+        self, seed: int, names: Sequence[int], length: int, bits: int, prompts: Sequence[int] | None = None
+    ) -> Tensor:
+        """The numbers (rows, length, bits) that decide each bit, for the rows that `names` tell apart.
+
+        `prompts` is the number of tokens in each row's prompt.
+        """
+        codes = None if self.codes is None else _rows(self.codes)
+        self._check(codes, len(names), bits)
         seed = seed if self.seed is None else self.seed
         noise = uniform(
             [stream_key(seed, "latents", 0 if self.shared else name) for name in names], length, bits
         )
-        for row in range(len(names) if self.codes else 0):
-            assert self.codes is not None
-            given = torch.tensor(self.codes[row % len(self.codes)][:length], dtype=torch.int64)
-            noise[row, : len(given)] = torch.where(unpack_bits(given, bits).bool(), _ON, _OFF)
+        kept = torch.tensor([self.keep_bits is None or bit in self.keep_bits for bit in range(bits)])
+        for row, prompt in enumerate(prompts or [0] * len(names)):
+            if self.mode and not (self.shared or self.prior_prompt):
+                noise[row, :prompt] = _MODE
+            if codes:
+                _impose(noise[row, prompt if self.after_prompt else 0 :], codes[row % len(codes)], kept)
         for bit, value in self.pins.items():
-            noise[..., bit] = _ON if value else _OFF
+            noise[..., int(bit)] = _ON if value else _OFF
         return noise
 
-    def _check(self, rows: int, bits: int) -> None:
-        if not bits and (self.codes or self.pins):
+    def _check(self, codes: list[list[int | None]] | None, rows: int, bits: int) -> None:
+        if not bits and (codes or self.pins):
             raise UserError("this model has no latent (latent_bits=0): leave out the latents and pins.")
         for bit, value in self.pins.items():
-            if not 0 <= bit < bits or value not in (0, 1):
+            if bit not in range(bits) or value not in (0, 1):
                 raise UserError(
                     f"cannot pin bit {bit} to {value}: bits run from 0 to {bits - 1}, and are 0 or 1."
                 )
-        if self.codes is not None:
-            if len(self.codes) not in (1, rows):
-                raise UserError(
-                    f"{len(self.codes)} latent sequences for {rows} samples: give one, or one each."
-                )
-            if any(not 0 <= code < 2**bits for row in self.codes for code in row):
-                raise UserError(f"the latents hold a code outside 0 to {2**bits - 1}: use this model's own.")
+        if codes is None:
+            if self.after_prompt or self.keep_bits is not None:
+                raise UserError("after_prompt and keep_bits apply to given latents: give codes too.")
+            return
+        if len(codes) not in (1, rows):
+            raise UserError(f"{len(codes)} latent sequences for {rows} samples: give one, or one each.")
+        if any(not 0 <= code < 2**bits for row in codes for code in row if code is not None):
+            raise UserError(f"the latents hold a code outside 0 to {2**bits - 1}: use this model's own.")
+        if not isinstance(self.keep_bits, Collection | None):
+            raise UserError(f"keep_bits is {self.keep_bits!r}: give a list of bit numbers, such as [0, 1].")
+        for bit in () if self.keep_bits is None else self.keep_bits:
+            if bit not in range(bits):
+                raise UserError(f"cannot keep bit {bit}: bits run from 0 to {bits - 1}.")
+
+
+def _impose(noise: Tensor, codes: Codes, kept: Tensor) -> None:
+    """Changes noise (positions, H) so that it gives the bits of `codes` for which `kept` (H,) is true."""
+    places = [place for place, code in enumerate(codes[: len(noise)]) if code is not None]
+    bits = unpack_bits(torch.tensor([codes[place] for place in places], dtype=torch.int64), len(kept))
+    noise[places] = torch.where(kept, torch.where(bits.bool(), _ON, _OFF), noise[places])
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or an array as Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _listed(value: Any) -> Sequence:
+    if not isinstance(value := _plain(value), Sequence) or isinstance(value, str):
+        raise UserError(
+            f"the latents have {value!r:.40} where a list belongs: a text's codes are one list, "
+            "and Steering and save_latents take a list of those, such as [[3, 0, None]]."
+        )
+    return value
+
+
+def _row(codes: Any) -> list[int | None]:
+    """A sequence of codes as ints. A float will do if it is whole."""
+    row = [_plain(code) for code in _listed(codes)]
+    for code in row:
+        if not (code is None or isinstance(code, int) or (isinstance(code, float) and code.is_integer())):
+            raise UserError(
+                f"the latents hold {code!r:.40}, but a code is a whole number, or None for one to be drawn. "
+                "To blend two sequences, use interpolate_latents."
+            )
+    return [None if code is None else int(code) for code in row]
+
+
+def _rows(codes: Any) -> list[list[int | None]]:
+    return [_row(row) for row in _listed(codes)]
 
 
 def encode_prompt(model: FreeTransformer, tokenizer: Tokenizer, text: str) -> list[int]:
@@ -104,24 +167,51 @@ def too_long(model: FreeTransformer, length: int) -> UserError:
 
 
 @torch.no_grad()
-def encode_latents(model: FreeTransformer, tokenizer: Tokenizer, text: str, seed: int = 0) -> list[int]:
-    """One code per token of a reference text, drawn from the encoder's posterior."""
+def encode_latents(
+    model: FreeTransformer, tokenizer: Tokenizer, text: str, seed: int = 0, *, mode: bool = False
+) -> list[int]:
+    """One code per token of a reference text: a draw from the encoder's posterior, or else its `mode`."""
     if not model.config.latent_bits:
         raise UserError("this model has no latent (latent_bits=0), so it cannot encode a reference text.")
     # As in training, a full window's last token is only a target.
     ids = encode_prompt(model, tokenizer, text)[: model.config.max_seq_len]
     noise = uniform([stream_key(seed, "reference")], len(ids), model.config.latent_bits)
+    noise = noise.fill_(_MODE) if mode else noise
     out = model(torch.tensor([ids], device=model.device), noise=noise.to(model.device), last=1)
     return out.codes[0].tolist()
 
 
-def save_latents(path: str | PathLike, codes: Sequence[Sequence[int]]) -> None:
-    write_json(Path(path), {"format_version": FORMAT_VERSION, "codes": [list(row) for row in codes]})
+def interpolate_latents(first: Codes, second: Codes, weight: float, seed: int = 0) -> list[int | None]:
+    """Codes that take each bit from `second` with probability `weight`, and otherwise from `first`.
+
+    For one seed, each bit changes sides once as the weight goes from 0 to 1. Where only one sequence has a
+    code, the position goes whole to one side, and so may be left open (None).
+    """
+    if not 0 <= weight <= 1:
+        raise UserError(f"the weight of an interpolation must be from 0 to 1, not {weight}.")
+    pairs = list(zip_longest(_row(first), _row(second)))
+    masks = pack_bits(uniform([stream_key(seed, "interpolation")], len(pairs), MAX_BITS)[0] < weight)
+    return [
+        (b if mask & 1 else a) if a is None or b is None else a & ~mask | b & mask
+        for (a, b), mask in zip(pairs, masks.tolist(), strict=True)
+    ]
 
 
-def load_latents(path: str | PathLike) -> list[list[int]]:
+def save_latents(path: str | PathLike, codes: Sequence[Codes]) -> None:
+    rows = _rows(codes)
+    version = FORMAT_VERSION if any(None in row for row in rows) else 1
+    write_json(Path(path), {"format_version": version, "codes": rows})
+
+
+def load_latents(path: str | PathLike) -> list[list[int | None]]:
     codes = read_json(Path(path), FORMAT_VERSION).get("codes")
     rows = codes if isinstance(codes, list) else []
-    if not rows or not all(isinstance(row, list) and all(type(code) is int for code in row) for row in rows):
-        raise UserError(f"{path} has no `codes`, a list of lists of integers: write it with --save-latents.")
-    return rows
+    if not rows or not all(isinstance(row, list) and all(map(_is_stored_code, row)) for row in rows):
+        raise UserError(
+            f"{path} has no `codes`, a list of lists of whole numbers or nulls: write it with --save-latents."
+        )
+    return _rows(rows)
+
+
+def _is_stored_code(code: object) -> bool:
+    return code is None or type(code) is int or (type(code) is float and code.is_integer())

@@ -206,6 +206,8 @@ class FreeTransformer(Rebuildable):
             )
         if draws > 1 and not self.config.latent_bits:
             raise UserError("a model with latent_bits=0 has nothing to draw: pass draws=1")
+        if codes is not None and (not isinstance(codes, Tensor) or codes.is_floating_point()):
+            raise UserError("codes must be a tensor of integers: pass torch.as_tensor(codes).long()")
         if codes is not None and codes.shape != (rows * draws, length):
             raise UserError(f"codes must have the shape {(rows * draws, length)}, not {tuple(codes.shape)}")
         if codes is None and self.config.latent_bits and cache is not None and cache.length:
