@@ -4,6 +4,8 @@ import argparse
 import logging
 import re
 import shlex
+import shutil
+import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -156,8 +158,15 @@ def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKE
     from freetf.experiments.run_reader import examine
 
     for table in tables(summarise(groups)):
-        print_table(table.title, table.header, table.rows)
-        print(textwrap.fill(" ".join(table.notes), 100), flush=True)
+        lines, columns = [table.header, *table.rows], shutil.get_terminal_size().columns
+        width = sum(max(map(len, column)) + 3 for column in zip(*lines, strict=True))
+        cut = max(2, len(table.header) - 3) if sys.stdout.isatty() and width > columns else len(table.header)
+        # In two parts, since a terminal that is too narrow would cut the numbers short.
+        for title, part in ((table.title, slice(1, cut)), ("(continued)", slice(cut, None))):
+            header, *rows = ([line[0], *line[part]] for line in lines)
+            if header[1:]:
+                print_table(title, header, rows)
+        print(textwrap.fill(" ".join(table.notes), min(100, columns)), flush=True)
     findings = []
     with progress("Examining the models", len(groups)) as show:
         for group in groups:

@@ -113,6 +113,15 @@ def test_without_a_shared_result_of_the_filter_nll_is_compared_and_named(make_ru
     assert second["tightest bound"] == ("1.0000 (pf_nll)" if fault == "other text" else "2.5000 (nll)")
 
 
+def test_one_run_without_the_filters_result_leaves_the_others_their_rank(make_run, likelihood):
+    runs = [
+        make_run("old", nll=2.2, variant="old"),
+        make_run("new", nll=2.5, likelihood=likelihood([1.0, 2.0])),
+    ]
+    runs.append(make_run("b", latent_bits=0, likelihood=likelihood([2.0, 2.0])))
+    assert [row["rank"] for row in summarise(group_runs(runs))] == [3, 1, 2]
+
+
 def test_a_sweep_with_no_baseline_is_measured_against_its_best_run(make_run):
     runs = [
         make_run(f"{lr}", nll=nll, changes={"optimizer.lr": lr})

@@ -126,14 +126,21 @@ def filtered(runs: Iterable[Run]) -> list[Likelihood]:
 
 
 def _ranking(groups: Sequence[Group]) -> tuple[str | None, list[Group]]:
-    """The tightest metric that all runs share, and the groups from best to worst; none if the data differ."""
+    """The tightest metric that compares all runs, and the groups, best first; none if the data differ."""
     runs = [run for group in groups for run in group.scored]
     if len(set(map(_data, runs))) != 1:
         return None, []
     same_tokens = len({run.fingerprint.get("tokenizer") for run in runs}) == 1
     name = "pf_nll" if filtered(runs) else "nll" if same_tokens else "bits_per_byte"
+    # One run without the filter's result must not put all the others back on their loose bound.
+    baseline = reference(groups)
+    gaps = {id(g): _difference(g, baseline) or {} for g in groups if g.scored and g is not baseline}
+    if name == "nll" and all(gaps.values()) and any(gap["tightest"] for gap in gaps.values()):
+        name = "difference"
 
     def score(group: Group) -> float:
+        if name == "difference":
+            return (gap["tightest"] or gap["nll"])["mean"] if (gap := gaps.get(id(group))) else 0
         if name == "pf_nll":
             return fmean(window_mean(each, name) for each in filtered(group.scored))
         return fmean(run.validation.get(name, math.inf) for run in group.scored)

@@ -57,23 +57,23 @@ def _likelihood(rows: Sequence[Row]) -> Table:
     for method, meaning in _ERRORS.items():
         labels = [row["label"] for row in rows if row["difference"] and row["difference"]["error"] == method]
         if labels:
-            notes.append(
-                meaning if len(labels) == len(differences) else f"For {'; '.join(labels)}: {meaning}"
-            )
+            which = "Here" if len(labels) == len(differences) else f"For “{'”, “'.join(labels)}”"
+            notes.append(f"{which} {meaning}")
     return _table("Likelihood of held-out text, in nats per token", [cells(row) for row in rows], notes)
 
 
 _RANKS = {
     "pf_nll": "the tightest bound",
-    "nll": "the last validation's nll, as the runs share no text that the filter scored",
+    "difference": "each model's tightest difference from the baseline",
+    "nll": "the last validation's nll, as the filter has not scored one text for all runs",
     "bits_per_byte": "bits_per_byte, as the tokenizers differ",
 }
 _ERRORS = {
-    "windows and seeds": "They are paired by window, and the error covers both the text and the seeds.",
-    "windows": "They are paired by window; with one seed, the error covers the text and not the training.",
-    "seeds": "They are of the last validation's nll, whose windows are not kept: the error covers"
+    "windows and seeds": "they are paired by window, and the error covers both the text and the seeds.",
+    "windows": "they are paired by window; with one seed, the error covers the text and not the training.",
+    "seeds": "they are of the last validation's nll, whose windows are not kept: the error covers"
     " the seeds and not the text.",
-    "unpaired": "They are of the last validation's nll, whose windows are not kept: the error is that of two "
+    "unpaired": "they are of the last validation's nll, whose windows are not kept: the error is that of two "
     "unpaired means, which is too wide for the text, and leaves out the training.",
 }
 
