@@ -69,7 +69,7 @@ def train(
 
 
 def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **changes: Any) -> Result:
-    from freetf.runs.hardware import peak_flops
+    from freetf.model.cost import peak_flops
 
     config = large(**changes)
     result = train(build, config, LARGE_BATCH, LARGE_MICRO_BATCH)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from freetf.lightning.parallel import compile_block, parallelise
+from freetf.lightning.parallel import compile_block, wrap_blocks
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
 
@@ -15,7 +15,7 @@ Trainable = tuple[nn.Module, Callable[[Tensor], Tensor]]
 def freetf(config: FreeTransformerConfig) -> Trainable:
     model = FreeTransformer(config)
     if model.device.type == "cuda":
-        parallelise(model, compiler=compile_block)
+        wrap_blocks(model, compiler=compile_block)
     return model, lambda ids: model(ids[:, :-1], targets=ids[:, 1:]).loss
 
 

@@ -7,13 +7,18 @@ from typing import Any
 _EXPORTS = {
     "BinaryMapper": "freetf.model.latent",
     "Block": "freetf.model.layers",
+    "CorpusDataModule": "freetf.lightning.datamodule",
+    "DataConfig": "freetf.data.config",
     "FEDEmbedding": "freetf.model.embedding",
     "FreeTransformer": "freetf.model.transformer",
     "FreeTransformerConfig": "freetf.model.config",
+    "FreeTransformerModule": "freetf.lightning.module",
+    "OptimizerConfig": "freetf.settings",
     "from_pretrained": "freetf.weights.pretrained",
     "generate": "freetf.inference.generation",
     "load": "freetf.weights.loading",
     "save": "freetf.weights.folder",
+    "train": "freetf.runs.train",
 }
 __all__ = list(_EXPORTS)
 

@@ -1,10 +1,23 @@
 """A run's settings. Every default is here; the files in conf/ hold only what differs."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from freetf.data.config import DataConfig
+
+TARGET = "_target_"  # Hydra's key for a class
+
+
+def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def _positive(settings: object, at: str, *names: str) -> list[str]:
@@ -144,6 +157,14 @@ class RunConfig:
     seed: int = 0
     init_from: str | None = None
     dry_run: bool = False
+    # Code of the user's: a `_target_` with its arguments, and for the last two, any number of them by name.
+    module: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    loggers: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def model_fields(self) -> dict[str, Any]:
+        return {key: value for key, value in self.model.items() if key != TARGET}
 
     def problems(self) -> list[str]:
         parts = (self.train, self.optimizer, self.trainer, self.logger)
@@ -154,6 +175,7 @@ class RunConfig:
 @dataclass
 class EvalConfig:
     checkpoint: str | None = None
+    model_class: str | None = None  # such as my_blocks.MyModel, if the checkpoint holds a custom class
     output: str | None = None  # a JSON file
     all_checkpoints: bool = False  # score each of the run's checkpoints, and log to its dashboard
     data: DataConfig = field(default_factory=DataConfig)

@@ -15,6 +15,7 @@ from freetf.cli.main import COMMANDS, main
 
 # What the manual names, besides the package's exports.
 DOCUMENTED = {
+    "freetf.errors": ["UserError"],
     "freetf.hf": ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"],
     "freetf.inference.continuations": ["ContinuationScorer"],
     "freetf.inference.generation": ["Completion"],
@@ -22,6 +23,7 @@ DOCUMENTED = {
     "freetf.inference.probes": ["synthetic_agreement"],
     "freetf.inference.steering": ["Steering", "encode_latents", "load_latents", "save_latents"],
     "freetf.inference.tasks": ["run_tasks"],
+    "freetf.lightning.callbacks": ["LatentWarnings", "Samples", "Throughput"],
     "freetf.model.cache": ["KVCache"],
     "freetf.model.transformer": ["Output"],
 }
@@ -42,7 +44,8 @@ def python_names():
     for module, names in ({"freetf": freetf.__all__} | DOCUMENTED).items():
         for name in names:
             value = getattr(import_module(module), name)
-            yield from arguments(f"{module}.{name}", value)
+            if not (inspect.isclass(value) and issubclass(value, Exception)):
+                yield from arguments(f"{module}.{name}", value)
             for member, inner in vars(value).items() if inspect.isclass(value) else ():
                 if member.startswith("_"):
                     continue

@@ -8,7 +8,7 @@ from freetf import FreeTransformer, FreeTransformerConfig, generate
 from freetf.cli import evaluation, train
 from freetf.cli import generate as generate_command
 from freetf.data.tokenizer import byte_tokenizer
-from freetf.lightning.parallel import compile_block, parallelise
+from freetf.lightning.parallel import compile_block, wrap_blocks
 from freetf.model.precision import autocast
 
 pytestmark = pytest.mark.gpu
@@ -47,7 +47,7 @@ def test_compiled_bf16_gradients_match_the_cpu_and_need_no_host_sync(documents, 
     loss, expected = gradients(model, inputs, "fp32")
     fast = FreeTransformer(CONFIG).to(CUDA)
     fast.load_state_dict(model.state_dict())
-    parallelise(fast, recompute=recompute, compiler=compile_block)
+    wrap_blocks(fast, recompute=recompute, compiler=compile_block)
     inputs = {name: x.to(CUDA) for name, x in inputs.items()}
     gradients(fast, inputs, "bf16")
     torch.cuda.set_sync_debug_mode("error")

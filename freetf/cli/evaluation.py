@@ -34,9 +34,9 @@ def run(arguments: list[str]) -> int:
     evaluation = Evaluation(settings.checkpoint, settings.all_checkpoints)
     other_data = chooses(arguments, "data")
     score_text = not settings.tasks or any(map(_is_about_data, arguments))
-    if score_text and not other_data and evaluation.run is None:
+    if score_text and not other_data and not evaluation.has_data:
         raise UserError(
-            f"{settings.checkpoint} is not part of a run, so it has no validation data: give data=..."
+            f"{settings.checkpoint} is not part of a run that names its validation data: give data=..."
         )
     settings = _read(EvalConfig(data=evaluation.default_data(other_data)), arguments)
 

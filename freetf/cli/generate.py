@@ -32,6 +32,7 @@ def _parser() -> Parser:
     add("--seed", type=int, help="without one, every call differs")
     add("--ignore-eos", action="store_true", help="go on past the end-of-text marker")
     add("--json", action="store_true", help="print one JSON object a sample")
+    add("--model-class", metavar="MODULE.CLASS", help="if the checkpoint holds a custom class")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add = parser.add_argument_group("steering the latent").add_argument
     add("--latent-seed", type=int, metavar="SEED", help="for the latents alone; by default --seed")
@@ -66,7 +67,13 @@ def run(arguments: list[str]) -> int:
         codes=options.latents and load_latents(options.latents),
         pins=dict(options.pin),
     )
-    model, tokenizer = load_for_sampling(options.checkpoint, gpu=options.device != "cpu")
+    model_class = None
+    if options.model_class:
+        from freetf.model.transformer import FreeTransformer
+        from freetf.runs.overrides import find_class
+
+        model_class = find_class(options.model_class, FreeTransformer)
+    model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
     if not model.config.latent_bits and (steering != Steering() or options.save_latents):
         raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
     if options.latents_from is not None:

@@ -65,7 +65,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
-def print_metrics(title: str, figures: Mapping[str, Any]) -> None:
+def print_metrics(title: str, metrics: Mapping[str, Any]) -> None:
     from freetf.weights.card import MEANINGS
 
     def cell(source: Mapping[str, Any], name: str) -> str:
@@ -74,12 +74,12 @@ def print_metrics(title: str, figures: Mapping[str, Any]) -> None:
             "not finite" if value is None else f"{value:.4f}" + ("" if error is None else f" ± {error:.4f}")
         )
 
-    sources = figures.get("sources", {})
+    sources = metrics.get("sources", {})
     rows = [
-        [name, *(cell(source, name) for source in (figures, *sources.values())), meaning.replace("`", "")]
+        [name, *(cell(source, name) for source in (metrics, *sources.values())), meaning.replace("`", "")]
         for name, meaning in MEANINGS.items()
-        if name in figures["stderr"]
+        if name in metrics["stderr"]
     ]
     print_table(
-        f"{title}, {figures['scored_tokens']:,} tokens", ["figure", "value", *sources, "meaning"], rows
+        f"{title}, {metrics['scored_tokens']:,} tokens", ["metric", "value", *sources, "meaning"], rows
     )

@@ -1,14 +1,15 @@
 """`freetf train`."""
 
 import re
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.errors import SharedError, UserError
-from freetf.ranks import exit_status, is_first_rank
+from freetf.ranks import STOP_SIGNALS, exit_status, is_first_rank
 from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
-from freetf.settings import RunConfig
+from freetf.settings import TARGET, RunConfig
 
 if TYPE_CHECKING:
     from freetf.runs.train import Outcome
@@ -41,11 +42,18 @@ def run(arguments: list[str]) -> int:
 
         print_estimate(settings)
         return 0
+    import torch
+
+    from freetf.runs.allocator import keep_freed_memory
     from freetf.runs.train import train
 
     quiet_lightning()
     run_dir = Path(settings.run_dir).expanduser() if settings.run_dir else default_run_dir(settings, choices)
+    if settings.trainer.accelerator == "cpu" or not torch.cuda.device_count():
+        keep_freed_memory()
     outcome = train(settings, run_dir)
+    for number in STOP_SIGNALS if outcome.signal else ():  # launchers repeat theirs
+        signal.signal(number, signal.SIG_IGN)
     if is_first_rank():
         _print_outcome(outcome, settings, run_dir)
     return exit_status(128 + outcome.signal) if outcome.signal else 0
@@ -63,22 +71,24 @@ def default_run_dir(settings: RunConfig, choices: dict[str, Any]) -> Path:
 def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> None:
     from freetf.weights.checkpoint import checkpoint_path
 
-    state = outcome.state
-    if state.step < settings.train.steps:
+    if outcome.step < settings.train.steps:
         cause = f" on {outcome.signal.name}" if outcome.signal else ""
-        print(f"Stopped{cause} at step {state.step} of {settings.train.steps}. The same command resumes from")
-        print(f"  {checkpoint_path(run_dir, state.step)}")
+        print(
+            f"Stopped{cause} at step {outcome.step} of {settings.train.steps}. The same command resumes from"
+        )
+        print(f"  {checkpoint_path(run_dir, outcome.step)}")
         return
-    print_metrics(f"Held-out figures at step {state.step}", state.summary)
-    if state.sample:
-        print(f"Sample:\n\n{state.sample}\n")
+    print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)
+    if outcome.sample:
+        print(f"Sample:\n\n{outcome.sample}\n")
     print(f"Model: {run_dir / 'model'}")
-    print(f"Best checkpoint: {checkpoint_path(run_dir, state.best_step or state.step)}")
+    print(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
     prompt = outcome.sample_prompt
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
+    custom = [settings.model[TARGET]] if TARGET in settings.model else []
     steps = [
-        command_line("generate", str(run_dir), *flag),
-        command_line("eval", f"checkpoint={run_dir}"),
+        command_line("generate", str(run_dir), *flag, *(f"--model-class={name}" for name in custom)),
+        command_line("eval", f"checkpoint={run_dir}", *(f"model_class={name}" for name in custom)),
         command_line("report", str(run_dir)),
     ]
     if outcome.dashboard_url:

@@ -28,6 +28,7 @@ class Corpus(Protocol):
     eos_id: int | None
     sample_prompt: str  # a short prompt that suits the data
     train_tokens: int | None  # in one pass over every source; None if endless
+    train_windows: int | None  # likewise
     weights: dict[str, float]  # of the sources, summing to 1
     fingerprint: dict[str, str]  # digests of all that decides the batches, but for the seed
 
@@ -174,6 +175,7 @@ class _TextCorpus:
         self._sources = sources
         self._train = [source.train for source in sources.values() if source.train is not None]
         self.train_tokens: int | None = sum(len(windows.stream) - 1 for windows in self._train)
+        self.train_windows: int | None = sum(map(len, self._train))
         sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
         sizes[shards.eos_id] = 0
         self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents)

@@ -79,6 +79,7 @@ class SyntheticCorpus:
         self._ids = np.array(ids, dtype=np.int64)
         self.eos_id: int | None = None
         self.train_tokens: int | None = None
+        self.train_windows: int | None = None
         self.sample_prompt = "K" + SEPARATOR
         self.weights = {"synthetic": 1.0}
         self.fingerprint = {

@@ -5,12 +5,60 @@ from typing import Any
 
 import torch
 
+from freetf.data.batch import IGNORE
+from freetf.errors import UserError
 from freetf.model.noise import stream_key, uniform
 
 
 def sample_noise(seed: int, stream: str, indices: Iterable[int], length: int, bits: int) -> torch.Tensor:
     """The latent noise (B, length, bits) of the samples with these global indices."""
     return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits)
+
+
+def as_batch(given: Any) -> dict[str, Any]:
+    """A loader's batch as `tokens` and shifted `targets` (B, T), with the other entries that it has."""
+    if isinstance(given, list | tuple) and len(given) == 1:  # from a TensorDataset
+        (given,) = given
+    batch = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
+    names = ("input_ids", "labels", "attention_mask") if "input_ids" in batch else ("tokens", "targets")
+    tensors = [batch.pop(name, None) for name in names]
+    first, present = tensors[0], [x for x in tensors if x is not None or len(names) == 2]
+    if not all(
+        isinstance(x, torch.Tensor) and x.ndim == 2 and x.shape == first.shape for x in [first, *present]
+    ):
+        raise UserError(
+            "cannot read the loader's batch. Give a tensor of ids (B, T + 1), or a dictionary of tensors "
+            "of one shape: tokens and targets, or input_ids with labels and attention_mask if there are any."
+        )
+    if first.is_floating_point():
+        raise UserError(f"the loader's token ids are of type {first.dtype}: give integers.")
+    if mixed := batch.keys() & {"tokens", "targets", "labels", "attention_mask"}:
+        raise UserError(
+            f"the loader's batch has {names[0]}, and its {min(mixed)} would go unread: use one form."
+        )
+    if len(names) == 2:
+        return batch | {"tokens": first.long(), "targets": tensors[1].long()}
+    _, labels, mask = tensors
+    batch |= {"tokens": first[:, :-1].long(), "targets": (first if labels is None else labels)[:, 1:].long()}
+    if mask is not None and not mask.all():
+        # A row's last token is only a target, whether padding follows it or not.
+        batch["mask"] = mask[:, :-1].bool() & mask[:, 1:].bool()
+        batch["targets"] = torch.where(batch["mask"], batch["targets"], IGNORE)
+    if "position_ids" in batch:  # transformers starts them again at each document of a packed row
+        batch["documents"] = (batch.pop("position_ids")[:, :-1] == 0).cumsum(1).expand_as(batch["tokens"])
+    return batch
+
+
+def split_rows(batch: dict[str, Any], size: int | None) -> list[dict[str, Any]]:
+    """Micro-batches of at most `size` rows. Each gets the whole of an entry that does not go by rows."""
+    rows = len(batch["tokens"])
+    by_rows = [
+        name
+        for name, x in batch.items()
+        if (isinstance(x, list | tuple) or getattr(x, "ndim", 0) > 0) and len(x) == rows
+    ]
+    size = size or rows
+    return [batch | {name: batch[name][i : i + size] for name in by_rows} for i in range(0, rows, size)]
 
 
 def model_inputs(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

@@ -113,6 +113,22 @@ def _total(values: Tensor) -> Tensor:
     return values.sum(1, dtype=torch.float64)
 
 
+def gather_and_summarise(scored: Mapping[tuple[str, float], list[dict[str, Tensor]]]) -> Metrics:
+    """Pools all ranks' results of `Scorer.score`, which are listed by their source's name and weight.
+
+    Each also has the `index` of its windows, with -1 for a row that only filled a batch.
+    """
+    shares: list[Any] = [dict(scored)] * rank_and_size()[1]
+    if len(shares) > 1:
+        dist.all_gather_object(shares, shares[0])
+    sums, weights = {}, dict(source for share in shares for source in share)
+    for name, weight in weights.items():
+        parts = [part for share in shares for part in share.get((name, weight), [])]
+        index, order = torch.cat([part["index"] for part in parts]).sort()
+        sums[name] = {key: torch.cat([p[key] for p in parts])[order[index >= 0]].double() for key in parts[0]}
+    return summarise(sums, {name: weight / math.fsum(weights.values()) for name, weight in weights.items()})
+
+
 def summarise(sums: Mapping[str, dict[str, Tensor]], weights: Mapping[str, float]) -> Metrics:
     """The metrics of all that `Scorer.score` gave for each source's windows."""
     result = _summarise([(weights[name], sums[name]) for name in sums])

@@ -1,129 +1,185 @@
-"""What happens between optimizer steps, in this order: validate, record, save and stop."""
+"""Callbacks that tell how a run is going. Each works on any Trainer."""
 
 import logging
 import math
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from tokenizers import Tokenizer
 from torch.distributed.fsdp import FSDPModule
 
-from freetf.data.corpus import Corpus
-from freetf.errors import SharedError
+from freetf.inference.batches import as_batch
 from freetf.inference.generation import generate
-from freetf.inference.likelihood import Scorer
 from freetf.inference.steering import encode_prompt
-from freetf.lightning.loggers import Dashboard, scalars
-from freetf.lightning.module import FreeTransformerModule
-from freetf.model.cost import flops_per_token
-from freetf.model.precision import autocast
-from freetf.runs.diagnosis import diagnose
-from freetf.runs.folder import RunFolder, finite
-from freetf.runs.hardware import peak_flops
-from freetf.runs.launch import on_first_rank
-from freetf.runs.saving import prune, save_checkpoint
+from freetf.lightning.loggers import log_exactly, log_sample
+from freetf.model.cost import flops_per_token, peak_flops
+from freetf.progress import progress
 
 log = logging.getLogger(__name__)
 
+IGNORED_GAIN = 0.02  # nats per token
 PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
+LINE_EVERY = 20  # seconds
+
+IGNORED = (
+    "The decoder ignores the latent: latent_gain is {latent_gain:.3f} nats at a KL of {kl_bits:.2f} bits. "
+    "Try model.latent_init=live, a higher model.free_bits, model.free_bits_scope=sequence, or more steps."
+)
+AUTOENCODER = (
+    "The model has become an autoencoder: the latent carries the text (ce {ce:.2f} nats with the encoder, "
+    "{prior_ce:.2f} without), so samples will fall apart. Lower model.free_bits."
+)
 
 
-class StepCallback(Callback):
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        self.after_step(module)
+def diagnose(metrics: Mapping[str, Any]) -> str | None:
+    """The template of the warning that the metrics of a model with a latent call for, if any."""
+    ce, gain = metrics["ce"], metrics["latent_gain"]
+    if gain < IGNORED_GAIN:
+        return IGNORED
+    if ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2):
+        return AUTOENCODER
+    return None
 
-    def after_step(self, module: FreeTransformerModule) -> None:
+
+class LatentWarnings(Callback):
+    """Warns after a validation if the decoder ignores the latent, or has become an autoencoder."""
+
+    warned: str | None = None
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or not module.model.config.latent_bits:
+            return
+        step, steps = trainer.global_step, trainer.estimated_stepping_batches
+        if step >= PATIENCE * steps and trainer.is_global_zero:
+            warning = diagnose(module.val_metrics)
+            if warning and (warning != self.warned or step == steps):
+                log.warning(warning.format(**module.val_metrics))
+            self.warned = warning
+
+
+class Samples(Callback):
+    """Continues `prompt` after each validation, keeps the result as `text`, and gives it to the loggers."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str, max_new_tokens: int = 64) -> None:
+        self.tokenizer, self.prompt, self.max_new_tokens, self.text = tokenizer, prompt, max_new_tokens, ""
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        """Every rank draws it, for a fixed number of steps, since each needs the others' shards."""
+        model, length = module.model, self.max_new_tokens
+        if trainer.sanity_checking or not math.isfinite(module.val_metrics["nll"]):
+            return
+        prompt = self.prompt[: max(1, model.config.max_seq_len // 8)]
+        ids = encode_prompt(model, self.tokenizer, prompt)[: model.config.max_seq_len]
+        # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
+        model.training, self.text = True, ""
+        try:
+            with trainer.precision_plugin.forward_context():
+                found = generate(
+                    model, self.tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False
+                )
+            self.text = prompt + found[0].text
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                log_sample(logger, trainer.global_step, self.text)
+        except (RuntimeError, OSError) as error:  # such as no memory; this step has not been saved yet
+            if (
+                isinstance(model, FSDPModule) and not self.text
+            ):  # the others would wait for this rank's shards
+                raise
+            log.warning(
+                f"no sample at step {trainer.global_step} ({error}); train.sample_tokens=0 draws none."
+            )
+        finally:
+            model.training = False
+        if isinstance(model, FSDPModule):
+            model.reshard()
+
+
+class Throughput(Callback):
+    """Logs the speed of the steps and the wait for their data. Validation does not count."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # in all steps so far
+
+    def on_train_start(self, *_: Any) -> None:
+        self.idle_since = time.perf_counter()
+
+    def on_validation_end(self, *_: Any) -> None:
+        self.idle_since = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.started, self.tokens = time.perf_counter(), module.tokens
+        self.waited = self.started - self.idle_since
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        self.idle_since = time.perf_counter()
+        seconds = self.waited + self.idle_since - self.started
+        self.seconds += seconds
+        speed = (module.tokens - self.tokens) / seconds
+        metrics = {"seconds": self.seconds, "tokens_per_s": speed, "data_wait": self.waited / seconds}
+        if trainer.precision.startswith("bf16") and (peak := peak_flops(module.device)):
+            flops = flops_per_token(module.model.config, as_batch(batch)["tokens"].shape[1])
+            metrics["mfu"] = flops * speed / (peak * trainer.world_size)
+            metrics["peak_memory_gb"] = torch.cuda.max_memory_allocated(module.device) / 1e9
+        log_exactly(module, {f"train/{name}": value for name, value in metrics.items()})
+
+
+class BetweenSteps(Callback):
+    """Lightning has no hook for the moment when a step, its validation and their logging are all over."""
+
+    stepped = validated = False
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.stepped, self.validated = True, False
+
+    def on_validation_end(self, *_: Any) -> None:
+        self.validated = True
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if self.stepped:
+            self.after_step(trainer, module, last=False)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if self.stepped:
+            self.after_step(trainer, module, last=True)
+
+    def after_step(self, trainer: Trainer, module: Any, last: bool) -> None:
         raise NotImplementedError
 
 
-class Validation(StepCallback):
-    """Not Lightning's loop: that counts from the last resume, and repeats windows to even out the ranks."""
+class ProgressDisplay(BetweenSteps):
+    """A bar on a terminal, and a line now and then in a log file, which Lightning's bars would flood."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self.corpus = corpus
-        self.warned: str | None = None
-
-    def after_step(self, module: FreeTransformerModule) -> None:
-        train, state, model = module.settings.train, module.state, module.model
-        if state.step % train.val_every and state.step != train.steps:
-            return
-        scorer = Scorer(model, train.micro_batch_size or -(-train.batch_size // module.cluster.size))
-        with autocast(module.device, module.cluster.precision, cache=False):
-            figures = scorer.metrics(self.corpus.validation(train.val_tokens), self.corpus.weights)
-            if train.sample_tokens and math.isfinite(figures["nll"]):
-                state.sample = self._sample(module)
-        if isinstance(model, FSDPModule):
-            model.reshard()  # with no backward pass to follow, the root would keep its whole weights
-        module.record |= scalars("val", figures)
-        progress = {"step": state.step, "tokens": state.tokens, "tokens_per_s": state.tokens / state.seconds}
-        state.summary = finite(figures | progress)
-        if figures["nll"] < (math.inf if state.best_nll is None else state.best_nll):
-            state.best_step, state.best_nll = state.step, figures["nll"]
-        if model.config.latent_bits and state.step >= PATIENCE * train.steps:
-            warning = diagnose(figures)
-            if warning and (warning != self.warned or state.step == train.steps):
-                log.warning(warning.format(**figures))
-            self.warned = warning
-
-    def _sample(self, module: FreeTransformerModule) -> str:
-        """Every rank draws it, for a fixed number of steps, since each needs the others' shards."""
-        tokenizer, model = self.corpus.tokenizer, module.model
-        prompt = self.corpus.sample_prompt[: max(1, model.config.max_seq_len // 8)]
-        ids = encode_prompt(model, tokenizer, prompt)[: model.config.max_seq_len]
-        length = module.settings.train.sample_tokens
-        try:
-            (sample,) = generate(model, tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False)
-        except RuntimeError as error:  # such as no memory for the cache; this step has not been saved yet
-            if isinstance(model, FSDPModule):  # the other ranks would wait for this one's shards
-                raise
-            log.warning(f"no sample at step {module.state.step} ({error}); train.sample_tokens=0 draws none.")
-            return ""
-        return prompt + sample.text
-
-
-class Recorder(StepCallback):
-    """Writes each step's figures. Only rank 0 has one."""
-
-    def __init__(self, folder: RunFolder, dashboard: Dashboard) -> None:
-        self.folder, self.dashboard = folder, dashboard
+    def __init__(self) -> None:
+        self.stack, self.printed = ExitStack(), -math.inf
+        self.first: tuple[int, float] | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        peak = peak_flops(module.device) if module.cluster.precision == "bf16" else None
-        flops = flops_per_token(module.spec.model, module.settings.data.seq_len)
-        self.mfu_per_token = peak and flops / (peak * module.cluster.size)
+        self.show = self.stack.enter_context(progress("", trainer.max_steps, file=sys.stdout))
 
-    def after_step(self, module: FreeTransformerModule) -> None:
-        record, state = module.record, module.state
-        if self.mfu_per_token:
-            record["train/mfu"] = self.mfu_per_token * record["train/tokens_per_s"]
-            record["train/peak_memory_gb"] = torch.cuda.max_memory_allocated(module.device) / 1e9
-        if record["train/skipped"]:
-            log.warning(f"step {state.step} was skipped: its loss or gradient is not finite.")
-        validated = "val/nll" in record
-        if not self.folder.append(record, state.summary if validated else None):
-            module.stop.wanted = True
-        self.dashboard.log(state.step, record, state.sample if validated else None)
+    def after_step(self, trainer: Trainer, module: Any, last: bool) -> None:
+        metrics, step, now = trainer.callback_metrics, trainer.global_step, time.monotonic()
+        text = (
+            f"{step}/{trainer.max_steps}  loss {metrics['train/loss']:.3f}  "
+            f"KL {metrics['train/kl_bits']:.2f} bits  {metrics['train/tokens_per_s']:,.0f} tokens/s"
+        )
+        self.show(step, text)
+        self.first = self.first or (step, now)  # the first step may have compiled, so the pace leaves it out
+        if not sys.stdout.isatty() and now - self.printed >= LINE_EVERY:
+            self.printed, pace = now, (now - self.first[1]) / max(1, step - self.first[0])
+            left = timedelta(seconds=round(pace * (trainer.max_steps - step))) if pace else "?"
+            print(f"step {text}  {left} left", flush=True)
+        if self.validated:
+            names = [name for name in ("nll", "bits_per_byte", "latent_gain") if name in module.val_metrics]
+            found = "  ".join(f"{name} {module.val_metrics[name]:.3f}" for name in names)
+            print(f"step {step}  held out: {found}", flush=True)
 
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self.stack.close()
 
-class SaveAndStop(StepCallback):
-    def __init__(self, folder: RunFolder, corpus: Corpus) -> None:
-        self.folder, self.tokenizer = folder, corpus.tokenizer
-
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        module.stop.admit_signals()
-
-    def after_step(self, module: FreeTransformerModule) -> None:
-        train, state, stop = module.settings.train, module.state, module.stop
-        if state.skipped_in_a_row >= min(train.max_skipped_steps, train.steps):
-            raise SharedError(
-                f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
-                f"{state.step}. None of them changed the weights. Start again in another run_dir with a "
-                "lower optimizer.lr; init_from can take one of this run's checkpoints."
-            )
-        stopping = stop.agreed or state.step in (train.stop_at, train.steps)
-        if stopping or state.step % train.checkpoint_every == 0 or state.step == state.best_step:
-            on_first_rank(self.folder.flush)
-            save_checkpoint(self.folder.path, module.model, module.updaters, self.tokenizer, state)
-            if not state.skipped_in_a_row:  # these weights may be beyond repair, unlike the older ones
-                on_first_rank(lambda: prune(self.folder.path, train.keep_checkpoints, state.best_step))
-        module.trainer.should_stop = stopping
+    on_exception = teardown

@@ -1,78 +1,159 @@
-"""Each optimizer step's samples, shared out among the ranks."""
+"""The LightningDataModule: a corpus as batches, shared out among the ranks."""
 
 import signal
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from functools import cached_property
+from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from tokenizers import Tokenizer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from freetf.data.corpus import Corpus
-from freetf.inference.batches import sample_noise
-from freetf.model.losses import IGNORE
-from freetf.runs.stopping import STOP_SIGNALS
+from freetf.data.batch import IGNORE, Windows
+from freetf.data.config import DataConfig
+from freetf.data.corpus import Corpus, prepare
+from freetf.errors import UserError
+from freetf.ranks import STOP_SIGNALS, rank_and_size
 
 
-class Step(TypedDict):
-    """One rank's work in one optimizer step."""
+class CorpusDataModule(LightningDataModule):
+    """Sample i of a run, and its latent noise, depend on `seed` and i alone; docs/api.md has the arguments.
 
-    micro_batches: list[dict[str, Tensor]]
-    targets: list[int]  # scored, in each micro-batch
-    tokens: int  # real, in all of them
+    So the position in the data is one number, and no result depends on the devices or the workers.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        batch_size: int = 8,
+        *,
+        seed: int = 0,
+        val_tokens: int | None = 32768,
+        workers: int = 0,
+        tokenizer: Tokenizer | None = None,
+        eos_id: int | None = None,
+    ) -> None:
+        super().__init__()
+        if batch_size < 1 or workers < 0 or (val_tokens is not None and val_tokens < 1):
+            raise UserError("batch_size and val_tokens must be positive, and workers must not be negative.")
+        self.config, self.batch_size, self.seed = config, batch_size, seed
+        self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
+        self._resumed = {"step": 0, "samples": 0}
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1])
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpus.tokenizer
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.corpus.eos_id
+
+    def prepare_data(self) -> None:
+        _ = self.corpus  # fills the cache, in which the other ranks then find it
+
+    def setup(self, stage: str | None = None) -> None:
+        self._resumed = {"step": 0, "samples": 0}  # a checkpoint's state arrives after this
+        if stage in (None, "fit"):
+            self.corpus.require_batch(self.batch_size)
+
+    def state_dict(self) -> dict[str, int]:
+        """The next step, and the index of its first sample."""
+        done = max(0, (self.trainer.global_step if self.trainer else 0) - self._resumed["step"])
+        return {
+            "step": self._resumed["step"] + done,
+            "samples": self._resumed["samples"] + done * self.batch_size,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self._resumed = dict(state_dict)
+
+    def train_dataloader(self) -> DataLoader:
+        """With `max_steps` the whole run is one epoch. Otherwise an epoch is one pass over the corpus."""
+        if self.trainer and self.trainer.max_steps >= 0:
+            steps = self.trainer.max_steps
+        elif self.corpus.train_windows is None:
+            raise UserError("this data is endless: give the Trainer max_steps.")
+        else:
+            steps = self.corpus.train_windows // self.batch_size
+        loader: Any = self._loader(
+            _TrainingBatches(self.corpus, self.seed, self.batch_size, *rank_and_size()),
+            _Indices(lambda: self.state_dict()["samples"], steps, self.batch_size),
+            self.workers,
+        )
+        # Lightning warns of a loader that has no state of its own.
+        loader.state_dict, loader.load_state_dict = self.state_dict, self.load_state_dict
+        return loader
+
+    def val_dataloader(self) -> DataLoader:
+        sources = self.corpus.validation(self.val_tokens)
+        batches = _ValidationBatches(sources, self.corpus.weights, self.batch_size, *rank_and_size())
+        return self._loader(batches, _Indices(lambda: 0, len(batches.starts), 1), workers=0)
+
+    def _loader(self, batches: Dataset, indices: "_Indices", workers: int) -> DataLoader:
+        return DataLoader(
+            batches,
+            batch_size=None,
+            sampler=indices,
+            num_workers=workers,
+            pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
+            worker_init_fn=_ignore_stop_signals,
+            generator=torch.Generator(),  # or else each pass would draw from the global one
+        )
+
+
+class _Indices(DistributedSampler):
+    """Every rank takes its share of every batch. Lightning would split any other kind of sampler again."""
+
+    def __init__(self, first: Callable[[], int], count: int, stride: int) -> None:
+        self.first, self.num_samples, self.stride, self.shuffle = first, count, stride, False
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(first := self.first(), first + self.num_samples * self.stride, self.stride))
+
+
+def _share(start: int, stop: int, rank: int, ranks: int) -> list[int]:
+    """Ranks must make equally many passes, so one that falls short gets -1: a row that counts for nothing."""
+    return [index if index < stop else -1 for index in range(start + rank, stop + rank, ranks)]
 
 
 @dataclass
-class Steps(Dataset):
-    """Item n is the step that follows n finished ones: a pure function of n, so resuming needs only n."""
-
+class _TrainingBatches(Dataset):
     corpus: Corpus
     seed: int
-    batch_size: int
-    micro_batch_size: int | None
-    latent_bits: int
-    rank: int = 0
-    ranks: int = 1
+    size: int
+    rank: int
+    ranks: int
 
-    def __getitem__(self, finished: int) -> Step:
-        first, share = finished * self.batch_size, -(-self.batch_size // self.ranks)
-        mine = list(range(first + self.rank, first + self.batch_size, self.ranks))
-        # Ranks must make equally many passes, so one that falls short gets a row that counts for nothing.
-        indices = mine + [first] * (share - len(mine))
-        batch: dict[str, Any] = dict(self.corpus.train_batch(indices, self.seed))
-        batch["targets"][len(mine) :] = IGNORE
-        length = batch["tokens"].shape[1]
-        batch["noise"] = sample_noise(self.seed, "train", indices, length, self.latent_bits)
-        size = self.micro_batch_size or share
-        parts = [
-            {name: x[start : start + size] for name, x in batch.items()} for start in range(0, share, size)
-        ]
-        tokens = int(batch["mask"][: len(mine)].sum()) if "mask" in batch else len(mine) * length
-        return Step(
-            micro_batches=parts,
-            targets=[int((part["targets"] != IGNORE).sum()) for part in parts],
-            tokens=tokens,
-        )
+    def __getitem__(self, first: int) -> dict[str, Any]:
+        index = _share(first, first + self.size, self.rank, self.ranks)
+        batch = self.corpus.train_batch([max(i, 0) for i in index], self.seed)
+        batch["targets"][torch.tensor(index) < 0] = IGNORE
+        return {**batch, "sample_index": index, "sample_seed": self.seed}
 
 
-class StepDataModule(LightningDataModule):
-    """A Lightning batch is a whole optimizer step, so that every hook runs at a step boundary."""
+@dataclass
+class _ValidationBatches(Dataset):
+    sources: dict[str, Windows]
+    weights: dict[str, float]
+    size: int
+    rank: int
+    ranks: int
 
-    def __init__(self, steps: Steps, workers: int, pin_memory: bool) -> None:
-        super().__init__()
-        self.steps, self.workers, self.pin_memory = steps, workers, pin_memory
+    def __post_init__(self) -> None:
+        self.starts = [(name, i) for name, w in self.sources.items() for i in range(0, len(w), self.size)]
 
-    def train_dataloader(self) -> DataLoader:
-        assert self.trainer is not None
-        module: Any = self.trainer.lightning_module
-        return DataLoader(
-            self.steps,
-            batch_size=None,
-            sampler=range(module.state.step, module.settings.train.steps),
-            num_workers=self.workers,
-            pin_memory=self.pin_memory,
-            worker_init_fn=_ignore_stop_signals,
-        )
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        name, start = self.starts[number]
+        stop = min(start + self.size, len(self.sources[name]))
+        index = _share(start, stop, self.rank, self.ranks)
+        batch = self.sources[name].batch([max(i, 0) for i in index])
+        return {**batch, "val_index": index, "val_source": {name: self.weights[name]}}
 
 
 def _ignore_stop_signals(worker: int) -> None:

@@ -1,68 +1,85 @@
-"""Where figures go besides metrics.jsonl. A dashboard that fails never ends a run."""
+"""Metrics as Lightning's loggers take them, and the two dashboards that `logger=` chooses between."""
 
 import html
 import logging
 import netrc
 import os
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from freetf.runs.identity import flatten
-from freetf.settings import LoggerConfig
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
+
+from freetf.settings import LoggerConfig, flatten
 
 log = logging.getLogger(__name__)
 
 
-def scalars(prefix: str, figures: Mapping[str, Any]) -> dict[str, float]:
-    """Held-out figures as flat keys: val/nll, val/kl_per_bit/03, val/sources/books/nll."""
-    kept = {key: value for key, value in figures.items() if key not in ("stderr", "sources")}
+def scalars(prefix: str, metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Held-out metrics as flat keys: val/nll, val/kl_per_bit/03, val/sources/books/nll."""
+    kept = {key: value for key, value in metrics.items() if key not in ("stderr", "sources")}
     if "kl_per_bit" in kept:
         kept["kl_per_bit"] = {f"{bit:02d}": value for bit, value in enumerate(kept["kl_per_bit"])}
     flat = flatten({prefix: kept}, "/")
-    for name, source in figures.get("sources", {}).items():
+    for name, source in metrics.get("sources", {}).items():
         flat |= scalars(f"{prefix}/sources/{name}", {k: v for k, v in source.items() if k != "kl_per_bit"})
     return flat
 
 
-class Dashboard:
-    """Logs nothing; the base of those that do."""
+def log_exactly(
+    module: LightningModule, metrics: Mapping[str, float], on_bar: Collection[str] = (), epoch: bool = False
+) -> None:
+    """Logs values that all ranks agree on. Lightning would round them to float32, a token count too."""
+    for name, value in metrics.items():
+        exact = torch.tensor(value, dtype=torch.float64, device=module.device if epoch else "cpu")
+        module.log(
+            name, exact, prog_bar=name in on_bar, sync_dist=epoch, reduce_fx="max" if epoch else "mean"
+        )
 
+
+def log_sample(logger: Logger, step: int, text: str) -> None:
+    """Lightning's loggers have no common call for text. Those not named here get none."""
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        logger.log_metrics({"sample": wandb.Html(f"<pre>{html.escape(text)}</pre>")}, step)  # type: ignore[dict-item]
+    elif isinstance(logger, TensorBoardLogger):  # indented, so that Markdown leaves it as text
+        logger.experiment.add_text("sample", textwrap.indent(text, "    "), step)
+    elif isinstance(logger, MLFlowLogger):
+        logger.experiment.log_text(logger.run_id, text, f"samples/step_{step:06d}.txt")
+
+
+@contextmanager
+def tolerated() -> Iterator[None]:
+    """A dashboard that fails never ends a run."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"the dashboard failed ({error}); the metrics still go to metrics.jsonl.")
+
+
+class _Dashboard(Logger):
     url: str | None = None
+    broken = False
 
-    def __init__(self) -> None:
-        self.broken = False
-
-    def log(self, step: int, figures: Mapping[str, float], sample: str | None = None) -> None:
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if not self.broken:
-            with self._tolerating():
-                self._log(step, figures, sample)
+            self.broken = True  # and stays so, if this call fails
+            with tolerated():
+                self._log({key: value for key, value in metrics.items() if key != "epoch"}, step)
+                self.broken = False
 
-    def close(self) -> None:
-        with self._tolerating():
-            self._close()
-
-    @contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.broken = True
-            log.warning(f"the dashboard failed ({error}); the figures still go to metrics.jsonl.")
-
-    def _log(self, step: int, figures: Mapping[str, float], sample: str | None) -> None:
-        pass
-
-    def _close(self) -> None:
-        pass
+    def _log(self, metrics: dict[str, float], step: int | None) -> None:
+        raise NotImplementedError
 
 
-class _Wandb(Dashboard):
+class _Wandb(_Dashboard, WandbLogger):
     def __init__(self, config: LoggerConfig, run_dir: Path, run_id: str, settings: Mapping[str, Any]) -> None:
-        super().__init__()
         import wandb
 
         def start(mode: Any) -> Any:
@@ -78,25 +95,24 @@ class _Wandb(Dashboard):
             )
 
         mode = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
-        if mode == "online" and not _has_wandb_key():
-            mode = "offline"
         try:
-            self.run = start(mode)
+            run = start("offline" if mode == "online" and not _has_wandb_key() else mode)
         except wandb.Error as error:
             log.warning(f"wandb did not start ({error}); logging offline.")
-            self.run = start("offline")
-        self.run.config.update(dict(settings), allow_val_change=True)
+            run = start("offline")
+        super().__init__(save_dir=run_dir, project=config.project, experiment=run)
+        run.config.update(dict(settings), allow_val_change=True)
         # wandb's own counter restarts when an offline run resumes, so the charts follow ours.
-        self.run.define_metric("*", step_metric="step")
-        self._html = wandb.Html
-        self.url = None if self.run.offline or self.run.disabled else self.run.url
+        run.define_metric("*", step_metric="step")
+        self.run, self.step = run, None
+        self.url = None if run.offline or run.disabled else run.url
 
-    def _log(self, step: int, figures: Mapping[str, float], sample: str | None) -> None:
-        page = sample and self._html(f"<pre>{html.escape(sample)}</pre>")
-        self.run.log({**figures, "step": step} | ({"sample": page} if page else {}))
-
-    def _close(self) -> None:
-        self.run.finish()
+    def _log(self, metrics: dict[str, float], step: Any) -> None:
+        """A step's metrics come in several calls, and make one row."""
+        if self.step not in (None, step):
+            self.run.log({}, commit=True)
+        self.run.log(metrics | {"step": step}, commit=False)
+        self.step = step
 
 
 def _has_wandb_key() -> bool:
@@ -110,22 +126,20 @@ def _has_wandb_key() -> bool:
         return False
 
 
-class _TensorBoard(Dashboard):
+class _TensorBoard(_Dashboard, TensorBoardLogger):
     def __init__(self, run_dir: Path, first_step: int | None) -> None:
-        super().__init__()
-        from torch.utils.tensorboard import SummaryWriter
+        super().__init__(run_dir / "tensorboard", name="", version="", purge_step=first_step)
+        _ = self.experiment  # opens its file now, while a failure is tolerated
 
-        self.writer = SummaryWriter(str(run_dir / "tensorboard"), purge_step=first_step)
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir  # Lightning's would expand a $ in the folder's name
 
-    def _log(self, step: int, figures: Mapping[str, float], sample: str | None) -> None:
-        for name, value in figures.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, step)
-        if sample:  # indented, so that Markdown leaves it as text
-            self.writer.add_text("sample", textwrap.indent(sample, "    "), step)
+    def _log(self, metrics: dict[str, float], step: int | None) -> None:
+        TensorBoardLogger.log_metrics(self, metrics, step)
 
-    def _close(self) -> None:
-        self.writer.close()
+    def save(self) -> None:
+        """Lightning's would write hparams.yaml, and config.yaml holds the settings."""
 
 
 @contextmanager
@@ -135,10 +149,10 @@ def open_dashboard(
     run_id: str,
     settings: Mapping[str, Any],
     first_step: int | None = None,
-) -> Iterator[Dashboard]:
+) -> Iterator[_Dashboard | None]:
     """The run's dashboard, new or continued. TensorBoard hides what it holds from `first_step` on."""
-    dashboard = Dashboard()
-    with dashboard._tolerating():
+    dashboard: _Dashboard | None = None
+    with tolerated():
         if config.name == "wandb":
             dashboard = _Wandb(config, run_dir, run_id, settings)
         elif config.name == "tensorboard":
@@ -146,4 +160,8 @@ def open_dashboard(
     try:
         yield dashboard
     finally:
-        dashboard.close()
+        with tolerated():
+            if isinstance(dashboard, _Wandb):
+                dashboard.run.finish()
+            elif dashboard:
+                dashboard.finalize("success")

@@ -1,177 +1,338 @@
-"""The LightningModule: one optimizer step."""
+"""The LightningModule: the objective, and the update."""
 
 import math
-import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from freetf.inference.batches import model_inputs
-from freetf.lightning.datamodule import Step
-from freetf.lightning.optimizers import build_optimizers, freeze_first_half, lr_factor
-from freetf.lightning.parallel import assign, compile_block, gather, local, parallelise
-from freetf.model.precision import autocast
-from freetf.model.transformer import FreeTransformer
-from freetf.runs.launch import Cluster, on_first_rank, together
-from freetf.runs.saving import restore_optimizers, restore_weights
-from freetf.runs.spec import RunSpec
-from freetf.runs.state import RunState
-from freetf.runs.stopping import StopRequests
+from freetf.errors import UserError
+from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
+from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summarise
+from freetf.lightning import parallel
+from freetf.lightning.loggers import log_exactly, scalars
+from freetf.lightning.optimizers import PEAK_LR, build_optimizer, freeze_lower_half, lr_factor
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.losses import IGNORE
+from freetf.model.precision import without_autocast
+from freetf.model.transformer import FreeTransformer, Output
+from freetf.ranks import rank_and_size
+from freetf.schedules import free_bits_at
+from freetf.settings import OptimizerConfig
+from freetf.weights.folder import class_name
 
 
 class FreeTransformerModule(LightningModule):
-    """Optimizes by hand: Lightning's accumulation weighs micro-batches, not targets, alike, and cannot skip
-    a step. `record` holds the figures of the step just made, for the callbacks.
+    """Trains a FreeTransformer. Override `loss` to change the objective; docs/api.md has the arguments.
+
+    One batch is one optimizer step, which the module takes itself: Lightning's accumulation weighs
+    micro-batches, not targets, alike, and cannot skip a step that is not finite.
     """
 
-    def __init__(self, spec: RunSpec, cluster: Cluster, stop: StopRequests, resume_from: Path | None) -> None:
+    def __init__(
+        self,
+        model: FreeTransformer,
+        optimizer: OptimizerConfig | Callable[[Iterable], Optimizer] | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        *,
+        clip: float | None = None,
+        micro_batch_size: int | None = None,
+        final_free_bits: float | None = None,
+        freeze_first_half: bool = False,
+        compile: bool = False,
+        activation_checkpointing: bool = False,
+        shard_within_node: bool = False,
+        seed: int = 0,
+    ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.spec, self.settings, self.cluster, self.stop = spec, spec.settings, cluster, stop
-        self.resume_from = resume_from
-        self.state = RunState()
-        self.record: dict[str, Any] = {}
-        self.updaters: list[Optimizer] = []
+        # A checkpoint holds both configs as plain dictionaries.
+        self.model = FreeTransformer(FreeTransformerConfig(**model)) if isinstance(model, Mapping) else model
+        optimizer = OptimizerConfig(**optimizer) if isinstance(optimizer, Mapping) else optimizer
+        self.optimizer: Any = optimizer or OptimizerConfig()
+        self.scheduler = scheduler
+        self.options: dict[str, Any] = {
+            "clip": clip,
+            "micro_batch_size": micro_batch_size,
+            "final_free_bits": final_free_bits,
+            "freeze_first_half": freeze_first_half,
+            "compile": compile,
+            "activation_checkpointing": activation_checkpointing,
+            "shard_within_node": shard_within_node,
+            "seed": seed,
+        }
+        self._check_arguments()
+        self.save_hyperparameters(self._arguments())
+        if freeze_first_half:
+            freeze_lower_half(self.model)
+        self.tokens = 0  # trained on so far, over all ranks
+        self.train_metrics: dict[str, float] = {}  # of the last step
+        self.val_metrics: Metrics = {}  # of the last validation
+
+    def forward(self, tokens: Tensor | Mapping[str, Any], *args: Any, **kwargs: Any) -> Output:
+        """The model's own arguments, or a batch as `loss` gets it. Training uses the step's KL budget."""
+        if (
+            self._trainer is not None
+            and self.trainer.training
+            and (final := self.options["final_free_bits"]) is not None
+        ):
+            first, step = self.model.config.free_bits, self.global_step + 1
+            kwargs.setdefault("free_bits", free_bits_at(first, final, step, self._total_steps()))
+        if isinstance(tokens, Mapping):
+            return self.model(**model_inputs(tokens, self.model.device) | kwargs)
+        return self.model(tokens, *args, **kwargs)
+
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        """The objective on one micro-batch, as a mean over its scored targets.
+
+        `batch` has `tokens` and `targets` (B, T), `noise` (B, T, H), and whatever else the loader gave.
+        """
+        return self(batch).loss
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = as_batch(batch)
+        if "noise" not in batch:
+            batch["noise"] = self._noise(batch).to(self.device, non_blocking=True)
+        optimizer: Any = self.optimizers()
+        self._follow_schedule()
+        evaluations = []  # an optimizer such as L-BFGS asks for several
+
+        def closure() -> Tensor:
+            evaluations.append(self._compute_gradient(batch, optimizer))
+            return torch.tensor(evaluations[-1]["train/loss"])
+
+        # Lightning's autocast covers this whole method, and only the forward passes should have it.
+        with without_autocast(batch["tokens"]):
+            optimizer.step(closure=closure)
+        metrics = evaluations[0]
+        self.tokens += int(metrics.pop("tokens"))
+        self.train_metrics = {"tokens": self.tokens} | metrics
+        log_exactly(self, self.train_metrics, on_bar=("train/loss", "train/kl_bits"))
+        self._follow_schedule()
+        if (scheduler := self.lr_schedulers()) and not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()  # type: ignore[union-attr]
+        return torch.tensor(metrics["train/loss"])
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        batch, (rank, ranks) = as_batch(batch), rank_and_size()
+        (source,) = batch.get("val_source", {str(dataloader_idx): 1.0}).items()  # its name and weight
+        parts = self._scored[source]
+        if "val_index" not in batch:
+            seen = sum(len(part["index"]) for part in parts)
+            batch["val_index"] = [(seen + row) * ranks + rank for row in range(len(batch["tokens"]))]
+        for part in split_rows(batch, self.options["micro_batch_size"]):
+            sums = Scorer(self.model).score(part, part["val_index"])
+            sums["index"] = torch.tensor(part["val_index"])
+            parts.append({name: value.cpu() for name, value in sums.items()})
+
+    def on_validation_epoch_start(self) -> None:
+        self._scored: dict[tuple[str, float], list[dict[str, Tensor]]] = defaultdict(list)
+
+    def on_validation_epoch_end(self) -> None:
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()  # with no backward pass to follow, the root would keep its whole weights
+        self.val_metrics = gather_and_summarise(self._scored)
+        log_exactly(self, scalars("val", self.val_metrics), on_bar=("val/nll",), epoch=True)
+        training = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+        if training and isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau):
+            scheduler.step(self.val_metrics["nll"])
+
+    def configure_optimizers(self) -> Any:
+        if isinstance(self.optimizer, OptimizerConfig):
+            named = {name.removeprefix("model."): p for name, p in self.named_parameters()}
+            optimizer = build_optimizer(named, self.optimizer, scheduled=self.scheduler is None)
+        else:
+            optimizer = self.optimizer([p for p in self.parameters() if p.requires_grad])
+        return (
+            optimizer
+            if self.scheduler is None
+            else ([optimizer], [{"scheduler": self.scheduler(optimizer), "interval": "step"}])
+        )
 
     def configure_model(self) -> None:
-        settings, device = self.settings, self.trainer.strategy.root_device
-        with torch.device("meta"):
-            self.model = model = FreeTransformer(self.spec.model)
-        if settings.train.freeze_first_half:
-            freeze_first_half(model)
-        compiled = device.type == "cuda" if settings.trainer.compile is None else settings.trainer.compile
-        parallelise(
-            model,
-            recompute=settings.trainer.activation_checkpointing,
-            compiler=compile_block if compiled else None,
-            mesh=self._mesh() if settings.trainer.strategy == "fsdp" else None,
-            bf16=self.cluster.precision == "bf16",
-        )
-        model.to_empty(device=device)
-        self.resume_from = on_first_rank(lambda: self.resume_from)
-        if self.resume_from is not None:
-            self.state = restore_weights(self.resume_from, model)
-        elif settings.init_from is None:
-            model.initialise(settings.seed, assign)
-        else:
-            with together():
-                weights = self.spec.starting_weights()
-            with torch.no_grad():
-                for name, parameter in model.named_parameters():
-                    assign(parameter, weights.pop(name))
+        """Applies checkpointing, compile and sharding, and fills in a model that is on the meta device."""
+        if self._trainer is None or isinstance(self.model, FSDPModule):
+            return
+        device, options = self.trainer.strategy.root_device, self.options
+        empty = self.model.device.type == "meta"
+        compiler = parallel.compile_block if options["compile"] else None
+        parallel.wrap_blocks(self.model, options["activation_checkpointing"], compiler)
+        if self.device_mesh is not None:
+            mesh = parallel.data_mesh(self.device_mesh, self.trainer.num_nodes, options["shard_within_node"])
+            parallel.shard(self, self.model, mesh, bf16=self.trainer.precision == "bf16-mixed")
+        if empty:
+            self.model.to_empty(device=device).initialise(options["seed"], parallel.assign)
 
-    def _mesh(self) -> DeviceMesh:
-        cluster = self.cluster
-        if self.settings.trainer.shard_within_node:
-            shape, names = (cluster.nodes, cluster.devices), ("replicate", "shard")
-            return init_device_mesh(cluster.accelerator, shape, mesh_dim_names=names)
-        return init_device_mesh(cluster.accelerator, (cluster.size,))
+    def configure_callbacks(self) -> list:
+        """The one hook that comes before Lightning's own checks, whose messages name no cure."""
+        trainer = self.trainer
+        sharded_otherwise = isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy)
+        cures = {
+            "gradient_clip_val": trainer.gradient_clip_val and "give FreeTransformerModule clip=...",
+            "accumulate_grad_batches": trainer.accumulate_grad_batches != 1
+            and "raise the batch size, and give FreeTransformerModule micro_batch_size=...",
+            "precision": trainer.precision == "16-mixed" and 'use precision="bf16-mixed"',
+            "strategy": sharded_otherwise and "shard with ModelParallelStrategy(tensor_parallel_size=1, ...)",
+        }
+        if found := [
+            f"this Trainer({name}=...) cannot apply: {cure}" for name, cure in cures.items() if cure
+        ]:
+            raise UserError("; ".join(found) + ".")
+        return []
 
-    def configure_optimizers(self) -> list[Optimizer]:
-        self.updaters = build_optimizers(self.model, self.settings.optimizer)
-        return self.updaters
+    def setup(self, stage: str) -> None:
+        data, config = getattr(self.trainer, "datamodule", None), self.model.config
+        tokenizer = getattr(data, "tokenizer", None)
+        if tokenizer is not None and (size := len(tokenizer.get_vocab())) > config.vocab_size:
+            raise UserError(
+                f"the data's tokenizer has {size} tokens, and the model's vocab_size is "
+                f"{config.vocab_size}: raise that to {size}, or use a smaller tokenizer."
+            )
+        if config.eos_id is None:
+            self.model.config = replace(config, eos_id=getattr(data, "eos_id", None))
 
     def on_train_start(self) -> None:
-        if self.resume_from is not None:
-            restore_optimizers(self.resume_from, self.model, self.updaters)
-        self._idle_since = time.perf_counter()
+        self._follow_schedule()
 
-    def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
-        return batch  # each micro-batch moves when its turn comes
-
-    def training_step(self, batch: Step, batch_idx: int) -> None:
-        started, state, settings = time.perf_counter(), self.state, self.settings
-        state.step += 1
-        # Gradients are divided by a constant now, and set right once all ranks have counted their targets.
-        nominal = settings.train.batch_size * settings.data.seq_len
-        sums = self._accumulate(batch, self.cluster.size / nominal)
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = gather(torch.nn.utils.get_total_norm(gradients, foreach=self.device.type == "cuda"))
-
-        counts = torch.tensor(
-            [sum(batch["targets"]), batch["tokens"], *self.stop.ballot()], dtype=torch.float64
-        )
-        pooled = torch.cat(
-            [norm.view(1) / self.cluster.size, sums, counts.to(self.device, non_blocking=True)]
-        )
-        if self.cluster.size > 1:
-            dist.all_reduce(pooled)
-        raw_norm, loss, ce, kl, targets, tokens, *votes = pooled.tolist()  # the step's one host sync
-        self.stop.count(votes)
-        targets = max(targets, 1)
-        grad_norm = raw_norm * nominal / targets
-        factor = lr_factor(settings.optimizer, state.step, settings.train.steps)
-        finite = math.isfinite(loss) and math.isfinite(grad_norm)
-        if finite:
-            clipping = min(1.0, (settings.optimizer.clip or math.inf) / max(grad_norm, 1e-12))
-            self._update(gradients, clipping * nominal / targets, factor)
-        for optimizer in self.updaters:
-            # DDP's gradients are views of its buckets; new ones would take the memory twice.
-            optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
-
-        seconds = time.perf_counter() - self._idle_since
-        state.skipped_in_a_row = 0 if finite else state.skipped_in_a_row + 1
-        state.tokens += int(tokens)
-        state.seconds += seconds
-        self.record = {
-            "step": state.step,
-            "tokens": state.tokens,
-            "train/loss": loss / targets,
-            "train/ce": ce / targets,
-            "train/kl_bits": kl / targets / math.log(2),
-            "train/lr": settings.optimizer.lr * factor,
-            "train/grad_norm": grad_norm,
-            "train/skipped": int(not finite),
-            "train/seconds": state.seconds,
-            "train/tokens_per_s": tokens / seconds,
-            "train/data_wait": (started - self._idle_since) / seconds,
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["hyper_parameters"] = checkpoint.get("hyper_parameters", {}) | self._arguments()
+        checkpoint["freetf"] = {
+            "format_version": 1,
+            "tokens": self.tokens,
+            "eos_id": self.model.config.eos_id,
+            "model_class": class_name(self.model),
         }
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        self._idle_since = time.perf_counter()  # after the callbacks, so validation and saves are not timed
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint["freetf"]
+        if stored["model_class"] and not class_name(self.model):
+            raise UserError(
+                f"this checkpoint holds a {stored['model_class']}: build one, and pass it as model=."
+            )
+        self.tokens = stored["tokens"]
+        if self.model.config.eos_id is None:
+            self.model.config = replace(self.model.config, eos_id=stored["eos_id"])
 
-    def _accumulate(self, batch: Step, scale: float) -> Tensor:
-        """Backpropagates `scale` times this rank's summed loss; returns its sums of loss, ce and KL."""
-        sums = torch.zeros(3, dtype=torch.float64, device=self.device)
-        for index, (part, targets) in enumerate(zip(batch["micro_batches"], batch["targets"], strict=True)):
-            with self._gradient_sync(index == len(batch["targets"]) - 1):
-                with autocast(self.device, self.cluster.precision):
-                    out = self.model(**model_inputs(part, self.device), free_bits=self._free_bits())
-                self.manual_backward(out.loss * (targets * scale))
-            sums += torch.stack([out.loss * targets, out.ce.sum(), (out.kl * out.charged).sum()]).detach()
-        return sums
+    def _arguments(self) -> dict[str, Any]:
+        """Those that `load_from_checkpoint` can repeat. Lightning loads only plain values."""
+        optimizer = (
+            {"optimizer": asdict(self.optimizer)} if isinstance(self.optimizer, OptimizerConfig) else {}
+        )
+        return {"model": asdict(self.model.config)} | optimizer | self.options
 
-    def _free_bits(self) -> float:
-        first, last = self.spec.model.free_bits, self.settings.train.final_free_bits
-        return first if last is None else first + (last - first) * self.state.step / self.settings.train.steps
+    def _check_arguments(self) -> None:
+        if not isinstance(self.model, FreeTransformer):
+            raise UserError("model must be a FreeTransformer(config). To compile it, pass compile=True.")
+        problems = self.optimizer.problems() if isinstance(self.optimizer, OptimizerConfig) else []
+        if not (isinstance(self.optimizer, OptimizerConfig) or callable(self.optimizer)):
+            problems.append("optimizer must be an OptimizerConfig, or a function of the parameters")
+        if not (self.scheduler is None or callable(self.scheduler)):
+            problems.append("scheduler must be a function of the optimizer")
+        for name, least in (("clip", 1e-30), ("micro_batch_size", 1), ("final_free_bits", 0)):
+            if (value := self.options[name]) is not None and not value >= least:
+                problems.append(f"{name} must {'be positive' if least else 'not be negative'}, not {value}")
+        if problems:
+            raise UserError("; ".join(problems) + ".")
+
+    def _total_steps(self) -> int:
+        if not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            raise UserError("the schedule needs to know when the run ends: give the Trainer max_steps.")
+        return int(steps)
+
+    def _noise(self, batch: dict[str, Any]) -> Tensor:
+        """By sample from a CorpusDataModule. Another loader's rows are known only by step and rank."""
+        (rows, length), bits = batch["tokens"].shape, self.model.config.latent_bits
+        if "sample_index" in batch:
+            return sample_noise(batch["sample_seed"], "train", batch["sample_index"], length, bits)
+        stream = f"step {self.global_step} rank {self.global_rank}"
+        return sample_noise(self.options["seed"], stream, range(rows), length, bits)
+
+    def _follow_schedule(self) -> None:
+        """Sets the next step's rates. A scheduler would have state, which a new max_steps outdates."""
+        for group in self.trainer.optimizers[0].param_groups:
+            if PEAK_LR in group:
+                steps = self._total_steps()
+                self._lr_factor = lr_factor(self.optimizer, min(self.global_step + 1, steps), steps)
+                group["lr"] = group[PEAK_LR] * self._lr_factor
+
+    def _compute_gradient(self, batch: dict[str, Any], optimizer: Optimizer) -> dict[str, float]:
+        """Leaves the clipped gradient of the mean loss over all ranks' targets; none if not finite."""
+        ranks = self.trainer.world_size
+        # DDP's gradients are views of its buckets; new ones would take the memory twice.
+        optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
+        scored = batch["targets"] != IGNORE
+        real = scored.any(1, keepdim=True) & batch.get("mask", torch.ones_like(scored))
+        counts = parallel.sum_over_ranks(torch.stack([scored.sum(), real.sum()]).double())
+        total = counts[0].clamp(min=1)
+        sums = total.new_zeros(3)  # of the loss, ce and KL
+        parts = split_rows(batch, self.options["micro_batch_size"])
+        passes = len(parts)
+        if isinstance(self.model, FSDPModule) and "sample_index" not in batch:
+            # Each pass needs every rank, and another loader may have given this one fewer rows.
+            passes = int(
+                self.trainer.strategy.reduce(torch.tensor(passes, device=self.device), reduce_op="max")
+            )
+        outputs: list[Output] = []
+        with self.model.register_forward_hook(lambda model, inputs, out: outputs.append(out)):
+            for index in range(passes):
+                part, counted = parts[index % len(parts)], index < len(parts)
+                with self._gradient_sync(index == passes - 1):
+                    with self.trainer.precision_plugin.forward_context():
+                        loss = self.loss(part)
+                    targets = (part["targets"] != IGNORE).sum() * counted
+                    self.manual_backward(
+                        loss * (targets * ranks / total)
+                    )  # the ranks' gradients are averaged
+                sums += torch.stack([loss.detach().double() * targets, *_ce_and_kl(outputs, sums)]) * counted
+                outputs.clear()
+
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        norm = parallel.gather(torch.nn.utils.get_total_norm(gradients, foreach=self.device.type == "cuda"))
+        pooled = parallel.sum_over_ranks(torch.cat([norm.view(1).to(sums) / ranks, sums / total]))
+        grad_norm, mean_loss, ce, kl, tokens = torch.cat([pooled, counts[1:]]).tolist()  # the one host sync
+        finite = math.isfinite(mean_loss) and math.isfinite(grad_norm)
+        clip = self.options["clip"] or getattr(self.optimizer, "clip", None) or math.inf
+        if not finite:
+            self.zero_grad()  # with no gradients, the optimizer's step changes nothing
+        elif grad_norm > clip:
+            with torch.no_grad():
+                torch._foreach_mul_([parallel.local(gradient) for gradient in gradients], clip / grad_norm)
+        group = optimizer.param_groups[0]
+        return {
+            "tokens": tokens,
+            "train/loss": mean_loss,
+            "train/ce": ce,
+            "train/kl_bits": kl / LN2,
+            "train/lr": self.optimizer.lr * self._lr_factor if PEAK_LR in group else float(group["lr"]),
+            "train/grad_norm": grad_norm,
+            "train/skipped": int(not finite),
+        }
 
     @contextmanager
     def _gradient_sync(self, wanted: bool) -> Iterator[None]:
-        strategy = self.trainer.strategy
+        strategy: Any = self.trainer.strategy
         if isinstance(self.model, FSDPModule):
             self.model.set_requires_gradient_sync(wanted)
         with (
-            strategy.block_backward_sync()
-            if isinstance(strategy, DDPStrategy) and not wanted
-            else nullcontext()
+            nullcontext()
+            if wanted or not isinstance(strategy, DDPStrategy)
+            else strategy.block_backward_sync()
         ):
             yield
 
-    def _update(self, gradients: list[Tensor], gradient_scale: float, lr_share: float) -> None:
-        if gradient_scale != 1:
-            with torch.no_grad():
-                torch._foreach_mul_([local(gradient) for gradient in gradients], gradient_scale)
-        for optimizer in self.updaters:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * lr_share
-            optimizer.step()
+
+def _ce_and_kl(outputs: list[Output], like: Tensor) -> list[Tensor]:
+    """Their sums in the first pass that had targets, however `loss` called the model. NaN if none had."""
+    for out in outputs:
+        if out.ce is not None and out.charged is not None:
+            return [out.ce.sum().to(like), (out.kl.detach() * out.charged).sum().to(like)]
+    return [like.new_tensor(math.nan)] * 2

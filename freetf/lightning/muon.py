@@ -4,6 +4,7 @@ torch.optim.Muon computes in bf16, which is many times slower on most CPUs, one 
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from freetf.lightning.parallel import gather, local, shard_like
 from freetf.model.ops import baddbmm, matmul
+from freetf.ranks import rank_and_size
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of the Newton-Schulz polynomial, as in torch
 STACK_ELEMENTS = 2**27  # bounds the scratch memory
@@ -50,28 +52,38 @@ def _iterate_on_gram(x: Tensor) -> Tensor:
     return matmul(total, x)
 
 
-class Muon(torch.optim.Optimizer):
-    """For 2-D parameters, sharded or not. Updates have the RMS of AdamW's, so learning rates compare."""
+class MuonWithAdamW(torch.optim.Optimizer):
+    """Takes over an AdamW, and leaves it the groups whose `muon` is false.
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float) -> None:
-        super().__init__(groups, {"momentum": momentum})
+    The others hold 2-D parameters, sharded or not. Their updates have the RMS of AdamW's, so rates compare.
+    """
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
+    def __init__(self, adamw: torch.optim.AdamW, momentum: float) -> None:
+        super().__init__(adamw.param_groups, adamw.defaults | {"momentum": momentum})
+        self.adamw = adamw
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        # Each time, since loading a state replaces both.
+        self.adamw.param_groups = [group for group in self.param_groups if not group["muon"]]
+        self.adamw.state = self.state
+        self.adamw.step()
+        _, ranks = rank_and_size()
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for parameter in group["params"]:
-                if parameter.grad is not None:
+                if group["muon"] and parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)
             for shape, parameters in by_shape.items():
                 size = max(1, STACK_ELEMENTS // shape.numel() // ranks) * ranks
                 for start in range(0, len(parameters), size):
-                    self._update(parameters[start : start + size], group, ranks)
+                    self._update(parameters[start : start + size], group)
+        return loss
 
-    def _update(self, parameters: list[Tensor], group: dict[str, Any], ranks: int) -> None:
+    @torch.no_grad()
+    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         """Steps parameters of one shape. Each rank orthogonalises its share of them, for all."""
-        rank, mine = dist.get_rank() if ranks > 1 else 0, []
+        (rank, ranks), mine = rank_and_size(), []
         for index, parameter in enumerate(parameters):
             assert parameter.grad is not None
             if not (state := self.state[parameter]):

@@ -1,30 +1,35 @@
-"""Which parameter gets which optimizer, decay and learning rate, and the schedule."""
+"""Which parameter gets which update, decay and learning rate."""
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch.optim import Optimizer
 
-from freetf.lightning.muon import Muon
+from freetf.lightning.muon import MuonWithAdamW
 from freetf.model.transformer import FreeTransformer
 from freetf.settings import OptimizerConfig
+
+PEAK_LR = "peak_lr"  # in the groups whose rate follows the config's schedule
 
 
 def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
     return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block."))
 
 
-def freeze_first_half(model: FreeTransformer) -> None:
+def freeze_lower_half(model: FreeTransformer) -> None:
     """The embedding, with a head tied to it, and the blocks before the injection."""
     for module in (model.embedding, model.blocks[: model.config.n_layers // 2]):
         module.requires_grad_(False)
 
 
-def build_optimizers(model: FreeTransformer, config: OptimizerConfig) -> list[Optimizer]:
-    """Each group's `peak_lr` is what the schedule scales."""
-    sorted_parameters = defaultdict(list)
-    for name, parameter in model.named_parameters():
+def build_optimizer(
+    parameters: Mapping[str, torch.Tensor], config: OptimizerConfig, scheduled: bool = True
+) -> Optimizer:
+    """For parameters under their names in the model."""
+    alike = defaultdict(list)
+    for name, parameter in parameters.items():
         if not parameter.requires_grad:
             continue
         muon = config.name == "muon" and is_hidden_matrix(name, parameter)
@@ -34,13 +39,14 @@ def build_optimizers(model: FreeTransformer, config: OptimizerConfig) -> list[Op
         if name.startswith("table."):
             lr = config.table_lr or lr
         decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
-        sorted_parameters[muon, lr, decays].append(parameter)
-    groups = defaultdict(list)
-    for (muon, lr, decays), parameters in sorted_parameters.items():
-        decay = config.weight_decay if decays else 0.0
-        groups[muon].append({"params": parameters, "lr": lr, "peak_lr": lr, "weight_decay": decay})
-    adamw = torch.optim.AdamW(groups[False], betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
-    return [adamw, Muon(groups[True], config.momentum)] if groups[True] else [adamw]
+        alike[muon, lr, config.weight_decay if decays else 0.0].append(parameter)
+    groups = [
+        {"params": members, "muon": muon, "lr": lr, "weight_decay": decay}
+        | ({PEAK_LR: lr} if scheduled else {})
+        for (muon, lr, decay), members in alike.items()
+    ]
+    adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
+    return MuonWithAdamW(adamw, config.momentum) if config.name == "muon" else adamw
 
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:

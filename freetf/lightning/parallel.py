@@ -5,58 +5,95 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
+from freetf.errors import UserError
 from freetf.model.layers import Block
 from freetf.model.transformer import FreeTransformer
+from freetf.ranks import rank_and_size
 
 
-def parallelise(
-    model: FreeTransformer,
-    *,
-    recompute: bool = False,
-    compiler: Callable[[Callable], Callable] | None = None,
-    mesh: DeviceMesh | None = None,
-    bf16: bool = False,
+def wrap_blocks(
+    model: FreeTransformer, recompute: bool = False, compiler: Callable[[Callable], Callable] | None = None
 ) -> None:
     """Changes the model in place, and keeps its parameters' names. It may be on the meta device."""
-    blocks = [module for module in model.modules() if isinstance(module, Block)]
     if recompute or compiler:
         # Blocks are passed as an argument, so that all of a kind share one compiled graph.
-        run: Callable = _recomputed if recompute else Block.forward
+        run: Callable = _recomputed if recompute else _plain
         run = compiler(run) if compiler else run
-        for block in blocks:
+        for block in _blocks(model):
             block.forward = partial(_forward, run, block)  # type: ignore[method-assign]
         model.fuse_loss = compiler is compile_block
-    if mesh is not None:
-        policy = MixedPrecisionPolicy(
-            param_dtype=torch.bfloat16 if bf16 else None,
-            reduce_dtype=torch.float32,
-            cast_forward_inputs=False,  # the noise and RoPE's angles need float32
+
+
+def data_mesh(mesh: DeviceMesh, nodes: int, within_node: bool) -> DeviceMesh:
+    """From ModelParallelStrategy's mesh, the one to shard over."""
+    if mesh["tensor_parallel"].size() > 1:
+        raise UserError(
+            "the model has no tensor parallelism: give ModelParallelStrategy tensor_parallel_size=1, "
+            "and the number of all devices as data_parallel_size."
         )
-        for module in (*blocks, model):
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+    if within_node:
+        shape = nodes, mesh.size() // nodes
+        return init_device_mesh(mesh.device_type, shape, mesh_dim_names=("replicate", "shard"))
+    return mesh["data_parallel"]
+
+
+def shard(owner: nn.Module, model: FreeTransformer, mesh: DeviceMesh, bf16: bool) -> None:
+    """Applies FSDP2 to the model, block by block, and to the other layers of the module that owns it."""
+    if loose := [name for name, _ in owner.named_parameters(recurse=False)]:
+        raise UserError(f"FSDP cannot shard the module's own parameter {loose[0]}: put it into the model.")
+    for tensor in owner.state_dict().values():
+        if not tensor.is_meta:  # each rank may have drawn other weights, and unlike DDP, FSDP would keep them
+            dist.broadcast(first := tensor.to(mesh.device_type), src=0)
+            tensor.copy_(first)
+    policy = MixedPrecisionPolicy(
+        param_dtype=torch.bfloat16 if bf16 else None,
+        reduce_dtype=torch.float32,
+        cast_forward_inputs=False,  # the noise and RoPE's angles need float32
+    )
+    for module in (*_blocks(model), *owner.children()):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
 def compile_block(function: Callable, backend: str | Callable = "inductor") -> Callable:
-    # Three kinds of block, with and without masks and at two batch sizes, pass the default limit of 8.
-    torch._dynamo.config.recompile_limit = 64
-    # DDP already overlaps its reductions between the blocks, and need not split their graphs.
-    torch._dynamo.config.optimize_ddp = False
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+    compiled = torch.compile(function, backend=backend, dynamic=False)
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        # Three kinds of block, with and without masks and at two batch sizes, pass the default limit of 8.
+        # DDP already overlaps its reductions between the blocks, and need not split their graphs.
+        with torch._dynamo.config.patch(recompile_limit=64, optimize_ddp=False):
+            return compiled(*args, **kwargs)
+
+    return run
 
 
-def _recomputed(block: Block, *args: Any) -> Tensor:
-    return checkpoint(Block.forward, block, *args, use_reentrant=False)
+def _blocks(model: FreeTransformer) -> list[Block]:
+    return [module for module in model.modules() if isinstance(module, Block)]
 
 
-def _forward(run: Callable, block: Block, *args: Any) -> Tensor:
+def _plain(block: Block, *args: Any, **kwargs: Any) -> Tensor:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def _recomputed(block: Block, *args: Any, **kwargs: Any) -> Tensor:
+    return checkpoint(_plain, block, *args, use_reentrant=False, **kwargs)
+
+
+def _forward(run: Callable, block: Block, *args: Any, **kwargs: Any) -> Tensor:
     """Validation and sampling stay eager: each of their many shapes would compile anew."""
-    return (run if torch.is_grad_enabled() else Block.forward)(block, *args)
+    return (run if torch.is_grad_enabled() else _plain)(block, *args, **kwargs)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    if rank_and_size()[1] > 1:
+        dist.all_reduce(tensor)
+    return tensor
 
 
 def assign(parameter: Tensor, whole: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from freetf.lightning.optimizers import freeze_first_half, is_hidden_matrix
+from freetf.lightning.optimizers import freeze_lower_half, is_hidden_matrix
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.ops import attention as short_attention
@@ -19,7 +19,7 @@ def estimate_memory(
     with torch.device("meta"):
         model = FreeTransformer(c)
     if train.freeze_first_half:
-        freeze_first_half(model)
+        freeze_lower_half(model)
     named = dict(model.named_parameters())
     total = sum(p.numel() for p in named.values())
     trained = sum(p.numel() for p in named.values() if p.requires_grad)

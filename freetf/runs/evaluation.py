@@ -1,7 +1,6 @@
 """An evaluation job: stored models, scored on any number of devices."""
 
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,19 +8,19 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from rich.console import Console
-from rich.progress import Progress
 from tokenizers import Tokenizer
 
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
-from freetf.lightning.loggers import Dashboard, open_dashboard, scalars
+from freetf.lightning.loggers import open_dashboard, scalars
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
+from freetf.progress import progress
 from freetf.runs.folder import RunFolder
-from freetf.runs.launch import Cluster, find_cluster, joined, on_first_rank, together
+from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
+from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.folder import read_description
@@ -36,6 +35,8 @@ class Evaluation:
         self.config, self.tokenizer = read_description(source)
         self.run = RunFolder(folder) if (folder := find_run(source)) else None
         self.sources = [source]
+        # A run that trained on a caller's own loader knows nothing of its data.
+        self.has_data = self.run is not None and "loader" not in self.run.record()["fingerprint"]
         if all_checkpoints:
             if self.run is None or not (found := list_checkpoints(self.run.path)):
                 raise UserError(f"{name} is not part of a run with checkpoints: leave out all_checkpoints.")
@@ -43,20 +44,21 @@ class Evaluation:
 
     def default_data(self, other: bool = False) -> DataConfig:
         """The run's data; or, for `other` data, no more than its windows and cache."""
-        if self.run is None:
+        if self.run is None or not self.has_data:
             return DataConfig(seq_len=min(self.config.max_seq_len, 2048))
         own = DataConfig(**self.run.settings()["data"])
         shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
         return shared if other else own
 
     def results(self, settings: EvalConfig, score_text: bool = True) -> Iterator[dict[str, Any]]:
-        """Each model's figures. Every rank must go through all of them."""
+        """Each model's metrics. Every rank must go through all of them."""
         cluster = find_cluster(settings.trainer)
-        with joined(cluster), ExitStack() as stack:
-            with together():
+        with process_group(cluster), ExitStack() as stack:
+            with failing_together():
                 text = self._choose_text(settings) if score_text else None
+                model_class = find_class(name, FreeTransformer) if (name := settings.model_class) else None
             device = _launch(cluster)
-            dashboard = Dashboard()
+            dashboard = None
             if settings.all_checkpoints and cluster.rank == 0 and self.run is not None:
                 stored = self.run.settings()
                 opened = open_dashboard(
@@ -66,8 +68,8 @@ class Evaluation:
             # Ranks start seconds apart, and a live run may have saved in between.
             for source in on_first_rank(lambda: self.sources):
                 try:
-                    with together():
-                        model, tokenizer = load(source, device)
+                    with failing_together():
+                        model, tokenizer = load(source, device, model_class)
                 except UserError as error:
                     if len(self.sources) == 1:
                         raise
@@ -75,11 +77,13 @@ class Evaluation:
                     continue
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
                 with autocast(device, cluster.precision, cache=False):
-                    figures = _score(model, *text[:2], settings, cluster) if text else {}
+                    metrics = _score(model, *text[:2], settings) if text else {}
                     tasks = {"tasks": _run_tasks(model, tokenizer, settings)} if settings.tasks else {}
-                logged = scalars("eval", figures | tasks)
-                dashboard.log(result["step"], {k: v for k, v in logged.items() if isinstance(v, int | float)})
-                yield result | figures | tasks | ({"split": text[2]} if text else {})
+                logged = scalars("eval", metrics | tasks)
+                if dashboard:
+                    numbers = {k: v for k, v in logged.items() if isinstance(v, int | float)}
+                    dashboard.log_metrics(numbers, result["step"])
+                yield result | metrics | tasks | ({"split": text[2]} if text else {})
 
     def _choose_text(self, settings: EvalConfig) -> tuple[Corpus, int | None, str]:
         """The corpus, the cap on its tokens, and the split."""
@@ -88,7 +92,11 @@ class Evaluation:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
             )
-        if self.run is None or _origin(own := self.default_data()) != _origin(data.absolute()):
+        if (
+            self.run is None
+            or not self.has_data
+            or _origin(own := self.default_data()) != _origin(data.absolute())
+        ):
             meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
             split = split if split != "auto" else "all" if meant_for_testing else "val"
             return self._prepare(data, split), cap, split
@@ -128,15 +136,17 @@ def _launch(cluster: Cluster) -> torch.device:
     return fabric.device
 
 
-def _score(
-    model: FreeTransformer, corpus: Corpus, cap: int | None, settings: EvalConfig, cluster: Cluster
-) -> Metrics:
+def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: EvalConfig) -> Metrics:
     windows = corpus.validation(cap, settings.stride)
-    hidden = cluster.rank > 0 or not sys.stderr.isatty()
-    with Progress(console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden) as bar:
-        task = bar.add_task("Scoring", total=sum(map(len, windows.values())))
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        show(done := done + count)
+
+    with progress("Scoring", sum(map(len, windows.values()))) as show:
         samples = settings.samples if settings.samples > 1 else 0
-        scorer = Scorer(model, settings.batch_size, settings.seed, samples, lambda n: bar.advance(task, n))
+        scorer = Scorer(model, settings.batch_size, settings.seed, samples, advance)
         return scorer.metrics(windows, corpus.weights)
 
 

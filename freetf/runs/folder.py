@@ -7,19 +7,20 @@ import logging
 import math
 import os
 import re
+import shlex
 import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from freetf.errors import UserError
-from freetf.runs.identity import changed_data, changed_settings
-from freetf.runs.state import RunState
+from freetf.runs.identity import changed_data, changed_settings, missing_classes
 from freetf.storage import read_json, sync, write_error, write_json, write_text
 from freetf.weights import checkpoint
 from freetf.weights.loading import RUN_CONFIG, stored_step
@@ -38,6 +39,25 @@ def finite(value: Any) -> Any:
     if isinstance(value, list):
         return [finite(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass
+class RunState:
+    """How far a run has come. With the weights and the optimizer's moments, all that a resume needs."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # spent in training steps
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    best_nll: float | None = None
+    summary: dict[str, Any] = field(default_factory=dict)  # of the last validation
+    sample: str = ""
+
+
+def read_state(path: Path) -> RunState:
+    stored = checkpoint.read_manifest(path)["state"]
+    return RunState(**{f.name: stored[f.name] for f in fields(RunState) if f.name in stored})
 
 
 class RunFolder:
@@ -143,6 +163,11 @@ class RunFolder:
         if not self.holds_work():
             return
         record, stored = self.record(), self.settings()
+        if missing := missing_classes(stored, settings):
+            raise UserError(
+                f"the run in {self.path} has custom classes, which a folder never imports. "
+                f"Repeat these arguments, or pass the classes to freetf.train: {shlex.join(missing)}"
+            )
         changes = changed_settings(stored, settings, with_vocabulary=fingerprint is not None)
         if fingerprint is not None:
             changes += changed_data(stored, settings, record["fingerprint"], fingerprint)
@@ -152,8 +177,11 @@ class RunFolder:
                 "Choose another run_dir; init_from starts a new run from this one's weights."
             )
 
-    def resume_point(self) -> Path | None:
-        """The newest whole checkpoint, with a warning for each damaged one after it."""
+    def resume_point(
+        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str]
+    ) -> tuple[Path | None, RunState]:
+        """The newest whole checkpoint, if the run may go on from it. Changes nothing."""
+        self.refuse_if_different(settings, fingerprint)
         newest, faults = checkpoint.newest_whole(self.path)
         if faults and newest is None:
             raise UserError(
@@ -166,7 +194,12 @@ class RunFolder:
             )
         for fault in faults:
             log.warning(f"{fault.removesuffix(' Use another checkpoint.')} Going back to {newest}.")
-        return newest
+        state, steps = read_state(newest) if newest else RunState(), settings["train"]["steps"]
+        if steps < state.step or steps == state.step != state.summary.get("step"):
+            raise UserError(
+                f"the run in {self.path} has reached step {state.step}: raise train.steps above that."
+            )
+        return newest, state
 
     def begin(
         self, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int, state: RunState

@@ -6,14 +6,24 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from freetf.data.config import MixtureSource
+from freetf.model.config import FreeTransformerConfig
 from freetf.runs.spec import RunSpec
-from freetf.settings import RunConfig
+from freetf.settings import TARGET, RunConfig, flatten
 
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _DECISIVE = (
-    "model.", "optimizer.", "seed", "init_from", "train.batch_size", "train.freeze_first_half",
+    "model.", "module.", "optimizer.", "seed", "init_from", "train.batch_size", "train.freeze_first_half",
     "train.final_free_bits", "data.seq_len", "data.mask_documents",
 )  # fmt: skip
+# The default folder's name covers these at any value. It covers a newer key only away from its default,
+# so that an older command finds its run.
+_ALWAYS_HASHED = {
+    *("seed", "train.steps", "train.batch_size", "train.freeze_first_half"),
+    *(f"data.{key}" for key in ("source", "seq_len", "mask_documents", "tokenizer", "vocab_size")),
+    *(f"optimizer.{key}" for key in ("name", "lr", "weight_decay", "beta1", "beta2", "eps", "momentum")),
+    *(f"optimizer.{key}" for key in ("clip", "schedule", "warmup", "decay", "final_lr")),
+}
 _FROM_DATA = ("model.vocab_size", "model.eos_id")
 
 _FINGERPRINT_CAUSES = {
@@ -22,29 +32,21 @@ _FINGERPRINT_CAUSES = {
     "split": "the held-out split or the token budget",
     "windows": "the windows",
     "weights": "the mixture's weights",
+    "order": "the data module's seed",
+    "loader": "the kind of loader",
 }
-
-
-def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}
-        else:
-            flat[key] = value
-    return flat
 
 
 def resolved_settings(spec: RunSpec) -> dict[str, Any]:
     """What config.yaml holds: every key, and paths that work from any folder."""
     return asdict(spec.settings) | {
-        "model": asdict(spec.model),
+        "model": spec.settings.model | asdict(spec.model),
         "data": asdict(spec.settings.data.absolute()),
     }
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
-    """The decisive keys that differ. A key that an older release did not store cannot."""
+    """The decisive keys that differ. A key that an older release did not store had its default."""
     changes = _changes(old, new)
     return [
         f"{key} ({before}, now {after})"
@@ -53,10 +55,23 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
     ]
 
 
+def missing_classes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The overrides that a run with custom classes was started with, if `new` lacks one of the classes."""
+    if not any(TARGET in old.get(part, {}) and TARGET not in new[part] for part in ("model", "module")):
+        return []
+    custom = flatten({part: old.get(part, {}) for part in ("module", "callbacks", "loggers")})
+    custom |= {f"model.{TARGET}": old["model"][TARGET]} if TARGET in old["model"] else {}
+    return [f"+{key}={value if key.endswith(TARGET) else json.dumps(value)}" for key, value in custom.items()]
+
+
 def changed_data(
     old: Mapping[str, Any], new: Mapping[str, Any], stored: Mapping[str, str], fingerprint: Mapping[str, str]
 ) -> list[str]:
-    causes = [_FINGERPRINT_CAUSES.get(key, key) for key in fingerprint if stored.get(key) != fingerprint[key]]
+    causes = [
+        _FINGERPRINT_CAUSES.get(key, key)
+        for key in {**fingerprint, **stored}
+        if stored.get(key) != fingerprint.get(key)
+    ]
     keys = [key for key in _changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
     if not causes:
         return []
@@ -71,19 +86,30 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[
             f"{name}.{key}": value for name, part in sections.items() for key, value in part.items()
         }
 
-    before, after = leaves(old), leaves(new)
-    return {
-        key: (before[key], value) for key, value in after.items() if key in before and before[key] != value
-    }
+    def same(key: str, a: Any, b: Any) -> bool:  # a script's class is __main__.Mine, and mine.Mine elsewhere
+        return a == b or (key.endswith(TARGET) and str(a).rpartition(".")[2] == str(b).rpartition(".")[2])
+
+    defaults = leaves(asdict(RunConfig()) | {"model": asdict(FreeTransformerConfig())})
+    before, after = defaults | leaves(old), leaves(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in after | before}
+    return {key: pair for key, pair in pairs.items() if not same(key, *pair)}
 
 
 def short_name(settings: RunConfig) -> str:
     """Six characters that differ between different runs, for a default folder."""
     flat = flatten(asdict(settings) | {"data": asdict(settings.data.absolute())})
-    kept = (*_DECISIVE, "data.", "train.steps")
+    defaults = flatten(asdict(RunConfig())) | {
+        f"data.sources.{name}.{key}": value
+        for name in settings.data.sources
+        for key, value in asdict(MixtureSource()).items()
+        if key not in ("source", "weight")
+    }
     decisive = {
         key: value
         for key, value in flat.items()
-        if key.startswith(kept) and key != "data.cache_dir" and value is not None
+        if key.startswith((*_DECISIVE, "data.", "train.steps"))
+        and key != "data.cache_dir"
+        and value is not None
+        and (key in _ALWAYS_HASHED or value != defaults.get(key))
     }
     return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:6]

@@ -1,11 +1,12 @@
 """The devices of a job, whoever launched it, and how its ranks agree."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,9 +16,11 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from freetf.errors import SharedError, UserError
 from freetf.model.precision import resolve_precision
+from freetf.ranks import launched_rank, rank_and_size
 from freetf.settings import DeviceConfig
 
 T = TypeVar("T")
@@ -38,6 +41,26 @@ class Cluster:
     def size(self) -> int:
         return self.devices * self.nodes
 
+    def trainer_arguments(self, name: str) -> dict[str, Any]:
+        """Those of a Lightning Trainer on these devices, under the strategy that `trainer.strategy` names."""
+        strategy: Any = "auto"
+        if name == "fsdp":
+            strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
+        elif name == "ddp" or self.size > 1:
+            # The flag also keeps DDP from reordering its buckets after the first step, which would change
+            # the rounding of the first step after a resume.
+            strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
+        if strategy != "auto":
+            strategy.cluster_environment = self.environment
+        return {
+            "accelerator": self.accelerator,
+            "devices": self.devices,
+            "num_nodes": self.nodes,
+            "precision": "bf16-mixed" if self.precision == "bf16" else "32-true",
+            "strategy": strategy,
+            "plugins": [self.environment] if strategy == "auto" else None,
+        }
+
     def __str__(self) -> str:
         kind = "GPU" if self.accelerator == "cuda" else "CPU process"
         plural = ("s" if self.accelerator == "cuda" else "es") * (self.size > 1)
@@ -53,7 +76,7 @@ def find_cluster(config: DeviceConfig) -> Cluster:
     accelerator = config.accelerator if config.accelerator != "auto" else "cuda" if gpus else "cpu"
     environment: ClusterEnvironment
     if all(name in env for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):  # torchrun, or one like it
-        environment, rank, size = TorchElasticEnvironment(), int(env["RANK"]), int(env["WORLD_SIZE"])
+        environment, size = TorchElasticEnvironment(), int(env["WORLD_SIZE"])
         devices = int(env.get("LOCAL_WORLD_SIZE", size // (config.num_nodes or 1)))
         nodes = size // devices
     elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
@@ -62,11 +85,13 @@ def find_cluster(config: DeviceConfig) -> Cluster:
         nodes = int(env["SLURM_STEP_NUM_NODES"])
         devices = int(env["SLURM_STEP_NUM_TASKS"]) // nodes
         env["SLURM_NTASKS_PER_NODE"] = str(devices)  # Lightning needs it, and --ntasks does not set it
+        for name in ("RANK", "LOCAL_RANK"):  # set alone, they are left over from something else
+            env.pop(name, None)
         # Lightning's own requeue would save from inside the signal handler, in mid-step.
-        environment, rank = SLURMEnvironment(auto_requeue=False), int(env["SLURM_PROCID"])
+        environment = SLURMEnvironment(auto_requeue=False)
     else:
         env.pop("RANK", None)  # some schedulers set it alone, and every rank started here would inherit it
-        environment, nodes, rank = LightningEnvironment(), 1, int(env.get("LOCAL_RANK", 0))
+        environment, nodes = LightningEnvironment(), 1
         devices = config.devices if isinstance(config.devices, int) else gpus if accelerator == "cuda" else 1
         if config.num_nodes not in (None, 1):
             raise UserError(
@@ -84,28 +109,30 @@ def find_cluster(config: DeviceConfig) -> Cluster:
             "lower trainer.devices, or set trainer.accelerator=cpu."
         )
     precision = resolve_precision(torch.device(accelerator), config.precision)
-    return Cluster(environment, accelerator, devices, nodes, rank, precision)
+    return Cluster(environment, accelerator, devices, nodes, launched_rank(), precision)
 
 
 @contextmanager
-def joined(cluster: Cluster) -> Iterator[None]:
+def process_group(cluster: Cluster) -> Iterator[None]:
     """Ranks that a launcher started meet at once, so that an error of one ends them all. Otherwise
     Lightning starts the other ranks later, when rank 0 has made its checks.
     """
     environment = cluster.environment
-    if cluster.size > 1 and not isinstance(environment, LightningEnvironment):
+    if cluster.size > 1 and not isinstance(environment, LightningEnvironment) and not dist.is_initialized():
         os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
         on_gpu = cluster.accelerator == "cuda"
         if on_gpu:
             torch.cuda.set_device(environment.local_rank())
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
+    # The group outlasts the block: a second one in the same processes could meet the first one's address.
+    atexit.unregister(_leave)
     try:
         yield
     except SharedError:
-        _leave()
+        atexit.register(_leave)
         raise
-    _leave()  # not after other errors: the ranks that are still at work would never answer
+    atexit.register(_leave)  # not after other errors: the ranks that are still at work would never answer
 
 
 def _leave() -> None:
@@ -114,7 +141,7 @@ def _leave() -> None:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def failing_together() -> Iterator[None]:
     """A block with no collective call in it. If it raises a UserError on any rank, all raise."""
     failure = None
     try:
@@ -150,5 +177,4 @@ def on_every_rank(action: Callable[[], T]) -> list[T]:
 
 def on_first_rank(action: Callable[[], T]) -> T:
     """Runs `action` on rank 0, and gives every rank its result or its error."""
-    first = not dist.is_initialized() or dist.get_rank() == 0
-    return on_every_rank(action if first else lambda: None)[0]  # type: ignore[return-value]
+    return on_every_rank(action if rank_and_size()[0] == 0 else lambda: None)[0]  # type: ignore[return-value]

@@ -1,11 +1,17 @@
 """From Hydra overrides to typed settings."""
 
 import difflib
+import os
 import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
+import hydra.utils
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -14,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-from freetf.settings import RunConfig
+from freetf.settings import TARGET, RunConfig, flatten
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
@@ -23,7 +29,8 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 # The model's keys with no values, so that those which were set can be told from the rest.
 _ModelKeys = make_dataclass(
     "model",
-    [(f.name, f.type, field(default=MISSING)) for f in fields(FreeTransformerConfig) if f.name != "eos_id"],
+    [(f.name, f.type, field(default=MISSING)) for f in fields(FreeTransformerConfig) if f.name != "eos_id"]
+    + [(TARGET, str, field(default=MISSING))],
 )
 TrainKeys = make_dataclass(
     "train", [("model", _ModelKeys, field(default_factory=_ModelKeys))], bases=(RunConfig,)
@@ -61,8 +68,10 @@ def register(name: str, schema: Any) -> DictConfig:
     return node
 
 
-def compose_settings(name: str, schema: Any, overrides: list[str]) -> tuple[DictConfig, dict[str, Any]]:
-    """conf/`name`.yaml over `schema`, with the overrides; and the option chosen in each group."""
+def compose_settings(
+    name: str, schema: Any, overrides: list[str], values: Mapping[str, Any] | None = None
+) -> tuple[DictConfig, dict[str, Any]]:
+    """conf/`name`.yaml over `schema`, then the overrides and `values`; and each group's option."""
     base = register(name, schema)
     if stray := [override for override in overrides if "=" not in override and not override.startswith("~")]:
         raise UserError(
@@ -71,6 +80,8 @@ def compose_settings(name: str, schema: Any, overrides: list[str]) -> tuple[Dict
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose(name, quote_literals(overrides), return_hydra_config=True)
+        for key, value in (values or {}).items():
+            OmegaConf.update(composed, key, value, force_add=True)
         choices = dict(composed.hydra.runtime.choices)
         plain = OmegaConf.to_container(
             OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
@@ -122,11 +133,13 @@ def _keys(node: Any, prefix: str = "") -> list[str]:
     return [f"{prefix}{name}" for name in tree] + nested
 
 
-def read_run_config(overrides: list[str]) -> tuple[RunConfig, dict[str, Any]]:
+def read_run_config(
+    overrides: list[str], values: Mapping[str, Any] | None = None
+) -> tuple[RunConfig, dict[str, Any]]:
     """The settings of `train` and `prepare`, with all their faults reported at once."""
-    node, choices = compose_settings("train", TrainKeys, overrides)
+    node, choices = compose_settings("train", TrainKeys, overrides, values)
     if node.init_from is not None and not chooses(overrides, "model"):
-        node, choices = compose_settings("train", TrainKeys, [*overrides, "model=inherited"])
+        node, choices = compose_settings("train", TrainKeys, [*overrides, "model=inherited"], values)
     model: Any = OmegaConf.to_container(node.model)
     given = {key: value for key, value in model.items() if value != MISSING}
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
@@ -136,12 +149,58 @@ def read_run_config(overrides: list[str]) -> tuple[RunConfig, dict[str, Any]]:
     problems = settings.problems()
     if settings.init_from is None:
         try:
-            FreeTransformerConfig(**settings.model)
+            FreeTransformerConfig(**settings.model_fields)
         except UserError as error:
             problems.append(str(error))
     if problems:
         raise UserError("; ".join(problems) + ".")
     return settings, choices
+
+
+def as_settings(given: Sequence[str] | Mapping[str, Any] | RunConfig) -> RunConfig:
+    """From the command's arguments, or the same as a dictionary: {"model": "free_tiny", "train.steps": 9}."""
+    if isinstance(given, RunConfig):
+        return given
+    if not isinstance(given, Mapping):
+        return read_run_config(shlex.split(given) if isinstance(given, str) else list(given))[0]
+    values = flatten(given)
+    groups = [f"{key}={values.pop(key)}" for key in list(values) if (CONF / key).is_dir()]
+    return read_run_config(groups, values)[0]
+
+
+@contextmanager
+def _importing(what: str) -> Iterator[None]:
+    """Finds modules in the working directory too, as `python -m` does."""
+    sys.path.append(os.getcwd())  # noqa: PTH109
+    try:
+        yield
+    except (HydraException, ImportError, ValueError) as error:
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UserError(f"cannot build {what}: {reason}. Check its {TARGET} and its arguments.") from error
+    finally:
+        sys.path.pop()
+
+
+def find_class(name: str | None, base: type) -> Any:
+    """The subclass of `base` that the user named; `base` itself if they named none."""
+    if name is None:
+        return base
+    with _importing(name):
+        found = hydra.utils.get_object(name)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{name} is not a subclass of {base.__name__}: name one.")
+    return found
+
+
+def instantiate(nodes: Mapping[str, Any], at: str, base: type = object) -> dict[str, Any]:
+    """The values, with an object in place of each that has a `_target_`."""
+    built: dict[str, Any] = {}
+    for name, node in nodes.items():
+        with _importing(f"{at}.{name}"):
+            built |= hydra.utils.instantiate({name: node}, _convert_="all")
+        if not isinstance(built[name], base):
+            raise UserError(f"{at}.{name} is no {base.__name__}: name a class with +{at}.{name}.{TARGET}=.")
+    return built
 
 
 def print_help(usage: str, name: str, schema: Any, groups: list[str], overrides: list[str]) -> None:

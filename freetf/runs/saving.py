@@ -3,36 +3,47 @@
 Lightning's checkpoints are pickles, are not atomic when sharded, and differ from one strategy to another.
 """
 
+import json
+import logging
 import shutil
 import uuid
-from collections.abc import Callable
-from dataclasses import asdict, fields
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
+from lightning.pytorch import Trainer
+from safetensors import safe_open
+from safetensors.torch import save as to_safetensors
 from tokenizers import Tokenizer
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
-from torch.optim import Optimizer
+from torch.distributed.tensor import DTensor
 
 from freetf.errors import SharedError, UserError
-from freetf.model.transformer import FreeTransformer
+from freetf.lightning.optimizers import PEAK_LR
+from freetf.lightning.parallel import assign
+from freetf.ranks import rank_and_size
+from freetf.runs.folder import RunState
 from freetf.runs.launch import on_every_rank, on_first_rank
-from freetf.runs.state import RunState
-from freetf.storage import sync, write_error
+from freetf.storage import replacing, sync, write_error
 from freetf.weights import checkpoint
-from freetf.weights.folder import write_description
+from freetf.weights.folder import class_name, stored_class, write_description
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+EXTRAS = (
+    "extras.safetensors"  # only with an optimizer, a scheduler or a callback of the user's that has state
+)
 
-def save_checkpoint(
-    run_dir: Path, model: FreeTransformer, optimizers: list[Optimizer], tokenizer: Tokenizer, state: RunState
-) -> Path:
+
+def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState) -> None:
     """All ranks call this. The checkpoint gets its name only once all of it is on the disk."""
-    target = checkpoint.checkpoint_path(run_dir, state.step)
+    target, module = checkpoint.checkpoint_path(run_dir, state.step), trainer.lightning_module
+    model: Any = module.model
 
     def guarded(action: Callable[[], T]) -> Callable[[], T]:
         def run() -> T:
@@ -50,9 +61,10 @@ def save_checkpoint(
         return partial
 
     def publish() -> None:
-        write_description(partial, model.config, tokenizer, state.step)
+        write_description(partial, model.config, tokenizer, state.step, class_name(model))
+        _write_extras(partial / EXTRAS, trainer)
         files = {name: found for share in shares for name, found in share.items()}
-        files |= {path.name: checkpoint.fingerprint_file(path) for path in partial.glob("*.json")}
+        files |= {path.name: checkpoint.fingerprint_file(path) for path in partial.glob("*.*")}
         checkpoint.write_manifest(partial, {"state": asdict(state)}, files)
         for part in (checkpoint.MODEL, checkpoint.OPTIMIZER):
             sync(partial / part)
@@ -62,8 +74,8 @@ def save_checkpoint(
     partial = on_first_rank(guarded(begin))
     try:
         try:
-            checkpoint.write_tensors(partial / checkpoint.MODEL, _weights(model))
-            checkpoint.write_tensors(partial / checkpoint.OPTIMIZER, _moments(model, optimizers))
+            checkpoint.write_tensors(partial / checkpoint.MODEL, model.state_dict())
+            checkpoint.write_tensors(partial / checkpoint.OPTIMIZER, _training_tensors(trainer))
         except CheckpointException as error:  # raised on every rank
             cause, _ = next(iter(error.failures.values()))
             raise SharedError(str(write_error(target, cause))) from None
@@ -72,13 +84,11 @@ def save_checkpoint(
     except UserError:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    return target
 
 
 def _fingerprint_share(folder: Path) -> dict[str, dict[str, int]]:
     """Of the shards that this rank wrote: another node's may not be visible here yet."""
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    paths = folder.glob(f"*/shard-{rank + 1:05d}-*.safetensors")
+    paths = folder.glob(f"*/shard-{rank_and_size()[0] + 1:05d}-*.safetensors")
     return {path.relative_to(folder).as_posix(): checkpoint.fingerprint_file(path) for path in paths}
 
 
@@ -97,38 +107,122 @@ def prune(run_dir: Path, keep: int, best_step: int | None) -> None:
             shutil.rmtree(doomed, ignore_errors=True)
 
 
-def read_state(path: Path) -> RunState:
-    stored = checkpoint.read_manifest(path)["state"]
-    return RunState(**{field.name: stored[field.name] for field in fields(RunState) if field.name in stored})
+def restore(path: Path, trainer: Trainer) -> None:
+    """Fills the module, its optimizer, and whatever else of the Trainer's had state."""
+    module, (optimizer,) = trainer.lightning_module, trainer.optimizers
+    model: Any = module.model
+    if (custom := stored_class(path)) and not class_name(model):
+        raise UserError(f"{path} holds a {custom}: pass such a model to freetf.train again.")
+    weights, stored = model.state_dict(), checkpoint.stored_tensors(path / checkpoint.MODEL)
+    _require_fit({name: w.shape for name, w in weights.items()}, stored, [*weights, *stored])
+    checkpoint.fill_tensors(path / checkpoint.MODEL, weights)
 
-
-def restore_weights(path: Path, model: FreeTransformer) -> RunState:
-    checkpoint.fill_tensors(path / checkpoint.MODEL, _weights(model))
-    return read_state(path)
-
-
-def restore_optimizers(path: Path, model: FreeTransformer, optimizers: list[Optimizer]) -> None:
-    parameters = dict(model.named_parameters())
-    owners = {
-        p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
-    }
-    for key, stored in checkpoint.stored_tensors(path / checkpoint.OPTIMIZER).items():
+    parameters, own = _parameters(trainer), _training_tensors(trainer)
+    for key, like in checkpoint.stored_tensors(path / checkpoint.OPTIMIZER).items():
         name, moment = key.rsplit(".", 1)
-        parameter = parameters[name]
-        blank = torch.zeros((), device=parameter.device) if stored.ndim == 0 else torch.zeros_like(parameter)
-        owners[parameter].state[parameter][moment] = blank
-    checkpoint.fill_tensors(path / checkpoint.OPTIMIZER, _moments(model, optimizers))
+        if key not in own:
+            _require_fit({name: like.shape} if name in parameters else {}, {name: like}, [name])
+            parameter = parameters[name]
+            optimizer.state[parameter][moment] = (
+                torch.zeros_like(parameter, dtype=like.dtype)
+                if like.shape == parameter.shape
+                else torch.zeros_like(like, device=parameter.device)
+            )
+    checkpoint.fill_tensors(path / checkpoint.OPTIMIZER, _training_tensors(trainer))
+
+    extras = _read_extras(path / EXTRAS)
+    for group, values in zip(optimizer.param_groups, extras.get("groups", ()), strict=False):
+        group.update(values)
+    for name, values in extras.get("state", {}).items():
+        optimizer.state[parameters[name]].update(values)
+    for name, owner in _stateful(trainer).items():
+        if name in extras:
+            owner.load_state_dict(extras[name])
 
 
-def _weights(model: FreeTransformer) -> dict[str, Tensor]:
-    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+@torch.no_grad()
+def assign_weights(model: torch.nn.Module, weights: dict[str, Tensor]) -> None:
+    """What a subclass adds to the starting model stays as it was initialised."""
+    targets = model.state_dict()
+    _require_fit({name: w.shape for name, w in targets.items()}, weights, list(weights))
+    for name in list(weights):
+        assign(targets[name], weights.pop(name))
 
 
-def _moments(model: FreeTransformer, optimizers: list[Optimizer]) -> dict[str, Tensor]:
-    names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
-    return {
-        f"{names[parameter]}.{moment}": tensor
-        for optimizer in optimizers
-        for parameter, moments in optimizer.state.items()
-        for moment, tensor in moments.items()
+def _require_fit(shapes: Mapping[str, torch.Size], stored: Mapping[str, Tensor], names: list[str]) -> None:
+    for name in names:
+        if name not in stored or shapes.get(name) != stored[name].shape:
+            raise UserError(
+                f"the stored {name} does not fit: use the classes as they were when it was saved."
+            )
+
+
+def _parameters(trainer: Trainer) -> dict[str, Tensor]:
+    named = trainer.lightning_module.named_parameters(prefix="module")
+    return {name.removeprefix("module.model."): parameter for name, parameter in named}
+
+
+def _training_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    """The optimizer's moments, and the tensors that a subclass of the module has beside the model."""
+    beside = trainer.lightning_module.state_dict(prefix="module.")
+    return {name: tensor for name, tensor in beside.items() if not name.startswith("module.model.")} | {
+        f"{name}.{moment}": value
+        for name, parameter in _parameters(trainer).items()
+        for moment, value in trainer.optimizers[0].state.get(parameter, {}).items()
+        if isinstance(value, Tensor)
     }
+
+
+def _stateful(trainer: Trainer) -> dict[str, Any]:
+    callbacks = {f"callback {callback.state_key}": callback for callback in trainer.callbacks}  # type: ignore[attr-defined]
+    return callbacks | {f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)}
+
+
+def _write_extras(path: Path, trainer: Trainer) -> None:
+    """As JSON in the header of a file that holds their tensors."""
+    (optimizer,) = trainer.optimizers
+    tensors: dict[str, Tensor] = {}
+    packed: dict[str, Any] = {}
+    states = {name: owner.state_dict() for name, owner in _stateful(trainer).items()}
+    if PEAK_LR not in optimizer.param_groups[0]:
+        states["groups"] = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        states["state"] = {
+            name: {k: v for k, v in optimizer.state.get(parameter, {}).items() if not isinstance(v, Tensor)}
+            for name, parameter in _parameters(trainer).items()
+        }
+
+    def pack(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, DTensor):
+            tensors[key := str(len(tensors))] = value.detach().cpu().contiguous().clone()
+            return {"tensor": key}
+        if isinstance(value, Mapping):  # its keys need not be strings
+            return {"items": pack(list(value.items()))}
+        if isinstance(value, list | tuple):
+            return {"tuple" if isinstance(value, tuple) else "list": [pack(item) for item in value]}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        raise TypeError(type(value).__name__)
+
+    for name, state in states.items():
+        try:
+            packed |= {name: pack(state)} if state else {}
+        except TypeError as error:
+            log.warning(
+                f"the state of the {name} is not saved: it holds a {error}, not only numbers and tensors."
+            )
+    if packed:
+        with replacing(path) as partial:
+            partial.write_bytes(to_safetensors(tensors, {"states": json.dumps(packed)}))
+
+
+def _read_extras(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    with safe_open(path, "pt") as file:
+        makers = {"tensor": file.get_tensor, "items": dict, "list": list, "tuple": tuple}
+
+        def unpack(tagged: dict) -> Any:
+            kind = next(iter(tagged))
+            return makers[kind](tagged[kind]) if kind in makers else tagged
+
+        return json.loads(file.metadata()["states"], object_hook=unpack)

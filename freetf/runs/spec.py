@@ -1,5 +1,6 @@
 """From settings to the model that they mean."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -44,22 +45,24 @@ class RunSpec:
             )
         self.model = replace(self.model, vocab_size=rows, eos_id=eos_id)
 
-    def starting_weights(self) -> dict[str, Tensor]:
+    def starting_weights(self, model_class: Callable[..., FreeTransformer]) -> dict[str, Tensor]:
         name = str(self.settings.init_from)
-        if folder.is_ours(resolve(name, weights=False)):
-            return load(name)[0].state_dict()
-        return from_pretrained(name, seed=self.settings.seed, **self.settings.model)[0].state_dict()
+        if folder.is_ours(origin := resolve(name, weights=False)):
+            custom = folder.stored_class(origin) and model_class is not FreeTransformer
+            return load(name, model_class=model_class if custom else None)[0].state_dict()
+        return from_pretrained(name, seed=self.settings.seed, **self.settings.model_fields)[0].state_dict()
 
 
 def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
     """Reads no data and no weights. A run with a checkpoint, `resumed`, no longer needs its `init_from`."""
     if settings.init_from is None:
         spec = RunSpec(
-            settings, replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **settings.model)
+            settings,
+            replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **settings.model_fields),
         )
     elif folder.is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
         stored, tokenizer = folder.read_description(origin)
-        spec = RunSpec(settings, replace(stored, **settings.model), tokenizer)
+        spec = RunSpec(settings, replace(stored, **settings.model_fields), tokenizer)
         if resumed is None and _shapes(spec.model) != _shapes(stored):
             changed = [
                 f"model.{key}" for key, value in asdict(stored).items() if getattr(spec.model, key) != value
@@ -68,7 +71,7 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
                 f"the weights of {settings.init_from} do not fit {', '.join(changed)}: leave those out."
             )
     else:
-        spec = RunSpec(settings, *describe_pretrained(settings.init_from, **settings.model))
+        spec = RunSpec(settings, *describe_pretrained(settings.init_from, **settings.model_fields))
     if settings.data.eos_token is not None and resumed is None:
         spec.model = replace(spec.model, eos_id=None)  # the data decides it
     if settings.data.seq_len > spec.model.max_seq_len:

@@ -3,87 +3,119 @@
 import logging
 import signal
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.loggers import Logger
 
-from freetf.data.corpus import Corpus
 from freetf.errors import UserError
-from freetf.lightning.callbacks import Recorder, SaveAndStop, Validation
-from freetf.lightning.datamodule import StepDataModule, Steps
-from freetf.lightning.loggers import open_dashboard
-from freetf.lightning.module import FreeTransformerModule
-from freetf.model.cost import count_parameters
-from freetf.runs.allocator import keep_freed_memory
-from freetf.runs.folder import MODEL, RunFolder
-from freetf.runs.identity import resolved_settings
-from freetf.runs.launch import Cluster, find_cluster, joined, on_first_rank, together
-from freetf.runs.progress import ProgressDisplay
-from freetf.runs.saving import read_state
-from freetf.runs.spec import RunSpec, make_spec
-from freetf.runs.state import RunState
-from freetf.runs.stopping import StopRequests
+from freetf.lightning.callbacks import LatentWarnings, ProgressDisplay
+from freetf.lightning.loggers import open_dashboard, tolerated
+from freetf.lightning.stopping import GracefulStop
+from freetf.model.transformer import FreeTransformer
+from freetf.runs.assembly import Parts
+from freetf.runs.checkpointing import RunCheckpoints
+from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
+from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
+from freetf.runs.overrides import as_settings
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.folder import WEIGHTS, read_description, write_folder
+from freetf.weights.folder import WEIGHTS, read_description, stored_class, write_folder
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Outcome:
-    state: RunState
-    signal: signal.Signals | None
+    """How a job ended."""
+
+    step: int
+    metrics: dict[str, Any]  # of the last validation
+    signal: signal.Signals | None  # that stopped it
+    best_step: int | None
+    sample: str
     sample_prompt: str
-    dashboard_url: str | None = None
+    dashboard_url: str | None
 
 
-def train(settings: RunConfig, run_dir: Path) -> Outcome:
-    """Every rank calls this. Only rank 0 writes to the run folder, but for the other ranks' shards."""
-    stop, folder = StopRequests(settings.train.max_minutes), RunFolder(run_dir)
+def train(
+    settings: Sequence[str] | Mapping[str, Any] | RunConfig,
+    run_dir: str | PathLike,
+    *,
+    model: torch.nn.Module | Callable[..., FreeTransformer] | None = None,
+    module: Callable | None = None,
+    data: Any = None,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
+) -> Outcome:
+    """Trains in `run_dir`, or resumes the run there; docs/api.md has the arguments.
+
+    Every rank calls this. Only rank 0 writes to the run folder, but for the other ranks' shards.
+    """
+    settings, folder = as_settings(settings), RunFolder(Path(run_dir).expanduser())
+    stop = GracefulStop(settings.train.stop_at, settings.train.max_minutes)
     cluster, steps = find_cluster(settings.trainer), settings.train.steps
-    leader, url = cluster.rank == 0, None
-    with joined(cluster), ExitStack() as stack:
-        with together():
-            spec = make_spec(settings, _newest_described(run_dir))
+    leader, dashboard = cluster.rank == 0, None
+    with ExitStack() as signals, process_group(cluster), ExitStack() as stack:
+        with failing_together():
+            parts = Parts(settings, model, module, data, newest := _newest_described(folder.path))
+            callbacks, loggers = parts.with_configured(callbacks, loggers)
             if leader:
-                folder.refuse_if_different(resolved_settings(spec))
-            locked = leader and run_dir.exists()
+                folder.refuse_if_different(parts.resolved())
+            locked = leader and folder.path.exists()
             if locked:  # a second job is turned away before it reads any data
                 stack.enter_context(folder.locked())
-        with together():
-            corpus = spec.prepare_data()
-            corpus.require_batch(settings.train.batch_size)
-        with together():
+        with failing_together():
+            source = parts.prepare_data(cluster.accelerator == "cuda")
+            trainee, resolved = parts.build_module(cluster.accelerator == "cuda"), parts.resolved()
+        with failing_together():
             if leader and not locked:
                 stack.enter_context(folder.locked())
-            opened = _open(folder, spec, corpus, cluster) if leader else (None, RunState())
-        resume_from, state = on_first_rank(lambda: opened)
-        if cluster.nodes > 1:
-            _require_same_view(folder, corpus, cluster)
-
-        stack.enter_context(stop.listening())
-        if state.step < steps:
-            callbacks: list[Callback] = [Validation(corpus), SaveAndStop(folder, corpus)]
+            # A rank that Lightning starts for a script's second run must pass over a finished first one.
+            late = newest and not leader and not torch.distributed.is_initialized()
+            resume_from, state = None, read_state(newest) if newest and late else RunState()
             if leader:
-                run_id, resolved = folder.record()["id"], resolved_settings(spec)
-                dashboard = stack.enter_context(
-                    open_dashboard(settings.logger, run_dir, run_id, resolved, state.step + 1)
-                )
-                url = dashboard.url
-                callbacks.insert(1, Recorder(folder, dashboard))
-                # After the save: Ctrl-C also ends a `| tee`, and the next line printed then fails.
-                callbacks.append(ProgressDisplay())
-            module = FreeTransformerModule(spec, cluster, stop, resume_from)
-            _fit(module, corpus, callbacks)
-            state = module.state
-        if leader and state.step == steps:
-            _export(folder, state)
-    received = stop.signal or (signal.Signals(stop.received) if stop.received and leader else None)
-    return Outcome(state, received, corpus.sample_prompt, url)
+                parameters = sum(parameter.numel() for parameter in trainee.model.parameters())
+                resume_from, state = folder.resume_point(resolved, source.fingerprint)
+                log.info(source.describe())
+                log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
+                _announce(folder, resume_from, state.step, steps)
+                folder.begin(resolved, source.fingerprint, parameters, state)
+        resume_from, state = on_first_rank(lambda: (resume_from, state))
+        if cluster.nodes > 1:
+            _require_same_view(folder, source.fingerprint, cluster.rank)
+
+        signals.enter_context(stop.listening())
+        if state.step < steps:
+            if leader:
+                run_id, first_step = folder.record()["id"], state.step + 1
+                opened = open_dashboard(settings.logger, folder.path, run_id, resolved, first_step)
+                dashboard = stack.enter_context(opened)
+                for logger in loggers:
+                    with tolerated():  # MLflow, for one, refuses a value that has changed since the last job
+                        logger.log_hyperparams(resolved)
+            starting = partial(parts.spec.starting_weights, parts.model) if settings.init_from else None
+            keeper = RunCheckpoints(
+                folder, settings.train, settings.seed, source, stop, resume_from, starting
+            )
+            trainer = _trainer(cluster, settings.trainer.strategy, keeper, callbacks, [dashboard, *loggers])
+            with parts.data_module() as data_module, _contained():
+                trainer.fit(trainee, datamodule=data_module)
+            state = keeper.state
+        if state.step == steps and (leader or torch.distributed.is_initialized()):
+            on_first_rank(partial(_export, folder, state))
+    url = dashboard.url if dashboard else None
+    return Outcome(
+        state.step, state.summary, stop.signal, state.best_step, state.sample, source.sample_prompt, url
+    )
 
 
 def _newest_described(run_dir: Path) -> Path | None:
@@ -94,33 +126,21 @@ def _newest_described(run_dir: Path) -> Path | None:
     return None
 
 
-def _require_same_view(folder: RunFolder, corpus: Corpus, cluster: Cluster) -> None:
+def _require_same_view(folder: RunFolder, fingerprint: Mapping[str, str], rank: int) -> None:
     """Else shards would land on a node's own disk, or nodes would train on different data, unnoticed."""
-    run_id, fingerprint = on_first_rank(lambda: (folder.record()["id"], corpus.fingerprint))
-    with together():
-        if corpus.fingerprint != fingerprint:
-            raise UserError(f"rank {cluster.rank} reads other data than rank 0: give all nodes the same.")
+    run_id, first = on_first_rank(lambda: (folder.record()["id"], fingerprint))
+    with failing_together():
+        if fingerprint != first:
+            raise UserError(f"rank {rank} reads other data than rank 0: give all nodes the same.")
         if not folder.becomes_visible(run_id):
             raise UserError(
-                f"rank {cluster.rank} does not see rank 0's {folder.path}: "
+                f"rank {rank} does not see rank 0's {folder.path}: "
                 "put run_dir on a file system that all nodes share."
             )
 
 
-def _open(folder: RunFolder, spec: RunSpec, corpus: Corpus, cluster: Cluster) -> tuple[Path | None, RunState]:
-    """Checks that the folder may go on with this run, and only then changes it."""
-    settings, steps = resolved_settings(spec), spec.settings.train.steps
-    folder.refuse_if_different(settings, corpus.fingerprint)
-    resume_from = folder.resume_point()
-    state = read_state(resume_from) if resume_from else RunState()
-    if steps < state.step or steps == state.step != state.summary.get("step"):
-        raise UserError(
-            f"the run in {folder.path} has reached step {state.step}: raise train.steps above that."
-        )
-    parameters = count_parameters(spec.model)
-    log.info(corpus.describe())
-    log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
-    if state.step == steps:
+def _announce(folder: RunFolder, resume_from: Path | None, step: int, steps: int) -> None:
+    if step == steps:
         log.info(
             f"This run has already finished its {steps} steps. "
             f"To go on, raise train.steps and give run_dir={folder.path}"
@@ -129,66 +149,50 @@ def _open(folder: RunFolder, spec: RunSpec, corpus: Corpus, cluster: Cluster) ->
         log.info(f"Resuming from {resume_from}")
         if (before := folder.settings()["train"]["steps"]) != steps:
             log.warning(f"train.steps was {before} and is now {steps}: the remaining schedule changes.")
-    folder.begin(settings, corpus.fingerprint, parameters, state)
-    return resume_from, state
 
 
-def _strategy(name: str, cluster: Cluster) -> Strategy | str:
-    if name == "fsdp":
-        return ModelParallelStrategy(data_parallel_size=cluster.size, tensor_parallel_size=1)
-    if name == "ddp" or cluster.size > 1:
-        # No parameter is unused. The flag keeps DDP from reordering its buckets after the first step,
-        # which would change the rounding of the first step after a resume.
-        return DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
-    return "auto"
+def _trainer(
+    cluster: Cluster, strategy: str, keeper: RunCheckpoints, callbacks: Sequence[Callback], loggers: list
+) -> Trainer:
+    def given(kind: type) -> bool:
+        return any(isinstance(callback, kind) for callback in callbacks)
 
-
-def _fit(module: FreeTransformerModule, corpus: Corpus, callbacks: list[Callback]) -> None:
-    settings, cluster = module.settings, module.cluster
-    on_gpu = cluster.accelerator == "cuda"
-    if not on_gpu:
-        keep_freed_memory()
-    steps = Steps(
-        corpus,
-        settings.seed,
-        settings.train.batch_size,
-        settings.train.micro_batch_size,
-        module.spec.model.latent_bits,
-        cluster.rank,
-        cluster.size,
-    )
-    workers = (2 if on_gpu else 0) if settings.trainer.workers is None else settings.trainer.workers
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="lightning")  # advice on options that are set on purpose
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed
-        strategy = _strategy(settings.trainer.strategy, cluster)
-        if isinstance(strategy, Strategy):
-            strategy.cluster_environment = cluster.environment  # type: ignore[attr-defined]
-        trainer = Trainer(
-            accelerator=cluster.accelerator,
-            devices=cluster.devices,
-            num_nodes=cluster.nodes,
-            strategy=strategy,
-            plugins=[cluster.environment] if strategy == "auto" else None,
-            callbacks=callbacks,
-            max_epochs=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            use_distributed_sampler=False,
+    # The display comes after the save: Ctrl-C also ends a `| tee`, and the next line printed then fails.
+    display = ProgressDisplay() if cluster.rank == 0 and not given(ProgressBar) else None
+    ours = [keeper.throughput, keeper.stop, keeper.samples, LatentWarnings(), keeper, display]
+    with _contained():
+        return Trainer(
+            **cluster.trainer_arguments(strategy),
+            max_steps=keeper.config.steps,
+            val_check_interval=keeper.config.val_every,
+            check_val_every_n_epoch=None,
+            num_sanity_val_steps=0,
+            log_every_n_steps=1,
+            callbacks=[callback for callback in (*ours, *callbacks) if callback is not None],
+            logger=[logger for logger in (keeper.logger, *loggers) if logger is not None],
+            enable_checkpointing=given(Checkpoint),
+            enable_progress_bar=given(ProgressBar),
+            enable_model_summary=given(ModelSummary),
+            enable_autolog_hparams=False,
         )
-        # Lightning's SIGTERM handler saves nothing, and makes a collective call that can hang the job.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        trainer.fit(module, datamodule=StepDataModule(steps, workers, pin_memory=on_gpu))
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Leaves the caller's generator as it was, and drops advice on options that are set on purpose."""
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.filterwarnings("ignore", module="lightning")
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed
+        yield
 
 
 def _export(folder: RunFolder, state: RunState) -> None:
     """From the last checkpoint, so that it needs no other rank and can be made up after a crash."""
-    if state.summary["nll"] is None:
+    if state.summary.get("nll", 0) is None:
         raise UserError("the last validation was not finite. Start again with a lower optimizer.lr.")
     folder.write_summary(state.summary)
     target, source = folder.path / MODEL, checkpoint.checkpoint_path(folder.path, state.step)
     if folder.model_step() != state.step or not (target / WEIGHTS).exists():
         config, tokenizer = read_description(source)
-        write_folder(target, config, checkpoint.read_weights(source), tokenizer, state.summary)
+        weights = checkpoint.read_weights(source)
+        write_folder(target, config, weights, tokenizer, state.summary, stored_class(source))

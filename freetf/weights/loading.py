@@ -35,10 +35,12 @@ def load(
     return folder.assemble(config, read(source), source, model_class).to(device), tokenizer
 
 
-def load_for_sampling(path: str | PathLike, gpu: bool = True) -> tuple[FreeTransformer, Tokenizer]:
+def load_for_sampling(
+    path: str | PathLike, gpu: bool = True, model_class: folder.ModelClass | None = None
+) -> tuple[FreeTransformer, Tokenizer]:
     """On a GPU, if one is wanted and present, in that device's usual precision."""
     device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
-    model, tokenizer = load(path)
+    model, tokenizer = load(path, model_class=model_class)
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
     return model.to(device, dtype), tokenizer
 

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from freetf.errors import UserError
 from freetf.lightning import muon
-from freetf.lightning.parallel import parallelise
+from freetf.lightning.parallel import wrap_blocks
 from freetf.model import latent
 from freetf.model.cache import KVCache
 from freetf.model.ops import attention, cross_entropy, pointwise, products
@@ -164,7 +164,7 @@ def test_the_backward_pass_may_run_under_a_flop_counter_or_autocast(onednn, shor
 
     expected = run(nullcontext())
     assert (run(torch.autocast("cpu", torch.bfloat16)) - expected).norm() < 0.05 * expected.norm()
-    parallelise(model, recompute=True)
+    wrap_blocks(model, recompute=True)
     torch.testing.assert_close(run(FlopCounterMode(display=False)), expected)
     assert onednn and short_blocks
 

@@ -51,10 +51,15 @@ def _in_step(step, action, ranks=None):
     pending = [action] if ranks is None or _rank() in ranks else []
 
     def check(module, loss):
-        if module.state.step == step and pending:
+        if module.global_step + 1 == step and pending:
             pending.pop()()
 
     _before(FreeTransformerModule, "manual_backward", check)
+
+
+def with_backend(backend, compile=torch.compile):
+    """A stand-in for torch.compile that always uses this backend."""
+    return lambda function, **options: compile(function, **options | {"backend": backend})
 
 
 def wait_for(path):
@@ -64,27 +69,28 @@ def wait_for(path):
 
 @hook
 def record_batches(folder):
-    def save(module, batch, index):
+    def save(module, batch, optimizer):
         folder.mkdir(exist_ok=True)
-        torch.save(batch["micro_batches"], folder / f"{module.state.step + 1}-{_rank()}.pt")
+        tensors = {name: x for name, x in batch.items() if torch.is_tensor(x)}
+        torch.save(tensors, folder / f"{module.global_step + 1}-{_rank()}.pt")
 
-    _before(FreeTransformerModule, "training_step", save)
+    _before(FreeTransformerModule, "_compute_gradient", save)
 
 
 def recorded_rows(folder, step, name):
     """Each rank's rows of the tensor `name` in a step."""
     paths = sorted(folder.glob(f"{step}-*.pt"))
-    return [torch.cat([part[name] for part in torch.load(path)]) for path in paths]
+    return [torch.load(path)[name] for path in paths]
 
 
 @hook
 def record_gradients(path):
-    def save(module, gradients, scale, lr_share):
-        whole = {name: gather(p.grad) * scale for name, p in module.model.named_parameters()}
+    def save(module, optimizer):
+        whole = {name: gather(p.grad) for name, p in module.model.named_parameters()}
         if _rank() == 0:
             torch.save(whole, path)
 
-    _before(FreeTransformerModule, "_update", save)
+    _before(FreeTransformerModule, "on_before_optimizer_step", save)
 
 
 @hook
@@ -93,7 +99,7 @@ def record_reductions(path, step):
     original, passes = FreeTransformerModule.manual_backward, []
 
     def backward(module, loss):
-        if module.state.step != step:
+        if module.global_step + 1 != step:
             return original(module, loss)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             original(module, loss)
@@ -138,7 +144,7 @@ def poison(steps, rank=0, part="loss"):
     forward, current = FreeTransformer.forward, [0]
 
     def note(module, batch, index):
-        current[0] = module.state.step + 1
+        current[0] = module.global_step + 1
 
     def poisoned(*args, **kwargs):
         out = forward(*args, **kwargs)
@@ -192,3 +198,15 @@ def fail_export():
         folder.write_text("in the way")
 
     _before(run, "write_folder", refuse)
+
+
+@hook
+def compile_without_inductor(path):
+    """Traces and runs the graphs, and writes their code to `path`. Inductor would take minutes."""
+
+    def backend(graph, inputs):
+        with path.open("a") as file:
+            file.write(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compile = with_backend(backend)

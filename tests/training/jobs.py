@@ -50,14 +50,18 @@ class Ending:
 
 
 class Job:
-    """One process in a process group of its own. It calls each of `hooks` before the command."""
+    """One process in a process group of its own. It calls each of `hooks`, and then runs the command.
 
-    def __init__(self, arguments, hooks=(), env=None, cwd=None):
+    A `script`, a path or a function, runs in place of the command.
+    """
+
+    def __init__(self, arguments, hooks=(), env=None, cwd=None, script=None):
         descriptor, self.log = tempfile.mkstemp(suffix=".log")
         os.close(descriptor)
         environment = {**os.environ, **LOOPBACK, **(env or {})}
         self.process = _context.Process(
-            target=_main, args=(list(map(str, arguments)), hooks, environment, cwd or Path.cwd(), self.log)
+            target=_main,
+            args=(list(map(str, arguments)), hooks, environment, cwd or Path.cwd(), self.log, script),
         )
         self.process.start()
 
@@ -66,7 +70,7 @@ class Job:
             os.killpg(self.process.pid, signal.SIGKILL)
 
 
-def _main(arguments, hooks, environment, cwd, log):
+def _main(arguments, hooks, environment, cwd, log, script=None):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -80,7 +84,12 @@ def _main(arguments, hooks, environment, cwd, log):
     for hook in hooks:
         hook()
     sys.argv = ["freetf", *arguments]
-    runpy.run_module("freetf", run_name="__main__", alter_sys=True)
+    if script is None:
+        runpy.run_module("freetf", run_name="__main__", alter_sys=True)
+    elif callable(script):
+        script()
+    else:
+        runpy.run_path(str(script), run_name="__main__")
 
 
 def finish(*jobs):

@@ -11,8 +11,7 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from freetf.lightning.loggers import open_dashboard
-from freetf.runs.folder import RunFolder
-from freetf.runs.saving import read_state
+from freetf.runs.folder import RunFolder, read_state
 from freetf.settings import LoggerConfig
 from freetf.weights.checkpoint import checkpoint_path
 from tests.training.jobs import assert_identical, column, launch, train

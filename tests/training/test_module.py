@@ -7,7 +7,7 @@ from freetf import FreeTransformer, load
 from freetf.cli import train
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.lightning import callbacks
-from freetf.runs.diagnosis import AUTOENCODER, IGNORED, diagnose
+from freetf.lightning.callbacks import AUTOENCODER, IGNORED, diagnose
 from freetf.runs.overrides import read_run_config
 from freetf.runs.spec import make_spec
 

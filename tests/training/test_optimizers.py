@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from freetf.lightning import muon
-from freetf.lightning.optimizers import build_optimizers, freeze_first_half, lr_factor
+from freetf.lightning.optimizers import build_optimizer, freeze_lower_half, lr_factor
 from freetf.settings import OptimizerConfig
 from tests.tiny import tiny_model
 
@@ -10,9 +10,8 @@ from tests.tiny import tiny_model
 def groups_by_name(model, **settings):
     names = {parameter: name for name, parameter in model.named_parameters()}
     return {
-        names[parameter]: group | {"kind": type(optimizer).__name__}
-        for optimizer in build_optimizers(model, OptimizerConfig(**settings))
-        for group in optimizer.param_groups
+        names[parameter]: group | {"kind": "Muon" if group["muon"] else "AdamW"}
+        for group in build_optimizer(dict(model.named_parameters()), OptimizerConfig(**settings)).param_groups
         for parameter in group["params"]
     }
 
@@ -31,7 +30,7 @@ def test_norms_biases_and_tables_do_not_decay(name):
 
 def test_the_latent_has_its_own_rate_and_frozen_weights_have_none():
     model = tiny_model(n_layers=4)
-    freeze_first_half(model)
+    freeze_lower_half(model)
     rates = {name: group["lr"] for name, group in groups_by_name(model, lr=1.0, latent_lr=2.0).items()}
     assert not any(name.startswith(("embedding", "blocks.0", "blocks.1")) for name in rates)
     assert rates["table.weight"] == rates["blocks.2.attention.key_focus"] == rates["encoder.query"] == 2
@@ -68,7 +67,7 @@ def test_muon_steps_as_torchs_does(monkeypatch):
     start = [torch.randn(shape) for shape in [(16, 48)] * 3 + [(48, 16), (16, 16)]]
     ours, theirs = ([torch.nn.Parameter(x.clone()) for x in start] for _ in range(2))
     optimizers = (
-        muon.Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.1}], momentum=0.95),
+        muon.MuonWithAdamW(torch.optim.AdamW([{"params": ours, "muon": True}], 0.1, weight_decay=0.1), 0.95),
         torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from freetf import generate
 from freetf.data.tokenizer import byte_tokenizer
-from freetf.lightning.parallel import compile_block, parallelise
+from freetf.lightning.parallel import compile_block, wrap_blocks
 from tests.tiny import gradients, tiny_model
 
 
@@ -19,7 +19,7 @@ def test_blocks_compile_once_for_each_kind_and_keep_their_gradients(recompute):
         for _ in "abc"
     ]
     expected = [gradients(model, model(**batch).loss) for batch in batches]
-    parallelise(model, recompute=recompute, compiler=partial(compile_block, backend=counter))
+    wrap_blocks(model, recompute=recompute, compiler=partial(compile_block, backend=counter))
     for batch, wanted in zip(batches, expected, strict=True):
         torch.testing.assert_close(gradients(model, model(**batch).loss), wanted)
         generate(model, byte_tokenizer(), "a", max_new_tokens=3)
@@ -36,7 +36,7 @@ def test_activation_checkpointing_saves_less_and_changes_nothing():
         return sum(saved), gradients(model, loss)
 
     before, expected = run()
-    parallelise(model, recompute=True)
+    wrap_blocks(model, recompute=True)
     after, found = run()
     assert after < before / 4
     torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from freetf import load
 from freetf.cli import evaluation
 from freetf.errors import UserError
-from freetf.inference.likelihood import Scorer
-from freetf.lightning import module, parallel
+from freetf.lightning import module
 from freetf.weights.checkpoint import checkpoint_path, verify
 from tests.training import hooks
 from tests.training.jobs import (
@@ -127,8 +127,8 @@ def test_permission_denied_names_the_path(job, run, monkeypatch):
 
 
 def test_the_newest_checkpoints_and_the_best_are_kept(job, run, monkeypatch):
-    figures, nll = Scorer.metrics, iter([3, 2, 4, 1, 5, 6, 7, 8, 9])
-    monkeypatch.setattr(Scorer, "metrics", lambda *args: figures(*args) | {"nll": next(nll)})
+    metrics, nll = module.gather_and_summarise, iter([3, 2, 4, 1, 5, 6, 7, 8, 9])
+    monkeypatch.setattr(module, "gather_and_summarise", lambda *args: metrics(*args) | {"nll": next(nll)})
     settings = ["train.steps=9", "train.val_every=1", "train.checkpoint_every=3", "train.keep_checkpoints=2"]
     train(*job, *settings, "train.stop_at=5")
     assert saved_steps(run) == [4, 5]
@@ -143,7 +143,7 @@ def test_a_compiled_run_loads_and_resumes_uncompiled(job, run, unbroken, monkeyp
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(module, "compile_block", partial(parallel.compile_block, backend=backend))
+    monkeypatch.setattr(torch, "compile", hooks.with_backend(backend))
     train(*job, "trainer.compile=true", "train.stop_at=5")
     assert graphs
     assert load(run)[0].state_dict().keys() == load(unbroken().run)[0].state_dict().keys()

@@ -1,0 +1,194 @@
+"""A run's module and data: as the settings describe them, or as the caller brought them."""
+
+import inspect
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.loggers import Logger
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from torch.utils.data import DistributedSampler
+
+from freetf.errors import UserError
+from freetf.lightning.datamodule import CorpusDataModule
+from freetf.lightning.module import FreeTransformerModule
+from freetf.model.noise import stream_key
+from freetf.model.transformer import FreeTransformer
+from freetf.ranks import rank_and_size
+from freetf.runs.identity import resolved_settings
+from freetf.runs.overrides import find_class, instantiate
+from freetf.runs.spec import make_spec
+from freetf.settings import TARGET, OptimizerConfig, RunConfig
+
+_MODULE_KEYS = ("micro_batch_size", "final_free_bits", "freeze_first_half")  # of the `train` settings
+
+
+class Parts:
+    """Takes `freetf.train`'s arguments. What a given object decides replaces the settings for it."""
+
+    def __init__(self, settings: RunConfig, model: Any, module: Any, data: Any, resumed: Path | None) -> None:
+        if isinstance(model, FreeTransformerModule):
+            model, module = None, model
+        if isinstance(module, FreeTransformerModule):
+            model, own = module.model, module.optimizer
+            train = replace(settings.train, **{key: module.options[key] for key in _MODULE_KEYS})
+            optimizer = own if isinstance(own, OptimizerConfig) else settings.optimizer
+            settings = replace(settings, train=train, optimizer=optimizer)
+        if isinstance(model, FreeTransformer):
+            if settings.init_from is not None:
+                raise UserError("a model that is already built has its weights: leave out init_from.")
+            settings = replace(settings, model=asdict(model.config))
+        if isinstance(data, CorpusDataModule):
+            train = replace(settings.train, batch_size=data.batch_size, val_tokens=data.val_tokens)
+            settings = replace(settings, data=data.config, train=train)
+        elif data is not None and "max_seq_len" in settings.model:
+            settings = replace(settings, data=replace(settings.data, seq_len=settings.model["max_seq_len"]))
+        self.settings, self.data, self.spec = settings, data, make_spec(settings, resumed)
+        self.model = model or find_class(settings.model.get(TARGET), FreeTransformer)
+        self.module = module or partial(
+            find_class(settings.module.get(TARGET), FreeTransformerModule),
+            **instantiate({key: value for key, value in settings.module.items() if key != TARGET}, "module"),
+        )
+        self.recorded = {
+            "model": _describe(model, FreeTransformer),
+            "module": _describe(module, FreeTransformerModule),
+        }
+
+    def resolved(self) -> dict[str, Any]:
+        """What config.yaml holds."""
+        found = resolved_settings(self.spec)
+        return found | {name: found[name] | described for name, described in self.recorded.items()}
+
+    def with_configured(self, callbacks: Sequence[Callback], loggers: Sequence[Logger]) -> tuple[list, list]:
+        return (
+            [*instantiate(self.settings.callbacks, "callbacks", Callback).values(), *callbacks],
+            [*instantiate(self.settings.loggers, "loggers", Logger).values(), *loggers],
+        )
+
+    def prepare_data(self, gpu: bool) -> Any:
+        """The corpus, or as much of one as a run needs to know of other data. Settles the vocabulary."""
+        settings, spec, data = self.settings, self.spec, self.data
+        if data is None:
+            self.data = data = CorpusDataModule(
+                settings.data,
+                settings.train.batch_size,
+                seed=settings.seed,
+                val_tokens=settings.train.val_tokens,
+                workers=2 * gpu if settings.trainer.workers is None else settings.trainer.workers,
+                tokenizer=spec.tokenizer,
+                eos_id=spec.tokenizer and spec.model.eos_id,
+            )
+        tokenizer = getattr(data, "tokenizer", None)
+        if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
+            if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():
+                raise UserError(
+                    f"the data's tokenizer is not that of {settings.init_from}: give it that one."
+                )
+            spec.fit_vocabulary(tokenizer.get_vocab_size(), getattr(data, "eos_id", spec.model.eos_id))
+        if not isinstance(data, CorpusDataModule):
+            return _OwnData(tokenizer or spec.tokenizer or _numbers(spec.model.vocab_size))
+        data.setup("fit")
+        if data.seed != settings.seed:
+            data.corpus.fingerprint["order"] = str(data.seed)
+        return data.corpus
+
+    def build_module(self, gpu: bool) -> FreeTransformerModule:
+        """A model that is built here is on the meta device, until it has been sharded."""
+        if isinstance(self.module, FreeTransformerModule):
+            return self.module
+        settings, model = self.settings, self.model
+        if not isinstance(model, FreeTransformer):
+            with torch.device("meta"):
+                model = model(self.spec.model)
+        arguments = {key: getattr(settings.train, key) for key in _MODULE_KEYS} | {
+            "optimizer": settings.optimizer,
+            "compile": gpu if settings.trainer.compile is None else settings.trainer.compile,
+            "activation_checkpointing": settings.trainer.activation_checkpointing,
+            "shard_within_node": settings.trainer.shard_within_node,
+            "seed": settings.seed,
+        }
+        arguments |= getattr(self.module, "keywords", {})
+        if callable(arguments["optimizer"]):
+            arguments.setdefault("clip", settings.optimizer.clip)
+        try:
+            with torch.random.fork_rng(devices=[]):  # a subclass may have layers of its own
+                torch.default_generator.manual_seed(stream_key(settings.seed, "module"))
+                return self.module(model, **arguments)
+        except TypeError as error:
+            raise UserError(
+                f"cannot build the module: {error}. Check its keys, and that it passes **kwargs on."
+            ) from error
+
+    @contextmanager
+    def data_module(self) -> Iterator[LightningDataModule]:
+        """For as long as the block lasts, another loader than ours starts where the run stands."""
+        given = self.data
+        if isinstance(given, CorpusDataModule):
+            yield given
+            return
+        data: Any = given if isinstance(given, LightningDataModule) else LightningDataModule()
+        if data is not given:
+            train, *val = given if isinstance(given, tuple) else (given,)
+            data.train_dataloader = lambda: train
+            if val:
+                data.val_dataloader = lambda: val
+        make = data.train_dataloader
+        data.train_dataloader = lambda: _replay(make(), self.settings.seed, data.trainer.global_step)
+        try:
+            yield data
+        finally:
+            data.train_dataloader = make
+
+
+def _describe(given: Any, stock: type) -> dict[str, Any]:
+    """A custom class by name, with the plain arguments bound to it. The name is never imported."""
+    bound = getattr(given, "keywords", {})
+    kind = getattr(given, "func", given)
+    kind = kind if inspect.isclass(kind) or inspect.isfunction(kind) else type(kind)
+    name = {} if given is None or kind is stock else {TARGET: f"{kind.__module__}.{kind.__qualname__}"}
+    return name | {key: value for key, value in bound.items() if type(value) in (bool, int, float, str)}
+
+
+@dataclass
+class _OwnData:
+    tokenizer: Tokenizer
+    sample_prompt = ""
+    fingerprint = {"loader": "own"}  # noqa: RUF012
+
+    def describe(self) -> str:
+        return "data: from your own loader"
+
+
+def _numbers(size: int) -> Tokenizer:
+    """Stands in for a tokenizer, which every model folder has: it writes ids as numbers."""
+    tokenizer = Tokenizer(WordLevel({str(token): token for token in range(size)}))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    return tokenizer
+
+
+def _replay(loader: Any, seed: int, step: int) -> Iterator:
+    """The loader's batches from `step` on, pass after pass. Ranks take turns, unless it is split."""
+    sampler = getattr(loader, "sampler", None)
+    rank, ranks = (0, 1) if isinstance(sampler, DistributedSampler) else rank_and_size()
+    first, skipped = (
+        divmod(step * ranks, len(loader) or 1) if isinstance(sampler, Sized) else (0, step * ranks)
+    )
+
+    def one_pass(epoch: int) -> Iterator:
+        getattr(sampler, "set_epoch", int)(epoch)
+        with torch.random.fork_rng(devices=[]):  # a shuffle draws its seed with the first batch
+            torch.default_generator.manual_seed(stream_key(seed, "pass", epoch))
+            head = list(islice(batches := iter(loader), 1))
+        if not head:
+            raise UserError("the training loader has no batches left: give one that can be read repeatedly.")
+        return chain(head, batches)
+
+    return islice(chain.from_iterable(map(one_pass, count(first))), skipped + rank, None, ranks)
