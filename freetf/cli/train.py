@@ -79,6 +79,8 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         print(f"  {checkpoint_path(run_dir, outcome.step)}")
         return
     print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)
+    if filtered := outcome.metrics.get("filtered"):
+        print_metrics(f"The likelihood by a filter of {filtered['particles']} particles", filtered)
     if outcome.sample:
         print(f"Sample:\n\n{outcome.sample}\n")
     print(f"Model: {run_dir / 'model'}")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,8 +88,8 @@ class Scorer:
         if self.samples:
             sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
         if self.particles:
-            options = inputs | {"particles": self.particles, "seed": self.seed, "indices": indices}
-            sums["pf_nll"] = _total(particle_filter(model, **options)) if bits else ce
+            filtered = partial(particle_filter, particles=self.particles, seed=self.seed, indices=indices)
+            sums["pf_nll"] = _total(filtered(model, **inputs)) if bits else ce
         if bits:
             charged = out.charged.unsqueeze(-1)
             sums["positions"] = out.charged.sum(1)

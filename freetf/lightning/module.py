@@ -130,7 +130,7 @@ class FreeTransformerModule(LightningModule):
             seen = sum(len(part["index"]) for part in parts)
             batch["val_index"] = [(seen + row) * ranks + rank for row in range(len(batch["tokens"]))]
         for part in split_rows(batch, self.options["micro_batch_size"]):
-            sums = Scorer(self.model).score(part, part["val_index"])
+            sums = Scorer(self.model, reach=True).score(part, part["val_index"])
             sums["index"] = torch.tensor(part["val_index"])
             parts.append({name: value.cpu() for name, value in sums.items()})
 

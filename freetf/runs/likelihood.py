@@ -51,29 +51,25 @@ def add_likelihood(
     It makes no collective call, so one rank runs it alone. A failure is only a warning: the run is whole.
     """
     try:
-        sources = corpus.validation(tokens)
-        header = {
-            "format_version": FORMAT_VERSION,
-            "step": summary["step"],
-            "particles": particles,
-            "text": _digest(sources),
-        }
-        stored = read_likelihood(folder.path, summary["step"]) or {}
-        found = stored
-        if not header.items() <= stored.items():
-            model = load_model()
-            with autocast(model.device, precision):
-                sums = _window_sums(Scorer(model, particles=particles), sources, batch_size)
-            found = header | {"sources": {k: {"weight": corpus.weights[k]} | sums[k] for k in sources}}
-        filtered = filtered_metrics(found)
-        result = summary | {"pf_nll": filtered["pf_nll"], "filtered": filtered}
-        card = folder.path / MODEL / CARD
-        if found is not stored or (card.exists() and b"pf_nll" not in card.read_bytes()):
-            config, parameters = read_description(card.parent)[0], folder.record()["parameters"]
-            write_text(card, model_card(config, parameters, result, stored_class(card.parent)))
-        if found is not stored:  # after the card, since this marks the work as done
-            write_json(folder.path / LIKELIHOOD, finite(found))
-        folder.write_summary(result)
+        with folder.locked():
+            sources = corpus.validation(tokens)
+            header = {"step": summary["step"], "particles": particles, "text": _digest(sources)}
+            stored = read_likelihood(folder.path, summary["step"]) or {}
+            found = stored
+            if not header.items() <= stored.items():
+                model = load_model()
+                with autocast(model.device, precision):
+                    sums = _window_sums(Scorer(model, particles=particles), sources, batch_size)
+                found = header | {"sources": {k: {"weight": corpus.weights[k]} | sums[k] for k in sources}}
+            filtered = filtered_metrics(found)
+            result = summary | {"pf_nll": filtered["pf_nll"], "filtered": filtered}
+            card = folder.path / MODEL / CARD
+            if found is not stored or (card.exists() and b"pf_nll" not in card.read_bytes()):
+                config, parameters = read_description(card.parent)[0], folder.record()["parameters"]
+                write_text(card, model_card(config, parameters, result, stored_class(card.parent)))
+            if found is not stored:  # after the card, since this marks the work as done
+                write_json(folder.path / LIKELIHOOD, {"format_version": FORMAT_VERSION} | finite(found))
+            folder.write_summary(result)
     except Exception as error:  # such as no memory for the particles, or a user's block that takes no cache
         log.warning(
             f"the model is saved, but has no pf_nll ({str(error).strip() or type(error).__name__}). "

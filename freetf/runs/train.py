@@ -5,6 +5,7 @@ import signal
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -18,6 +19,7 @@ from lightning.pytorch.loggers import Logger
 
 from freetf.errors import UserError
 from freetf.lightning.callbacks import LatentWarnings, ProgressDisplay
+from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import open_dashboard, tolerated
 from freetf.lightning.stopping import GracefulStop
 from freetf.model.transformer import FreeTransformer
@@ -25,10 +27,12 @@ from freetf.runs.assembly import Parts
 from freetf.runs.checkpointing import RunCheckpoints
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
+from freetf.runs.likelihood import add_likelihood, affordable_tokens
 from freetf.runs.overrides import as_settings
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.folder import WEIGHTS, read_description, stored_class, write_folder
+from freetf.weights.folder import WEIGHTS, read_description, read_model_file, stored_class, write_folder
+from freetf.weights.loading import load
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +116,9 @@ def train(
             state = keeper.state
         if state.step == steps and (leader or torch.distributed.is_initialized()):
             on_first_rank(partial(_export, folder, state))
+    # Only now, with all else closed and signals as they were, so that one can end this at no cost.
+    if leader and state.step == steps and not stop.signal and isinstance(parts.data, CorpusDataModule):
+        state.summary = _with_likelihood(folder, state.summary, parts, cluster)
     url = dashboard.url if dashboard else None
     return Outcome(
         state.step, state.summary, stop.signal, state.best_step, state.sample, source.sample_prompt, url
@@ -196,3 +203,32 @@ def _export(folder: RunFolder, state: RunState) -> None:
         config, tokenizer = read_description(source)
         weights = checkpoint.read_weights(source)
         write_folder(target, config, weights, tokenizer, state.summary, stored_class(source))
+
+
+def _with_likelihood(folder: RunFolder, summary: dict, parts: Parts, cluster: Cluster) -> dict:
+    config, corpus = parts.settings.train, parts.data.corpus
+    # A model that had to be sharded may not fit one device.
+    if not config.particles or parts.settings.trainer.strategy == "fsdp" or "nll" not in summary:
+        return summary
+
+    def exported() -> FreeTransformer:
+        if not isinstance(parts.model, FreeTransformer):
+            return load(folder.path / MODEL, cluster.accelerator, parts.model)[0]
+        model = deepcopy(parts.model)  # which has not been trained, if the run had already finished
+        model.load_state_dict(read_model_file(folder.path / MODEL))
+        return model.to(cluster.accelerator).eval()
+
+    trained = config.steps * config.batch_size * parts.settings.data.seq_len
+    tokens = affordable_tokens(trained, config.particles, len(corpus.weights), config.val_tokens)
+    with _contained():
+        return add_likelihood(
+            folder,
+            summary,
+            exported,
+            corpus,
+            particles=config.particles,
+            tokens=config.particle_tokens or tokens,
+            # With no gradients, there is room for more rows than in training.
+            batch_size=4 * (config.micro_batch_size or -(-config.batch_size // cluster.size)),
+            precision=cluster.precision,
+        )

@@ -36,6 +36,7 @@ RECOMPUTE = ("trainer.activation_checkpointing=true",)
 def test_two_ranks_agree_with_one_and_resume_exactly(job, run, unbroken, layout, optimizer):
     reference = unbroken(*layout, *optimizer, ranks=2).run
     assert_agrees(reference, unbroken(*optimizer).run)
+    assert (reference / "likelihood.json").exists() == ("trainer=fsdp" not in layout)
     for _ in range(2):
         launch([*job, *layout, *optimizer, "train.stop_at=5"], ranks=2).succeeded()
     assert_identical(run, reference)
@@ -129,12 +130,14 @@ def test_a_sharded_checkpoint_opens_on_one_cpu(unbroken, tmp_path, capsys):
 
 def test_eval_gives_the_same_figures_on_two_devices(unbroken, tmp_path):
     arguments = [f"checkpoint={unbroken().run}", "trainer.accelerator=cpu", "batch_size=2", "samples=2"]
+    arguments.append("particles=8")
     evaluation.run([*arguments, f"output={tmp_path / '1.json'}"])
     ending = launch([*arguments, f"output={tmp_path / '2.json'}", "trainer.devices=2"], name="eval")
     assert ending.succeeded().count("Wrote") == 1
     one, two = (json.loads((tmp_path / f"{devices}.json").read_text()) for devices in (1, 2))
     for name in ("scored_tokens", "nll", "iw_nll", "bits_per_byte", "kl_bits", "latent_gain", "stderr"):
         assert two[name] == pytest.approx(one[name], abs=1e-6)
+    assert two["pf_nll"] == pytest.approx(one["pf_nll"], abs=one["stderr"]["pf_nll"])
 
 
 @pytest.mark.parametrize(("layout", "part"), [(DDP, "loss"), (FSDP, "gradient")], ids=str)
