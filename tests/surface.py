@@ -18,6 +18,7 @@ DOCUMENTED = {
     "freetf.errors": ["UserError"],
     "freetf.hf": ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"],
     "freetf.inference.continuations": ["ContinuationScorer"],
+    "freetf.inference.diagnostics": ["describe_bits", "diversity_and_quality", "latent_reach", "token_gains"],
     "freetf.inference.generation": ["Completion"],
     "freetf.inference.harness": ["HarnessModel"],
     "freetf.inference.probes": ["synthetic_agreement"],

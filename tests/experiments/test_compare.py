@@ -48,6 +48,16 @@ def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch,
     gap = rows["wide"]["nll"]["mean"] - rows["baseline"]["nll"]["mean"]
     assert rows["wide"]["nll_minus_baseline"]["mean"] == pytest.approx(gap)
 
+    def pf_nll(name):
+        return fmean(
+            json.loads(path.read_text())["pf_nll"] for path in tmp_path.glob(f"{name}-seed?/summary.json")
+        )
+
+    assert sorted(rows, key=lambda name: rows[name]["rank"]) == sorted(rows, key=pf_nll)
+    difference = rows["wide"]["difference"]
+    assert difference["tightest"]["mean"] == pytest.approx(pf_nll("wide") - pf_nll("baseline"))
+    assert difference["error"] == "windows and seeds" and f"{pf_nll('wide'):.4f} (pf_nll)" in page
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -44,8 +44,11 @@ def test_a_second_report_replaces_the_first_and_nothing_else(runs, tmp_path):
 
     assert report([str(runs / "free"), "--out", str(tmp_path), "--probe-tokens", "128"]) == 0
     names = {"index.html", "nll.png", "ce.png", "kl.png", "kl_per_bit.png", "mine.png"}
-    names |= {f"{name}.png" for name in ("lr", "grad_norm", "reach", "bits", "diversity")}
-    assert {path.name for path in tmp_path.iterdir()} - {"nll_by_seed.png", "reach_by_step.png"} == names
+    names |= {
+        f"{name}.png"
+        for name in ("lr", "grad_norm", "reach", "reach_by_step", "bits", "diversity", "nll_by_seed")
+    }
+    assert {path.name for path in tmp_path.iterdir()} == names
     text = text_of(tmp_path)
     assert LINE in text and "Samples that share their latents" in text and "differ" not in text
 
