@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, Self
 
 IN_CLOSE_WRITE = 8
+CHECKOUT = Path(__file__).parents[1]
 
 
 class Script:
-    def __init__(self, overrides: list[str]) -> None:
+    def __init__(self, overrides: list[str], checkout: Path = CHECKOUT) -> None:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._metrics, self._size = Path(self._folder.name, "metrics.jsonl"), 0
         # Polling the file would take the cores from the job that is being timed.
@@ -23,12 +24,12 @@ class Script:
         self._events = libc.inotify_init()
         if libc.inotify_add_watch(self._events, os.fsencode(self._folder.name), IN_CLOSE_WRITE) < 0:
             raise OSError(ctypes.get_errno(), "cannot watch the run folder")
-        script = Path(__file__).parents[1] / "scripts" / "train.py"
+        script = checkout / "scripts" / "train.py"
         self._job = subprocess.Popen(
             [sys.executable, str(script), *overrides, f"run_dir={self._folder.name}"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            env=os.environ | {"WANDB_MODE": "offline"},
+            env=os.environ | {"WANDB_MODE": "offline", "PYTHONPATH": str(checkout)},
         )
         self.pid = self._job.pid
 

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from freetf import ranks
+from freetf.cli import evaluation
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from freetf.runs.launch import find_cluster
@@ -107,7 +109,8 @@ def sweep(arguments, cwd, *faults):
 
 
 def test_a_local_sweep_gives_each_job_a_folder_and_its_own_ranks(job, run, unbroken, tmp_path):
-    sweep([*job, "trainer.devices=1,2"], tmp_path).succeeded()
+    output = sweep([*job, "trainer.devices=1,2"], tmp_path).succeeded()
+    assert evaluation.run([re.findall(r"eval (checkpoint=\S+)", output)[-1], "trainer.accelerator=cpu"]) == 0
     assert names_in(run) == ["trainer.devices-1", "trainer.devices-2"]
     assert_identical(run / "trainer.devices-1", unbroken().run)
     assert_identical(run / "trainer.devices-2", unbroken("trainer=ddp", ranks=2).run)

@@ -107,9 +107,15 @@ def uneven(tiny, tmp_path_factory):
     return arguments, out.loss.item(), {name: p.grad for name, p in model.named_parameters()}
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, DDP), (2, FSDP)], ids=str)
-def test_uneven_rows_give_the_whole_batchs_gradient(uneven, run, tmp_path, ranks, layout):
+@pytest.mark.parametrize(
+    ("ranks", "layout", "kept"), [(1, (), 1), (2, DDP, 1), (2, FSDP, 1), (2, FSDP, 0.25)], ids=str
+)
+def test_uneven_rows_give_the_whole_batchs_gradient(uneven, run, tmp_path, ranks, layout, kept):
+    """`kept` is the share of the gradient's norm that clipping leaves."""
     arguments, loss, gradients = uneven
+    if kept < 1:
+        layout += (f"optimizer.clip={kept * torch.nn.utils.get_total_norm(gradients.values())}",)
+        gradients = {name: kept * gradient for name, gradient in gradients.items()}
     spy = hooks.record_gradients(tmp_path / "gradients.pt")
     launch([*arguments, *layout, f"run_dir={run}"], ranks, [spy]).succeeded()
     assert column(run, "train/loss") == pytest.approx([loss], abs=1e-5)
