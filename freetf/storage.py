@@ -31,13 +31,22 @@ def write_error(path: Path, error: BaseException) -> WriteError:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """A block or a function that changes `path`. The system's refusal becomes an error that names it."""
+    try:
+        yield path
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+@contextmanager
 def replacing(path: Path, locked: bool = False) -> Iterator[Path]:
     """Yields a file name beside `path`, which takes its place only once it is whole.
 
     A caller that has `locked` out other writers always gets the same name, so killed ones leave no pile.
     """
     partial = path.with_name(f".{path.name}.{'locked' if locked else uuid.uuid4().hex[:8]}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
@@ -46,8 +55,6 @@ def replacing(path: Path, locked: bool = False) -> Iterator[Path]:
         finally:
             partial.unlink(missing_ok=True)
         sync(path.parent)
-    except OSError as error:
-        raise write_error(path, error) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,9 +10,11 @@ from freetf.errors import UserError
 from freetf.model.noise import stream_key, uniform
 
 
-def sample_noise(seed: int, stream: str, indices: Iterable[int], length: int, bits: int) -> torch.Tensor:
+def sample_noise(
+    seed: int, stream: str, indices: Iterable[int], length: int, bits: int, device: torch.device | None = None
+) -> torch.Tensor:
     """The latent noise (B, length, bits) of the samples with these global indices."""
-    return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits)
+    return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits, device=device)
 
 
 def as_batch(given: Any) -> dict[str, Any]:
@@ -37,15 +39,22 @@ def as_batch(given: Any) -> dict[str, Any]:
             f"the loader's batch has {names[0]}, and its {min(mixed)} would go unread: use one form."
         )
     if len(names) == 2:
-        return batch | {"tokens": first.long(), "targets": tensors[1].long()}
+        return _masked(batch | {"tokens": first.long(), "targets": tensors[1].long()})
     _, labels, mask = tensors
     batch |= {"tokens": first[:, :-1].long(), "targets": (first if labels is None else labels)[:, 1:].long()}
     if mask is not None and not mask.all():
         # A row's last token is only a target, whether padding follows it or not.
         batch["mask"] = mask[:, :-1].bool() & mask[:, 1:].bool()
-        batch["targets"] = torch.where(batch["mask"], batch["targets"], IGNORE)
     if "position_ids" in batch:  # transformers starts them again at each document of a packed row
         batch["documents"] = (batch.pop("position_ids")[:, :-1] == 0).cumsum(1).expand_as(batch["tokens"])
+    return _masked(batch)
+
+
+def _masked(batch: dict[str, Any]) -> dict[str, Any]:
+    """Padding has no target, whatever the loader put there: it would count as scored."""
+    if "mask" in batch:
+        batch["mask"] = batch["mask"].bool()
+        batch["targets"] = torch.where(batch["mask"], batch["targets"], IGNORE)
     return batch
 
 

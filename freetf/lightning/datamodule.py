@@ -39,6 +39,7 @@ class CorpusDataModule(LightningDataModule):
         if batch_size < 1 or workers < 0 or (val_tokens is not None and val_tokens < 1):
             raise UserError("batch_size and val_tokens must be positive, and workers must not be negative.")
         self.config, self.batch_size, self.seed = config, batch_size, seed
+        tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
         self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
         self._resumed = {"step": 0, "samples": 0}
 
@@ -59,6 +60,10 @@ class CorpusDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         self._resumed = {"step": 0, "samples": 0}  # a checkpoint's state arrives after this
+        if self.trainer and self.trainer.overfit_batches:
+            raise UserError(
+                "a CorpusDataModule never repeats a batch: for overfit_batches, use your own loader."
+            )
         if stage in (None, "fit"):
             self.corpus.require_batch(self.batch_size)
 

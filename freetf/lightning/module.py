@@ -19,6 +19,7 @@ from freetf.errors import UserError
 from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
 from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summarise
 from freetf.lightning import parallel
+from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
 from freetf.lightning.optimizers import PEAK_LR, build_optimizer, freeze_lower_half, lr_factor
 from freetf.model.config import FreeTransformerConfig
@@ -88,7 +89,8 @@ class FreeTransformerModule(LightningModule):
             first, step = self.model.config.free_bits, self.global_step + 1
             kwargs.setdefault("free_bits", free_bits_at(first, final, step, self._total_steps()))
         if isinstance(tokens, Mapping):
-            return self.model(**model_inputs(tokens, self.model.device) | kwargs)
+            batch = as_batch(tokens) if "input_ids" in tokens else tokens
+            return self.model(**model_inputs(batch, self.model.device) | kwargs)
         return self.model(tokens, *args, **kwargs)
 
     def loss(self, batch: dict[str, Any]) -> Tensor:
@@ -101,7 +103,7 @@ class FreeTransformerModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = as_batch(batch)
         if "noise" not in batch:
-            batch["noise"] = self._noise(batch).to(self.device, non_blocking=True)
+            batch["noise"] = self._noise(batch)
         optimizer: Any = self.optimizers()
         self._follow_schedule()
         evaluations = []  # an optimizer such as L-BFGS asks for several
@@ -141,15 +143,19 @@ class FreeTransformerModule(LightningModule):
         if isinstance(self.model, FSDPModule):
             self.model.reshard()  # with no backward pass to follow, the root would keep its whole weights
         self.val_metrics = gather_and_summarise(self._scored)
-        log_exactly(self, scalars("val", self.val_metrics), on_bar=("val/nll",), epoch=True)
+        prefix = "test" if self.trainer.testing else "val"
+        log_exactly(self, scalars(prefix, self.val_metrics), on_bar=("val/nll",), epoch=True)
         training = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
         if training and isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau):
             scheduler.step(self.val_metrics["nll"])
 
+    test_step = validation_step
+    on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
+
     def configure_optimizers(self) -> Any:
         if isinstance(self.optimizer, OptimizerConfig):
             named = {name.removeprefix("model."): p for name, p in self.named_parameters()}
-            optimizer = build_optimizer(named, self.optimizer, scheduled=self.scheduler is None)
+            optimizer = build_optimizer(named, self.optimizer)
         else:
             optimizer = self.optimizer([p for p in self.parameters() if p.requires_grad])
         return (
@@ -170,7 +176,7 @@ class FreeTransformerModule(LightningModule):
             mesh = parallel.data_mesh(self.device_mesh, self.trainer.num_nodes, options["shard_within_node"])
             parallel.shard(self, self.model, mesh, bf16=self.trainer.precision == "bf16-mixed")
         if empty:
-            self.model.to_empty(device=device).initialise(options["seed"], parallel.assign)
+            parallel.materialise(self.model, device, options["seed"])
 
     def configure_callbacks(self) -> list:
         """The one hook that comes before Lightning's own checks, whose messages name no cure."""
@@ -200,7 +206,13 @@ class FreeTransformerModule(LightningModule):
         if config.eos_id is None:
             self.model.config = replace(config, eos_id=getattr(data, "eos_id", None))
 
+    def cpu(self) -> Any:
+        """Lightning calls this after an error, which a model that is still empty would hide with its own."""
+        return self if self.model.device.type == "meta" else super().cpu()
+
     def on_train_start(self) -> None:
+        if not self.model.training:  # as `freetf.load` returns it
+            self.model.train()
         self._follow_schedule()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -252,14 +264,22 @@ class FreeTransformerModule(LightningModule):
         """By sample from a CorpusDataModule. Another loader's rows are known only by step and rank."""
         (rows, length), bits = batch["tokens"].shape, self.model.config.latent_bits
         if "sample_index" in batch:
-            return sample_noise(batch["sample_seed"], "train", batch["sample_index"], length, bits)
+            if not isinstance(getattr(self.trainer, "datamodule", None), CorpusDataModule):
+                raise UserError("a CorpusDataModule's loader would repeat its samples: give fit datamodule=.")
+            return sample_noise(
+                batch["sample_seed"], "train", batch["sample_index"], length, bits, self.device
+            )
         stream = f"step {self.global_step} rank {self.global_rank}"
-        return sample_noise(self.options["seed"], stream, range(rows), length, bits)
+        return sample_noise(self.options["seed"], stream, range(rows), length, bits, self.device)
+
+    def _is_scheduled(self, group: dict[str, Any]) -> bool:
+        """Whether the config's schedule sets its rate. Any scheduler replaces that, the Tuner's too."""
+        return PEAK_LR in group and not self.trainer.lr_scheduler_configs
 
     def _follow_schedule(self) -> None:
         """Sets the next step's rates. A scheduler would have state, which a new max_steps outdates."""
         for group in self.trainer.optimizers[0].param_groups:
-            if PEAK_LR in group:
+            if self._is_scheduled(group):
                 steps = self._total_steps()
                 self._lr_factor = lr_factor(self.optimizer, min(self.global_step + 1, steps), steps)
                 group["lr"] = group[PEAK_LR] * self._lr_factor
@@ -300,19 +320,21 @@ class FreeTransformerModule(LightningModule):
         pooled = parallel.sum_over_ranks(torch.cat([norm.view(1).to(sums) / ranks, sums / total]))
         grad_norm, mean_loss, ce, kl, tokens = torch.cat([pooled, counts[1:]]).tolist()  # the one host sync
         finite = math.isfinite(mean_loss) and math.isfinite(grad_norm)
-        clip = self.options["clip"] or getattr(self.optimizer, "clip", None) or math.inf
+        group = optimizer.param_groups[0]
+        clip = self.options["clip"] or (self.optimizer.clip if PEAK_LR in group else None) or math.inf
         if not finite:
             self.zero_grad()  # with no gradients, the optimizer's step changes nothing
         elif grad_norm > clip:
             with torch.no_grad():
                 torch._foreach_mul_([parallel.local(gradient) for gradient in gradients], clip / grad_norm)
-        group = optimizer.param_groups[0]
         return {
             "tokens": tokens,
             "train/loss": mean_loss,
             "train/ce": ce,
             "train/kl_bits": kl / LN2,
-            "train/lr": self.optimizer.lr * self._lr_factor if PEAK_LR in group else float(group["lr"]),
+            "train/lr": group["base_lr"] * self._lr_factor
+            if self._is_scheduled(group)
+            else float(group["lr"]),
             "train/grad_norm": grad_norm,
             "train/skipped": int(not finite),
         }

@@ -11,7 +11,7 @@ from freetf.lightning.muon import MuonWithAdamW
 from freetf.model.transformer import FreeTransformer
 from freetf.settings import OptimizerConfig
 
-PEAK_LR = "peak_lr"  # in the groups whose rate follows the config's schedule
+PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
 
 
 def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
@@ -24,9 +24,7 @@ def freeze_lower_half(model: FreeTransformer) -> None:
         module.requires_grad_(False)
 
 
-def build_optimizer(
-    parameters: Mapping[str, torch.Tensor], config: OptimizerConfig, scheduled: bool = True
-) -> Optimizer:
+def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerConfig) -> Optimizer:
     """For parameters under their names in the model."""
     alike = defaultdict(list)
     for name, parameter in parameters.items():
@@ -41,8 +39,7 @@ def build_optimizer(
         decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
         alike[muon, lr, config.weight_decay if decays else 0.0].append(parameter)
     groups = [
-        {"params": members, "muon": muon, "lr": lr, "weight_decay": decay}
-        | ({PEAK_LR: lr} if scheduled else {})
+        {"params": members, "muon": muon, "weight_decay": decay, "lr": lr, PEAK_LR: lr, "base_lr": config.lr}
         for (muon, lr, decay), members in alike.items()
     ]
     adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)

@@ -61,6 +61,19 @@ def shard(owner: nn.Module, model: FreeTransformer, mesh: DeviceMesh, bf16: bool
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
+def materialise(model: FreeTransformer, device: torch.device, seed: int) -> None:
+    """Gives a model on the meta device, sharded or not, its initial weights."""
+    first: dict[int, str] = {}
+    names = {
+        name: first.setdefault(id(p), name) for name, p in model.named_parameters(remove_duplicate=False)
+    }
+    model.to_empty(device=device)
+    for name, original in names.items():  # that has untied the parameters which two modules share
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(original))
+    model.initialise(seed, assign)
+
+
 def compile_block(function: Callable, backend: str | Callable = "inductor") -> Callable:
     compiled = torch.compile(function, backend=backend, dynamic=False)
 

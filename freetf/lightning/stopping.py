@@ -14,6 +14,16 @@ from freetf.lightning.parallel import sum_over_ranks
 from freetf.ranks import STOP_SIGNALS
 
 
+@contextmanager
+def blocked_signals() -> Iterator[None]:
+    """Holds the stop signals back. Processes that start meanwhile inherit that, and so survive them."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 class GracefulStop(Callback):
     """Stops after a signal, at the step `stop_at`, or after `max_minutes`. Fit within `listening`.
 
@@ -30,15 +40,13 @@ class GracefulStop(Callback):
     def listening(self) -> Iterator[None]:
         """A signal only sets a flag, however often it comes: torchrun and SLURM repeat theirs.
 
-        Until training starts they are blocked. Ranks and loader workers that start meanwhile inherit
-        that, and so survive a signal that comes before they have set their own handlers.
+        They are blocked until training starts, for the sake of ranks and workers that have no handler yet.
         """
         previous = self._listen()
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            yield
+            with blocked_signals():
+                yield
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             for number, handler in previous.items():
                 signal.signal(number, handler)
 

@@ -1,8 +1,8 @@
 """A run's module and data: as the settings describe them, or as the caller brought them."""
 
 import inspect
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence, Sized
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, count, islice
@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import CombinedLoader
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from freetf.errors import UserError
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.module import FreeTransformerModule
-from freetf.model.noise import stream_key
+from freetf.lightning.stopping import blocked_signals
+from freetf.model.initialisation import seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.ranks import rank_and_size
 from freetf.runs.identity import resolved_settings
@@ -29,6 +31,7 @@ from freetf.runs.spec import make_spec
 from freetf.settings import TARGET, OptimizerConfig, RunConfig
 
 _MODULE_KEYS = ("micro_batch_size", "final_free_bits", "freeze_first_half")  # of the `train` settings
+_TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node")
 
 
 class Parts:
@@ -41,7 +44,13 @@ class Parts:
             model, own = module.model, module.optimizer
             train = replace(settings.train, **{key: module.options[key] for key in _MODULE_KEYS})
             optimizer = own if isinstance(own, OptimizerConfig) else settings.optimizer
-            settings = replace(settings, train=train, optimizer=optimizer)
+            # These change no result, so either of the two may ask for them.
+            layout = {
+                key: bool(module.options[key] or getattr(settings.trainer, key)) for key in _TRAINER_KEYS
+            }
+            module.options |= layout
+            trainer = replace(settings.trainer, **layout)
+            settings = replace(settings, train=train, optimizer=optimizer, trainer=trainer)
         if isinstance(model, FreeTransformer):
             if settings.init_from is not None:
                 raise UserError("a model that is already built has its weights: leave out init_from.")
@@ -101,12 +110,17 @@ class Parts:
         return data.corpus
 
     def build_module(self, gpu: bool) -> FreeTransformerModule:
-        """A model that is built here is on the meta device, until it has been sharded."""
         if isinstance(self.module, FreeTransformerModule):
             return self.module
         settings, model = self.settings, self.model
         if not isinstance(model, FreeTransformer):
-            with torch.device("meta"):
+            # On the meta device no rank ever holds it whole. Other code may need real weights.
+            makers = (
+                (model, FreeTransformer),
+                (getattr(self.module, "func", self.module), FreeTransformerModule),
+            )
+            stock = all(inspect.isclass(maker) and maker.__init__ is base.__init__ for maker, base in makers)
+            with torch.device("meta" if stock else "cpu"), seeded(settings.seed, ""):
                 model = model(self.spec.model)
         arguments = {key: getattr(settings.train, key) for key in _MODULE_KEYS} | {
             "optimizer": settings.optimizer,
@@ -119,8 +133,7 @@ class Parts:
         if callable(arguments["optimizer"]):
             arguments.setdefault("clip", settings.optimizer.clip)
         try:
-            with torch.random.fork_rng(devices=[]):  # a subclass may have layers of its own
-                torch.default_generator.manual_seed(stream_key(settings.seed, "module"))
+            with seeded(settings.seed, "module"):  # a subclass may have layers of its own
                 return self.module(model, **arguments)
         except TypeError as error:
             raise UserError(
@@ -136,16 +149,31 @@ class Parts:
             return
         data: Any = given if isinstance(given, LightningDataModule) else LightningDataModule()
         if data is not given:
-            train, *val = given if isinstance(given, tuple) else (given,)
+            train, *val = given if isinstance(given, tuple) or _are_loaders(given) else (given,)
             data.train_dataloader = lambda: train
             if val:
                 data.val_dataloader = lambda: val
-        make = data.train_dataloader
-        data.train_dataloader = lambda: _replay(make(), self.settings.seed, data.trainer.global_step)
-        try:
+        with ExitStack() as stack:
+            make, seed = data.train_dataloader, self.settings.seed
+            stack.callback(setattr, data, "train_dataloader", make)
+            data.train_dataloader = lambda: stack.enter_context(
+                closing(_replay(make(), seed, data.trainer.global_step))
+            )
             yield data
-        finally:
-            data.train_dataloader = make
+
+
+def refuse_checkpoint_hooks(module: FreeTransformerModule, callbacks: Sequence[Callback]) -> None:
+    """What they put into Lightning's checkpoints, such as averaged weights, would be missing from ours."""
+    for owner, base in [(module, FreeTransformerModule), *((callback, Callback) for callback in callbacks)]:
+        if type(owner).on_save_checkpoint is not base.on_save_checkpoint:  # type: ignore[attr-defined]
+            raise UserError(
+                f"{type(owner).__name__} overrides on_save_checkpoint, which a run folder does not use: "
+                "use a Trainer of your own, or keep the state in a buffer or a callback's state_dict."
+            )
+
+
+def _are_loaders(given: Any) -> bool:
+    return isinstance(given, list) and bool(given) and all(isinstance(item, DataLoader) for item in given)
 
 
 def _describe(given: Any, stock: type) -> dict[str, Any]:
@@ -174,7 +202,7 @@ def _numbers(size: int) -> Tokenizer:
     return tokenizer
 
 
-def _replay(loader: Any, seed: int, step: int) -> Iterator:
+def _replay(loader: Any, seed: int, step: int) -> Generator:
     """The loader's batches from `step` on, pass after pass. Ranks take turns, unless it is split."""
     sampler = getattr(loader, "sampler", None)
     rank, ranks = (0, 1) if isinstance(sampler, DistributedSampler) else rank_and_size()
@@ -184,11 +212,14 @@ def _replay(loader: Any, seed: int, step: int) -> Iterator:
 
     def one_pass(epoch: int) -> Iterator:
         getattr(sampler, "set_epoch", int)(epoch)
-        with torch.random.fork_rng(devices=[]):  # a shuffle draws its seed with the first batch
-            torch.default_generator.manual_seed(stream_key(seed, "pass", epoch))
+        # A shuffle draws its seed with the first batch. Workers start here, and must outlive a stop signal.
+        with seeded(seed, f"pass {epoch}"), blocked_signals():
             head = list(islice(batches := iter(loader), 1))
         if not head:
             raise UserError("the training loader has no batches left: give one that can be read repeatedly.")
         return chain(head, batches)
 
-    return islice(chain.from_iterable(map(one_pass, count(first))), skipped + rank, None, ranks)
+    try:
+        yield from islice(chain.from_iterable(map(one_pass, count(first))), skipped + rank, None, ranks)
+    finally:  # ends persistent workers too, which Python's SIGTERM at exit would not
+        CombinedLoader(loader).reset()

@@ -12,7 +12,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ import yaml
 
 from freetf.errors import UserError
 from freetf.runs.identity import changed_data, changed_settings, missing_classes
-from freetf.storage import read_json, sync, write_error, write_json, write_text
+from freetf.storage import read_json, sync, write_json, write_text, writing
 from freetf.weights import checkpoint
 from freetf.weights.loading import RUN_CONFIG, stored_step
 
@@ -116,12 +116,8 @@ class RunFolder:
                 if isinstance(record, dict) and "step" in record and line.endswith(b"\n"):
                     yield record, file.tell()
 
-    @contextmanager
-    def writing(self, name: str = "") -> Iterator[Path]:
-        try:
-            yield self.path / name
-        except OSError as error:
-            raise write_error(self.path / name, error) from error
+    def writing(self, name: str = "") -> AbstractContextManager[Path]:
+        return writing(self.path / name)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -7,10 +7,10 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -27,17 +27,13 @@ from freetf.lightning.parallel import assign
 from freetf.ranks import rank_and_size
 from freetf.runs.folder import RunState
 from freetf.runs.launch import on_every_rank, on_first_rank
-from freetf.storage import replacing, sync, write_error
+from freetf.storage import replacing, sync, write_error, writing
 from freetf.weights import checkpoint
-from freetf.weights.folder import class_name, stored_class, write_description
+from freetf.weights.folder import class_name, stored_class, weights_to_store, write_description
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-EXTRAS = (
-    "extras.safetensors"  # only with an optimizer, a scheduler or a callback of the user's that has state
-)
+EXTRAS = "extras.safetensors"  # the state of the user's own optimizer, scheduler and callbacks
 
 
 def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState) -> None:
@@ -45,21 +41,14 @@ def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState)
     target, module = checkpoint.checkpoint_path(run_dir, state.step), trainer.lightning_module
     model: Any = module.model
 
-    def guarded(action: Callable[[], T]) -> Callable[[], T]:
-        def run() -> T:
-            try:
-                return action()
-            except OSError as error:
-                raise write_error(target, error) from error
-
-        return run
-
+    @writing(target)
     def begin() -> Path:
         partial = _scratch_name(target)
         for part in (checkpoint.MODEL, checkpoint.OPTIMIZER):
             (partial / part).mkdir(parents=True)
         return partial
 
+    @writing(target)
     def publish() -> None:
         write_description(partial, model.config, tokenizer, state.step, class_name(model))
         _write_extras(partial / EXTRAS, trainer)
@@ -71,16 +60,16 @@ def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState)
         partial.rename(target)
         sync(target.parent)
 
-    partial = on_first_rank(guarded(begin))
+    partial = on_first_rank(begin)
     try:
         try:
-            checkpoint.write_tensors(partial / checkpoint.MODEL, model.state_dict())
+            checkpoint.write_tensors(partial / checkpoint.MODEL, weights_to_store(model))
             checkpoint.write_tensors(partial / checkpoint.OPTIMIZER, _training_tensors(trainer))
         except CheckpointException as error:  # raised on every rank
             cause, _ = next(iter(error.failures.values()))
             raise SharedError(str(write_error(target, cause))) from None
-        shares = on_every_rank(guarded(lambda: _fingerprint_share(partial)))
-        on_first_rank(guarded(publish))
+        shares = on_every_rank(writing(target)(lambda: _fingerprint_share(partial)))
+        on_first_rank(publish)
     except UserError:
         shutil.rmtree(partial, ignore_errors=True)
         raise
@@ -100,10 +89,8 @@ def prune(run_dir: Path, keep: int, best_step: int | None) -> None:
     """Keeps the newest checkpoints and the best. One loses its name first, so none is ever half deleted."""
     for step, path in list(checkpoint.list_checkpoints(run_dir).items())[:-keep]:
         if step != best_step:
-            try:
+            with writing(path):
                 doomed = path.rename(_scratch_name(path))
-            except OSError as error:
-                raise write_error(path, error) from error
             shutil.rmtree(doomed, ignore_errors=True)
 
 
@@ -184,7 +171,7 @@ def _write_extras(path: Path, trainer: Trainer) -> None:
     tensors: dict[str, Tensor] = {}
     packed: dict[str, Any] = {}
     states = {name: owner.state_dict() for name, owner in _stateful(trainer).items()}
-    if PEAK_LR not in optimizer.param_groups[0]:
+    if trainer.lr_scheduler_configs or PEAK_LR not in optimizer.param_groups[0]:
         states["groups"] = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
         states["state"] = {
             name: {k: v for k, v in optimizer.state.get(parameter, {}).items() if not isinstance(v, Tensor)}

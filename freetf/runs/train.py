@@ -21,11 +21,12 @@ from freetf.lightning.callbacks import LatentWarnings, ProgressDisplay
 from freetf.lightning.loggers import open_dashboard, tolerated
 from freetf.lightning.stopping import GracefulStop
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.assembly import Parts
+from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
 from freetf.runs.checkpointing import RunCheckpoints
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
 from freetf.runs.overrides import as_settings
+from freetf.runs.saving import assign_weights
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
 from freetf.weights.folder import WEIGHTS, read_description, stored_class, write_folder
@@ -76,6 +77,7 @@ def train(
         with failing_together():
             source = parts.prepare_data(cluster.accelerator == "cuda")
             trainee, resolved = parts.build_module(cluster.accelerator == "cuda"), parts.resolved()
+            refuse_checkpoint_hooks(trainee, callbacks)
         with failing_together():
             if leader and not locked:
                 stack.enter_context(folder.locked())
@@ -110,6 +112,12 @@ def train(
             with parts.data_module() as data_module, _contained():
                 trainer.fit(trainee, datamodule=data_module)
             state = keeper.state
+        elif isinstance(
+            parts.model, FreeTransformer
+        ):  # the caller goes on with it, as if it had been trained now
+            assign_weights(
+                parts.model, checkpoint.read_weights(checkpoint.checkpoint_path(folder.path, steps))
+            )
         if state.step == steps and (leader or torch.distributed.is_initialized()):
             on_first_rank(partial(_export, folder, state))
     url = dashboard.url if dashboard else None

@@ -35,6 +35,7 @@ def save(
 ) -> None:
     """Writes a model folder. `figures`, such as a run's summary, go on its model card."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
+    tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
     folder = Path(path).expanduser()
     if not (folder / CONFIG).exists() and (
         found := [n for n in (WEIGHTS, TOKENIZER, CARD) if (folder / n).exists()]
@@ -42,7 +43,14 @@ def save(
         raise UserError(
             f"{folder} is no model folder, and its {found[0]} would be lost: choose another folder."
         )
-    write_folder(folder, model.config, model.state_dict(), tokenizer, figures or {}, class_name(model))
+    write_folder(folder, model.config, weights_to_store(model), tokenizer, figures or {}, class_name(model))
+
+
+def weights_to_store(model: FreeTransformer) -> dict[str, Tensor]:
+    """Its `state_dict`, with a copy for each further name of a tied tensor, as safetensors wants."""
+    tensors = model.state_dict(keep_vars=True)
+    kept = set({id(tensor): name for name, tensor in tensors.items()}.values())
+    return {name: x.detach() if name in kept else x.detach().clone() for name, x in tensors.items()}
 
 
 def class_name(model: FreeTransformer) -> str | None:

@@ -26,6 +26,11 @@ def test_padding_on_either_side_changes_nothing_even_if_it_has_labels(padding):
     torch.testing.assert_close(loss(padded | {"attention_mask": pad(IDS > 0, padding).long()}), loss(IDS))
 
 
+def test_a_target_under_padding_is_none():
+    batch = as_batch({"tokens": IDS, "targets": IDS, "mask": torch.tensor([[1, 1, 0, 0]])})
+    assert batch["targets"].tolist() == [[5, 6, -100, -100]]
+
+
 def test_packed_documents_are_kept_apart():
     batch = as_batch({"input_ids": torch.arange(6)[None], "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])})
     assert batch["documents"].tolist() == [[1, 1, 1, 2, 2]]

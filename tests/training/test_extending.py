@@ -4,14 +4,16 @@ import csv
 import json
 import shlex
 import shutil
+import signal
 from functools import partial
 
 import lightning as L
 import pytest
 import torch
 import yaml
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import freetf
@@ -19,6 +21,7 @@ from examples.own_block import RippleTransformer
 from freetf.cli import evaluation, generate
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
+from tests.training import hooks
 from tests.training.jobs import (
     Job,
     assert_identical,
@@ -187,6 +190,10 @@ def test_a_given_module_and_data_module_replace_their_settings(run, text_file):
     torch.testing.assert_close(freetf.load(run)[0].state_dict(), module.model.state_dict())
     assert evaluation.run([f"checkpoint={run}", "trainer.accelerator=cpu"]) == 0
 
+    again = freetf.FreeTransformerModule(freetf.FreeTransformer(config), module.optimizer)
+    freetf.train(settings, run, module=again, data=freetf.CorpusDataModule(source, batch_size=5))
+    torch.testing.assert_close(again.state_dict(), module.state_dict())
+
 
 def test_custom_classes_come_only_from_the_command_line(job, run, tmp_path, capsys):
     job, custom = (
@@ -247,3 +254,55 @@ def test_a_mistake_in_a_class_is_one_line_and_leaves_no_folder(job, run, mistake
     with pytest.raises(UserError, match=named) as refusal:
         train(*job, mistake)
     assert "\n" not in str(refusal.value) and not run.exists()
+
+
+class TiedBlock(freetf.Block):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.feed_forward_norm.weight = self.attention_norm.weight
+
+
+class TiedTransformer(freetf.FreeTransformer):
+    block_class = TiedBlock
+
+
+def zeroed(config):
+    model = TiedTransformer(config)
+    model.blocks[0].attention.out.weight.requires_grad_(False).zero_()
+    return model
+
+
+@pytest.mark.parametrize("model", [TiedTransformer, zeroed])
+def test_ties_and_zeros_survive_building_and_resuming(tiny, run, model):
+    for stop in (1, 2):
+        freetf.train([*tiny, *SHORT, "train.steps=2", f"train.stop_at={stop}"], run, model=model)
+    stored = load_file(run / "model/model.safetensors")
+    first, second = (stored[f"blocks.0.{name}_norm.weight"] for name in ("attention", "feed_forward"))
+    assert torch.equal(first, second) and (first != 1).all()
+    assert stored["blocks.0.attention.out.weight"].any() == (model is not zeroed)
+
+
+def test_a_callback_whose_weights_a_run_would_lose_is_refused(tiny, run):
+    with pytest.raises(UserError, match="WeightAveraging"):
+        freetf.train(tiny, run, callbacks=[WeightAveraging()])
+
+
+def test_an_error_in_setup_reaches_the_caller(tiny, run):
+    class Broken(OwnDataModule):
+        def setup(self, stage):
+            raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        freetf.train(tiny, run, data=Broken())
+
+
+def train_with_workers(settings, persistent):
+    loader = DataLoader(own_data()[0].dataset, batch_size=5, num_workers=1, persistent_workers=persistent)
+    assert freetf.train(settings, "run", data=[loader]).signal == signal.SIGUSR1
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_signal_in_a_later_pass_of_own_data_saves(tiny, tmp_path, persistent):
+    script, fault = partial(train_with_workers, tiny, persistent), hooks.send_signal(signal.SIGUSR1, step=3)
+    finish(Job([], [fault], cwd=tmp_path, script=script)).succeeded()
+    assert saved_steps(tmp_path / "run") == [3]

@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, TensorDataset
 
 import freetf
@@ -188,6 +189,7 @@ def test_two_processes_agree_with_one_and_resume(text_file, tmp_path, sharded):
         ({"gradient_clip_val": 1}, "clip="),
         ({"accumulate_grad_batches": 2}, "micro_batch_size="),
         ({"max_epochs": -1, "max_steps": -1}, "max_steps"),
+        ({"overfit_batches": 1}, "your own loader"),
     ],
     ids=str,
 )
@@ -307,3 +309,38 @@ def test_an_optimizer_that_evaluates_often_and_a_scheduler_that_watches_validati
     (fitter := trainer(max_epochs=3)).fit(module, loader, loader)
     assert (fitter.global_step, module.tokens, module.train_metrics["train/lr"]) == (3, 48, 0.25)
     assert module.val_metrics["ce"] < 4
+
+
+def test_a_corpus_loader_without_its_data_module_is_refused(text_file):
+    with pytest.raises(UserError, match="datamodule="):
+        trainer(max_epochs=2).fit(fresh(), corpus(text_file).train_dataloader())
+
+
+def test_the_logged_rate_is_the_one_that_was_used():
+    loader, used = DataLoader(torch.arange(18).view(2, 9), 2), []
+
+    def spied(lr):
+        module = fresh(optimizer=OptimizerConfig(lr=lr, final_lr=1))
+        module.on_before_optimizer_step = lambda optimizer: used.append(optimizer.param_groups[0]["lr"])
+        return module
+
+    (fitter := trainer(max_steps=1)).fit(spied(1e-2), loader)
+    fitter.save_checkpoint("a.ckpt")
+    trainer(max_steps=2).fit(module := spied(1e-4), loader, ckpt_path="a.ckpt")
+    assert used == [1e-2, module.train_metrics["train/lr"]] == [1e-2, 1e-2]
+    Tuner(trainer(max_steps=9)).lr_find(spied(1e-2), loader, min_lr=1e-7, num_training=3, update_attr=False)
+    assert used[2] < 1e-4 and used[2] < used[3] < used[4]
+
+
+def test_an_optimizer_from_an_override_is_not_clipped_and_a_loaded_model_trains_and_tests():
+    class Plain(FreeTransformerModule):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    module, loader = Plain(fresh().model.eval()), DataLoader([{"input_ids": torch.arange(3)}])
+    (fitter := trainer(max_steps=1)).fit(module, loader)
+    norm = torch.nn.utils.get_total_norm([p.grad for p in module.parameters()])
+    assert norm == pytest.approx(module.train_metrics["train/grad_norm"]) and norm > 1
+    assert module.model.blocks[0].training
+    assert fitter.test(module, loader, verbose=False)[0]["test/scored_tokens"] == 2
+    assert fitter.predict(module, loader)[0].ce.shape == (1, 2)
