@@ -135,6 +135,8 @@ def _probe(
 
 
 def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, notes: list[str]) -> Corpus:
+    if not folder.names_its_data():
+        raise UserError("it came from a loader of your own.")
     data = DataConfig(**folder.settings()["data"])
     corpus = prepare(data, tokenizer=tokenizer, eos_id=model.config.eos_id, training=False)
     if corpus.fingerprint.get("documents") != folder.record()["fingerprint"].get("documents"):

@@ -60,7 +60,7 @@ class CorpusDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         self._resumed = {"step": 0, "samples": 0}  # a checkpoint's state arrives after this
-        if self.trainer and self.trainer.overfit_batches:
+        if getattr(self.trainer, "overfit_batches", 0):
             raise UserError(
                 "a CorpusDataModule never repeats a batch: for overfit_batches, use your own loader."
             )

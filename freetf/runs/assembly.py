@@ -45,7 +45,7 @@ class Parts:
             train = replace(settings.train, **{key: module.options[key] for key in _MODULE_KEYS})
             optimizer = own if isinstance(own, OptimizerConfig) else settings.optimizer
             # These change no result, so either of the two may ask for them.
-            layout = {
+            layout: dict[str, Any] = {
                 key: bool(module.options[key] or getattr(settings.trainer, key)) for key in _TRAINER_KEYS
             }
             module.options |= layout

@@ -35,8 +35,7 @@ class Evaluation:
         self.config, self.tokenizer = read_description(source)
         self.run = RunFolder(folder) if (folder := find_run(source)) else None
         self.sources = [source]
-        # A run that trained on a caller's own loader knows nothing of its data.
-        self.has_data = self.run is not None and "loader" not in self.run.record()["fingerprint"]
+        self.has_data = self.run is not None and self.run.names_its_data()
         if all_checkpoints:
             if self.run is None or not (found := list_checkpoints(self.run.path)):
                 raise UserError(f"{name} is not part of a run with checkpoints: leave out all_checkpoints.")

@@ -82,6 +82,10 @@ class RunFolder:
         """The run's id, its data's fingerprint and its number of parameters."""
         return read_json(self.path / RECORD, FORMAT_VERSION)
 
+    def names_its_data(self) -> bool:
+        """False if it trained on a caller's own loader, of which the settings know nothing."""
+        return "loader" not in self.record()["fingerprint"]
+
     def becomes_visible(self, run_id: str) -> bool:
         """Whether this node sees the run that rank 0 has just begun."""
         deadline = time.monotonic() + VISIBLE_WITHIN
