@@ -61,7 +61,7 @@ def compare(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     # --seeds takes every word up to the next flag, so overrides that follow it end up there.
     shared = options.overrides + [word for word in options.seeds if "=" in word]
-    seeds = _seeds([word for word in options.seeds if "=" not in word])
+    seeds = read_seeds([word for word in options.seeds if "=" not in word])
     from freetf.experiments.compare import compared_variants
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import caveats, group_runs, summarise
@@ -131,7 +131,7 @@ def _variant(text: str) -> tuple[str, list[str]]:
     return name, overrides
 
 
-def _seeds(words: list[str]) -> list[int]:
+def read_seeds(words: list[str]) -> list[int]:
     seeds = [int(word) for word in words if re.fullmatch("[0-9]+", word)]
     if not words or len(set(seeds)) < len(words):
         raise UserError(

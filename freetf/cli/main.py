@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": "continue prompts, and steer the latent",
     "report": "write an HTML page about one run or several",
     "compare": "train a Free Transformer and its baselines over seeds, and compare them",
+    "study": "tune a Free Transformer and its baselines, and ask whether the latent wins",
     "reproduce": "run the paper's synthetic experiment, and draw its picture",
 }
 _FUNCTIONS = {"eval": "evaluation:run"} | {c: f"experiments:{c}" for c in ("report", "compare", "reproduce")}

@@ -262,7 +262,7 @@ def test_bad_input_gets_one_short_error_and_changes_nothing(
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "prepare", "eval", "generate", "report", "compare", "reproduce"]
+    "command", ["train", "prepare", "eval", "generate", "report", "compare", "study", "reproduce"]
 )
 def test_every_command_has_help_and_a_script(command, capsys):
     assert call(command, "--help") == 0 and f"usage: freetf {command}" in capsys.readouterr().out

@@ -1,0 +1,92 @@
+"""`freetf study`."""
+
+import argparse
+import logging
+import math
+from pathlib import Path
+from signal import Signals
+from typing import Any
+
+from freetf.cli.experiments import read_seeds
+from freetf.cli.flags import Parser
+from freetf.cli.output import print_table, quiet_lightning
+from freetf.storage import check_output, write_json
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(
+        "study",
+        "Asks whether the latent beats the baseline. On each corpus it tunes the learning rates of both, and "
+        "trains several KL budgets, the baseline, one with a further block and one given the same time; then "
+        "those two controls, the model, and the model with no budget at four times the steps. "
+        "The same command resumes.",
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="for every run; see `freetf train --help`")
+    add(
+        "--corpus", action="append", metavar="PATH", help="files, or stdlib (the default); repeat it for more"
+    )
+    add("--out", default="runs/study", metavar="FOLDER", help="default: %(default)s")
+    add("--seeds", nargs="+", default=list("01234"), metavar="SEED", help="default: 0 1 2 3 4")
+    add(
+        "--budget",
+        type=_budget,
+        action="append",
+        metavar="BITS",
+        help="a KL budget to try besides model.free_bits; repeat it for more. Default: 0.125 and 2",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    # --seeds takes every word up to the next flag, so overrides that follow it end up there.
+    overrides = options.overrides + [word for word in options.seeds if "=" in word]
+    seeds = read_seeds([word for word in options.seeds if "=" not in word])
+    from freetf.experiments.study import Stopped, run_study
+    from freetf.runs.allocator import keep_freed_memory
+
+    quiet_lightning()
+    keep_freed_memory()
+    out = Path(options.out).expanduser()
+    check_output(path := out / "study.json", "corpora")
+    try:
+        results = run_study(out, options.corpus or ["stdlib"], seeds, options.budget or [0.125, 2], overrides)
+    except Stopped as stop:
+        log.info(f"Stopped on {Signals(stop.signal).name}. The same command resumes.")
+        return 128 + stop.signal
+    write_json(path, results)
+    for name, found in results["corpora"].items():
+        _print_corpus(name, found)
+    print(f"At the shorter length, model.free_bits={results['best_free_bits']:g} has the lowest mean pf_nll.")
+    print(f"Wrote {path}")
+    return 0
+
+
+def _budget(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of bits, such as 0.25, not {text!r}")
+
+
+def _print_corpus(name: str, found: dict[str, Any]) -> None:
+    metrics = ["pf_nll", "nll", "latent_gain"]
+    rows = [
+        [row["name"], str(row["steps"]), f"{row['lr']:g}", *(f"{row[metric]:.3f}" for metric in metrics)]
+        for row in found["models"]
+    ]
+    print_table(f"{name}: means over seeds, in nats per token", ["model", "steps", "lr", *metrics], rows)
+    steps = {(row["name"], row["long"]): row["steps"] for row in found["models"]}
+    rows = [
+        [
+            row["model"],
+            str(steps[row["model"], row["long"]]),
+            row["minus"],
+            f"{row['mean']:+.3f}" + ("" if row["stderr"] is None else f" ± {row['stderr']:.3f}"),
+            f"{sum(value < 0 for value in row['values'])} of {len(row['values'])}",
+        ]
+        for row in found["differences"]
+    ]
+    title = f"{name}: paired differences in pf_nll ± their standard error; below 0, the model is better"
+    print_table(title, ["model", "steps", "minus", "difference", "seeds won"], rows)
