@@ -21,6 +21,7 @@ DOCUMENTED = {
     "freetf.inference.diagnostics": ["describe_bits", "diversity_and_quality", "latent_reach", "token_gains"],
     "freetf.inference.generation": ["Completion"],
     "freetf.inference.harness": ["HarnessModel"],
+    "freetf.inference.particles": ["particle_filter"],
     "freetf.inference.probes": ["synthetic_agreement"],
     "freetf.inference.steering": [
         "Steering",

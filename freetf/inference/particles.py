@@ -86,8 +86,10 @@ def _begin(
 
     def half(at: slice, codes: Tensor, targets: Tensor, real: Tensor | None, cache: KVCache) -> Tensor:
         draws = len(codes) // len(tokens)
-        context = Positions(model.config, x[:, at], real, None, cache).decoder(draws)
-        hidden = model.second_half(repeat_rows(x[:, at], draws), codes, context)
+        here = Positions(model.config, x[:, at], real, None, cache)
+        if real is None:  # all rows stand at one position, and a rotation for each particle is slow
+            here.cos, here.sin = here.cos[:1], here.sin[:1]
+        hidden = model.second_half(repeat_rows(x[:, at], draws), codes, here.decoder(draws))
         return ops.linear_cross_entropy(*model.head_factors(hidden), repeat_rows(targets, draws), False)[1]
 
     return model.bit_logits(x, positions.encoder()) if encode else fair, half

@@ -49,5 +49,10 @@ class Particles:
         authors[target, slot] = authors[source, slot]
         # The first half's layers, if the cache has them, hold a row and not a particle in each place.
         stores = [x for both in self.cache.layers.values() for x in both if len(x) == len(self._numbers)]
-        for store in stores:
-            store[target, :, slot] = store[source, :, slot]
+        heads = torch.arange(stores[0].shape[1], device=slot.device)
+        read, written = (
+            ((x.unsqueeze(1) * len(heads) + heads) * self.cache.capacity + slot.unsqueeze(1)).flatten()
+            for x in (source, target)
+        )
+        for vectors in (store.view(-1, store.shape[3]) for store in stores):
+            vectors.index_copy_(0, written, vectors.index_select(0, read))  # twice as fast as indexing

@@ -109,19 +109,19 @@ def test_a_users_forward_is_honoured():
 @torch.no_grad()
 def test_after_any_resampling_each_cache_is_that_of_its_particles_ancestors():
     rows, count, length, resampled = 3, 8, 20, 0
-    cache, store = KVCache(length), torch.zeros(rows * count, 1, length, 1)
+    cache, store = KVCache(length), torch.zeros(rows * count, 2, length, 3)
     swarm, history = Particles(cache, rows, count, store.device), torch.zeros(rows * count, 0)
     cache.layers = {0: (store, store.clone())}
     for t in range(length):
         newest = torch.arange(rows * count) + 100.0 * t
-        store[:, 0, t, 0], cache.length = newest, t + 1
+        store[:, :, t], cache.length = newest.view(-1, 1, 1) + torch.tensor([[0], [0.5]]), t + 1
         history = torch.cat((history, newest.unsqueeze(1)), 1)
         swarm.weigh(torch.randn(rows, count))
         weights = swarm.log_weights.exp()
         swarm.resample(torch.rand(rows))
         parents = store[:, 0, t, 0].long() - 100 * t
         history = history[parents]
-        assert torch.equal(store[:, 0, : t + 1, 0], history)
+        assert torch.equal(store[:, :, : t + 1, 2], torch.stack((history, history + 0.5), 1))
         children = parents.bincount(minlength=rows * count).view(rows, count)
         due = 1 / weights.square().sum(1) < count / 2
         assert ((children - count * weights)[due].abs() < 1).all() and (children[~due] == 1).all()
