@@ -91,7 +91,7 @@ def run_study(
         name: {"time_ratio": study.time_ratio(), "tuning": study.tuning} | summarise(plans[name])
         for name, study in studies.items()
     }
-    scores = defaultdict(list)
+    scores: dict[Any, list[float]] = defaultdict(list)
     for arm in (arm for plan in plans.values() for arm in plan if arm.budget is not None and not arm.long):
         scores[arm.budget] += [run["pf_nll"] for run in arm.runs]
     best = min(scores, key=lambda budget: statistics.fmean(scores[budget]))
@@ -164,7 +164,7 @@ class CorpusStudy:
     def time_ratio(self) -> float:
         """The baseline's steps in the time of one of the model's. It is stored, as it decides their runs."""
         settings, path = self.spec.settings, self.out / TIMING
-        timed = {
+        timed: dict[str, Any] = {
             "model": asdict(self.spec.model),
             "batch": [settings.train.batch_size, settings.data.seq_len],
             "optimizer": settings.optimizer.name,
