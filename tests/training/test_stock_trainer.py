@@ -180,7 +180,9 @@ def test_two_processes_agree_with_one_and_resume(text_file, tmp_path, sharded):
     for rank in range(2):
         weights, found = torch.load(f"{rank}.pt")
         torch.testing.assert_close(weights, alone.state_dict(), rtol=0, atol=1e-4)
-        assert found == pytest.approx(expected, abs=1e-4)
+        # Reach is a distance in tokens, and a ratio of sums that are tiny in so young a model.
+        reach = {"val/reach": pytest.approx(expected["val/reach"], rel=1e-4)}
+        assert found == {name: pytest.approx(value, abs=1e-4) for name, value in expected.items()} | reach
 
 
 @pytest.mark.parametrize(
