@@ -1,7 +1,7 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -13,9 +13,11 @@ from freetf.data.batch import Batch, Collator, Windows
 from freetf.data.cache_folder import build_once, cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder, spread
+from freetf.data.resuming import documents_digest, stores_of_run
 from freetf.data.shards import TokenStream, is_complete, write_shards
 from freetf.data.split import Part, load_split
 from freetf.data.store import describe_skips, load_store
+from freetf.data.summary import describe_fields, describe_sample
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
 from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
@@ -60,11 +62,13 @@ def prepare(
     eos_id: int | None = None,
     split: str = "val",
     training: bool = True,
+    begun: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
 
     A given `tokenizer` replaces the config's. With split="all", everything is validation data.
-    Without `training`, only the held-out part is tokenized.
+    Without `training`, only the held-out part is tokenized. `begun` is the fingerprint of a run that has
+    made steps on this data, and keeps the text that it began with.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
@@ -76,9 +80,13 @@ def prepare(
     total = sum(part.weight for part in config.sources.values())
     weights = {name: config.sources[name].weight / total if total else 1.0 for name in configs}
 
+    if begun and "documents" in begun:
+        stores = stores_of_run(configs, root, begun["documents"], required=training)
+    else:
+        stores = {name: load_store(name, source, root) for name, source in configs.items()}
     parts: dict[str, tuple[Part | None, Part]] = {}
-    for name, source in configs.items():
-        store = load_store(name, source, root)
+    for name, store in stores.items():
+        source = configs[name]
         if split == "all":
             parts[name] = None, Part(store, [[0, store.size]], is_validation=True)
         else:
@@ -134,12 +142,13 @@ class _Source:
     train: WindowIndex | None
     validation: TokenStream
 
-    def describe(self, seq_len: int) -> str:
+    def describe(self, seq_len: int, tokenizer: Tokenizer) -> str:
         store = self.held_out.store
         kind = "pair" if self.config.pairs else "document"
         lines = [
             f"{store.documents:,} {kind}{'s' * (store.documents != 1)}, {store.size:,} bytes"
-            + describe_skips(store.skips)
+            + describe_skips(store.skips),
+            *(describe_fields(store.fields, self.config.pairs) if store.fields else ()),
         ]
         if self.train is not None:
             lines.append(f"  training: {len(self.train.stream) - 1:,} tokens in {len(self.train):,} windows")
@@ -152,7 +161,8 @@ class _Source:
                 f"  pairs longer than data.seq_len={seq_len}: {long:,}; "
                 "all of each completion is scored, with as much before it as fits"
             )
-        return "\n".join(lines)
+        stream = self.validation if self.train is None else self.train.stream
+        return "\n".join([*lines, describe_sample(stream, tokenizer)])
 
     def prompt(self) -> str:
         """A held-out prompt, or the first words of a held-out document."""
@@ -186,7 +196,9 @@ class _TextCorpus:
         self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents)
         self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
         self.fingerprint = {
-            "documents": digest([(s.held_out.store.digest, s.config.pairs) for s in sources.values()]),
+            "documents": documents_digest(
+                [s.held_out.store for s in sources.values()], [s.config for s in sources.values()]
+            ),
             "tokenizer": shards.digest,
             "split": digest([(s.held_out.held_out, s.config.max_tokens) for s in sources.values()]),
             "windows": digest(config.seq_len, config.mask_documents),
@@ -195,7 +207,8 @@ class _TextCorpus:
 
     def describe(self) -> str:
         lines = [
-            f"{name}: {source.describe(self._collate.seq_len)}" for name, source in self._sources.items()
+            f"{name}: {source.describe(self._collate.seq_len, self.tokenizer)}"
+            for name, source in self._sources.items()
         ]
         if len(lines) > 1:
             lines.append("mixture: " + ", ".join(f"{name} {w:.1%}" for name, w in self.weights.items()))

@@ -10,14 +10,15 @@ import shutil
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from freetf.data.cache_folder import build_once, digest, has_size, read_note, write_note
 from freetf.data.config import SourceConfig
-from freetf.data.readers import open_source
+from freetf.data.readers import earlier_signature, open_source
+from freetf.data.readers.fields import Fields, GuessError, listed
 from freetf.data.readers.records import Record, Skip
 from freetf.errors import UserError
 from freetf.progress import progress
@@ -27,6 +28,34 @@ INDEX = np.dtype([("start", "<i8"), ("body", "<i8"), ("end", "<i8"), ("hash", "<
 _INDEX_ROWS_AT_ONCE = 1 << 14
 # Text is read before there is a tokenizer, so a token budget is first applied as a generous byte budget.
 BYTES_PER_BUDGET_TOKEN = 8
+_FIELDS_SHOWN = 12
+
+
+@dataclass
+class FieldUse:
+    """What a source's tables were read by, and what that left."""
+
+    used: list[str] = field(default_factory=list)  # in words, one entry for each choice that a file led to
+    read: int = 0  # characters
+    unread: dict[str, int] = field(default_factory=dict)  # likewise, of the fields with the most text
+    implied: str | None = None  # a filled field that joined the prompt without being named
+    objection: str | None = None  # to a guess that only a run which began on it may keep
+
+    def add(self, fields: Fields | None, lenient: bool) -> None:
+        """Takes in a table that has been read, unless its field was a bad guess."""
+        if fields is None:
+            return
+        if objection := fields.objection():
+            if not (lenient and fields.is_plausible()):
+                raise GuessError(objection)
+            self.objection = objection
+        prompt = [name for name in fields.prompt if name != fields.implied or fields.implied_rows]
+        used = listed([fields.text])
+        used = f"prompt {listed(prompt)}; completion {used}" if prompt else f"text {used}"
+        self.used = list(dict.fromkeys([*self.used, used]))[:_FIELDS_SHOWN]
+        self.read += fields.read
+        self.unread = dict((Counter(self.unread) + fields.unread).most_common(_FIELDS_SHOWN))
+        self.implied = fields.implied if fields.implied_rows else self.implied
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,7 @@ class TextStore:
     documents: int
     size: int  # bytes
     skips: dict[str, int]
+    fields: FieldUse | None  # None in a note of an earlier version
 
     @property
     def text_path(self) -> Path:
@@ -66,32 +96,57 @@ class TextStore:
             return file.read(end - start)
 
 
-def load_store(name: str, config: SourceConfig, root: Path) -> TextStore:
-    """The source's store, read anew if its files have changed."""
+def load_store(name: str, config: SourceConfig, root: Path, lenient: bool = False) -> TextStore:
+    """The source's store, read anew if its files have changed. `lenient` lets a plausible guess pass."""
     source = open_source(config, root)
-    limit = None if config.max_tokens is None else config.max_tokens * BYTES_PER_BUDGET_TOKEN
-    note = root / "sources" / f"{digest(source.signature, limit)}.json"
-
-    def find() -> TextStore | None:
-        facts = read_note(note)
-        store = TextStore(root / "text" / facts["digest"], **facts) if facts else None
-        return store if store and store.intact() else None
+    note = _note(source.signature, config, root)
 
     def build() -> None:
         partial = root / "text" / f"{note.stem}.partial"
         partial.mkdir(parents=True, exist_ok=True)
         try:
-            store = _write(name, source.read(), partial, limit)
+            store = _write(name, source.read(), partial, _limit(config), lenient)
             _publish(store, root / "text" / store.digest)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        write_note(note, {key: value for key, value in vars(store).items() if key != "folder"})
+        # Earlier versions share the standard library's note, and take no key that they do not know.
+        dropped = ("folder", "fields") if config.source == "stdlib" else ("folder",)
+        write_note(note, {key: value for key, value in asdict(store).items() if key not in dropped})
 
-    build_once(note, lambda: find() is not None, build)
-    store = find()
+    build_once(note, lambda: _find(note, root) is not None, build)
+    store = _find(note, root)
     if store is None:
         raise UserError(f"The data cache at {root} was changed while in use. Run the command again.")
+    if store.fields and store.fields.objection and not lenient:
+        raise GuessError(store.fields.objection)
     return store
+
+
+def is_cached(config: SourceConfig, root: Path) -> bool:
+    return _find(_note(open_source(config, root).signature, config, root), root) is not None
+
+
+def earlier_store(config: SourceConfig, root: Path) -> TextStore | None:
+    """What an earlier version's readers made of the same files, if the cache still has it."""
+    if config.source == "stdlib":
+        return None
+    return _find(_note(earlier_signature(config, root), config, root), root)
+
+
+def _limit(config: SourceConfig) -> int | None:
+    return None if config.max_tokens is None else config.max_tokens * BYTES_PER_BUDGET_TOKEN
+
+
+def _note(signature: object, config: SourceConfig, root: Path) -> Path:
+    return root / "sources" / f"{digest(signature, _limit(config))}.json"
+
+
+def _find(note: Path, root: Path) -> TextStore | None:
+    if not (facts := read_note(note)):
+        return None
+    facts["fields"] = FieldUse(**facts["fields"]) if "fields" in facts else None
+    store = TextStore(root / "text" / facts["digest"], **facts)
+    return store if store.intact() else None
 
 
 def _publish(store: TextStore, folder: Path) -> None:
@@ -101,15 +156,20 @@ def _publish(store: TextStore, folder: Path) -> None:
         file.replace(folder / file.name)
 
 
-def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None) -> TextStore:
+def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None, lenient: bool) -> TextStore:
     everything, skips = hashlib.sha256(), Counter[str]()
     documents = size = shown = 0
+    use, table = FieldUse(), None
     with (
         (folder / "text.bin").open("wb") as text,
         (folder / "index.bin").open("wb") as index,
         progress(f"Reading {name}", announce=True) as show,
     ):
         for record in records:
+            if isinstance(record, Fields):
+                use.add(table, lenient)
+                table = record
+                continue
             if isinstance(record, Skip):
                 skips[record.reason] += 1
                 continue
@@ -132,13 +192,14 @@ def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None
             documents += 1
             if limit is not None and size >= limit:
                 break
+        use.add(table, lenient)
         text.truncate(size)
         for file in (text, index):
             file.flush()
             os.fsync(file.fileno())
     if not documents:
         raise UserError(f"There is no text in {name}{describe_skips(skips)}. Check the path and the field.")
-    return TextStore(folder, everything.hexdigest()[:16], documents, size, dict(skips))
+    return TextStore(folder, everything.hexdigest()[:16], documents, size, dict(skips), use)
 
 
 def describe_skips(skips: dict[str, int]) -> str:

@@ -138,7 +138,8 @@ def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, not
     if not folder.names_its_data():
         raise UserError("it came from a loader of your own.")
     data = DataConfig(**folder.settings()["data"])
-    corpus = prepare(data, tokenizer=tokenizer, eos_id=model.config.eos_id, training=False)
-    if corpus.fingerprint.get("documents") != folder.record()["fingerprint"].get("documents"):
+    begun = folder.record()["fingerprint"]
+    corpus = prepare(data, tokenizer=tokenizer, eos_id=model.config.eos_id, training=False, begun=begun)
+    if corpus.fingerprint.get("documents") != begun.get("documents"):
         notes.append(f"The data of {folder.path} has changed: the text shown may have been trained on.")
     return corpus

@@ -61,9 +61,10 @@ def train_variants(variants: Sequence[Variant], at_once: int) -> int:
     """Returns 0 once every run is finished, or the exit status after a stop signal."""
     corpora: dict[str, Corpus] = {}
     for variant in variants:  # here, so that jobs do not wait for each other, nor fail one by one
-        spec = variant.spec
-        if (origin := repr((spec.settings.data, spec.settings.init_from))) not in corpora:
-            corpora[origin] = spec.prepare_data()
+        spec, begun = variant.spec, RunFolder(variant.folder).begun()
+        if (origin := repr((spec.settings.data, spec.settings.init_from, begun))) not in corpora:
+            with _naming_out():
+                corpora[origin] = spec.prepare_data(begun)
         corpus = corpora[origin]
         spec.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
         corpus.require_batch(spec.settings.train.batch_size)

@@ -1,7 +1,7 @@
 """The LightningDataModule: a corpus as batches, shared out among the ranks."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,10 +42,17 @@ class CorpusDataModule(LightningDataModule):
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
         self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
         self._resumed = {"step": 0, "samples": 0}
+        self._begun: Mapping[str, str] | None = None
+
+    def _continue_run(self, fingerprint: Mapping[str, str] | None) -> None:
+        """Serves the text that the run with this fingerprint began on; None for a new run."""
+        if fingerprint != self._begun:
+            self._begun = fingerprint
+            vars(self).pop("corpus", None)
 
     @cached_property
     def corpus(self) -> Corpus:
-        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1])
+        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1], begun=self._begun)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,7 +1,7 @@
 """A run's module and data: as the settings describe them, or as the caller brought them."""
 
 import inspect
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -82,7 +82,7 @@ class Parts:
             [*instantiate(self.settings.loggers, "loggers", Logger).values(), *loggers],
         )
 
-    def prepare_data(self, gpu: bool) -> Any:
+    def prepare_data(self, gpu: bool, begun: Mapping[str, str] | None) -> Any:
         """The corpus, or as much of one as a run needs to know of other data. Settles the vocabulary."""
         settings, spec, data = self.settings, self.spec, self.data
         if data is None:
@@ -95,6 +95,8 @@ class Parts:
                 tokenizer=spec.tokenizer,
                 eos_id=spec.tokenizer and spec.model.eos_id,
             )
+        if isinstance(data, CorpusDataModule):
+            data._continue_run(begun)
         tokenizer = getattr(data, "tokenizer", None)
         if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
             if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():

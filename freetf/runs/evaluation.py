@@ -104,7 +104,8 @@ class Evaluation:
         data = replace(data, **{key: getattr(own, key) for key in unset})
         if split == "auto":
             split, cap = "val", cap or self.run.settings()["train"]["val_tokens"]
-        corpus, trained_on = self._prepare(data, split), self.run.record()["fingerprint"]
+        trained_on = self.run.record()["fingerprint"]
+        corpus = self._prepare(data, split, trained_on)
         if split == "val" and any(
             corpus.fingerprint.get(k) != trained_on.get(k) for k in ("documents", "split")
         ):
@@ -113,8 +114,15 @@ class Evaluation:
             )
         return corpus, cap, split
 
-    def _prepare(self, data: DataConfig, split: str) -> Corpus:
-        return prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split, training=False)
+    def _prepare(self, data: DataConfig, split: str, begun: dict[str, str] | None = None) -> Corpus:
+        return prepare(
+            data,
+            tokenizer=self.tokenizer,
+            eos_id=self.config.eos_id,
+            split=split,
+            training=False,
+            begun=begun,
+        )
 
 
 def _origin(data: DataConfig) -> tuple:

@@ -159,6 +159,10 @@ class RunFolder:
                     )
         return False
 
+    def begun(self) -> dict[str, str] | None:
+        """The fingerprint of the data on which a run here has made steps."""
+        return self.record()["fingerprint"] if self.holds_work() else None
+
     def refuse_if_different(
         self, settings: Mapping[str, Any], fingerprint: Mapping[str, str] | None = None
     ) -> None:

@@ -1,6 +1,6 @@
 """From settings to the model that they mean."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -29,9 +29,12 @@ class RunSpec:
     model: FreeTransformerConfig
     tokenizer: Tokenizer | None = None  # the starting model's, which replaces the data's own
 
-    def prepare_data(self) -> Corpus:
+    def prepare_data(self, begun: Mapping[str, str] | None = None) -> Corpus:
         corpus = prepare(
-            self.settings.data, tokenizer=self.tokenizer, eos_id=self.tokenizer and self.model.eos_id
+            self.settings.data,
+            tokenizer=self.tokenizer,
+            eos_id=self.tokenizer and self.model.eos_id,
+            begun=begun,
         )
         self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
         return corpus

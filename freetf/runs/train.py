@@ -79,7 +79,7 @@ def train(
             if locked:  # a second job is turned away before it reads any data
                 stack.enter_context(folder.locked())
         with failing_together():
-            source = parts.prepare_data(cluster.accelerator == "cuda")
+            source = parts.prepare_data(cluster.accelerator == "cuda", folder.begun())
             trainee, resolved = parts.build_module(cluster.accelerator == "cuda"), parts.resolved()
             refuse_checkpoint_hooks(trainee, callbacks)
         with failing_together():

@@ -91,8 +91,8 @@ BROKEN = {
     "number.jsonl": ('{"text": "a"}\n{"text": 7}\n', "line 2: 'text' holds int"),
     "half.jsonl": ('{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
     "two.jsonl": ('{"question": "a", "answer": "b"}\n', "'question', 'answer'.*data.text_field"),
-    "chat.jsonl": ('{"id": "c-1", "turns": [{"say": "hi there"}]}\n' * 2, "words in 'id'.*nested in 'turns'"),
-    "versioned.json": ('{"version": "1.1", "data": ["one", "two"]}', "words in 'version'.*nested in 'data'"),
+    "chat.jsonl": ('{"id": "c-1", "turns": [{"say": "hi there"}]}\n' * 2, "in 'turns', and not in 'id'"),
+    "versioned.json": ('{"version": "1.1", "data": ["one", "two"]}', "in 'data', and not in 'version'"),
     "splits.json": ('{"name": "c", "train": [{"text": "ab"}], "test": [{"text": "cd"}]}', "'train', 'test'"),
     "deep.json": ('{"data": [\n{"text": "a"},\n{"text": "b"}\n{"text": "c"}]}', "on line 4"),
     "deep_number.json": ('{"data": [\n{"text": "a"},\n{"text": 7}]}', "row 2: 'text' holds int"),
@@ -118,7 +118,7 @@ def test_errors_name_the_file_and_the_cause(read, name):
 
 def test_the_only_string_is_the_text_beside_tags(read):
     assert read("a.json", '{"review": "good", "tags": []}') == ["good"]
-    assert read("b.jsonl", '{"review": "so good", "tags": ["a very long tag"]}\n' * 2) == ["so good"] * 2
+    assert read("b.jsonl", '{"review": "so good", "tags": ["ok", "new"]}\n' * 2) == ["so good"] * 2
 
 
 def test_ids_beside_nested_text_in_parquet_are_refused(read):
@@ -127,7 +127,7 @@ def test_ids_beside_nested_text_in_parquet_are_refused(read):
 
     out = io.BytesIO()
     pq.write_table(pa.Table.from_pylist([{"id": "c-1", "turns": [{"say": "hi there"}]}]), out)
-    with pytest.raises(UserError, match="nested in 'turns'"):
+    with pytest.raises(UserError, match="in 'turns', and not in 'id'"):
         read("a.parquet", out.getvalue())
 
 

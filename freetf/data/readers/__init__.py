@@ -20,7 +20,7 @@ from freetf.data.readers.records import Document, Record
 from freetf.errors import UserError
 
 HASHED_BYTES = 64 << 20
-_READERS_REVISION = 2  # Raise it when some file comes to be read differently.
+_READERS_REVISION = 3  # Raise it when some file comes to be read differently.
 _NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
@@ -35,6 +35,19 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
         modules = _stdlib_files()
         return Source(["stdlib", _signature(modules)], lambda: map(_read_module, modules))
     files, hidden = find_files(config.path, cache) if config.path else ([], 0)
+    signature = [_READERS_REVISION, *_describe(config, files, hidden)]
+    if config.source == "files":
+        return Source(signature, lambda: read_files(files, hidden, config))
+    return Source(signature, lambda: read_dataset(config))
+
+
+def earlier_signature(config: SourceConfig, cache: Path) -> object:
+    """The signature that revision 2 of the readers gave to these files or this dataset."""
+    files, hidden = find_files(config.path, cache) if config.path else ([], 0)
+    return [2] * (config.source == "files") + _describe(config, files, hidden)
+
+
+def _describe(config: SourceConfig, files: Sequence[Path], hidden: int) -> list[object]:
     settings = [
         config.source,
         config.encoding,
@@ -43,11 +56,10 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
         config.completion_field,
     ]
     if config.source == "files":
-        signature = [_READERS_REVISION, settings, hidden, _signature(files)]
-        return Source(signature, lambda: read_files(files, hidden, config))
+        return [settings, hidden, _signature(files)]
     dataset = [config.hub_name, config.hub_config, config.hub_split, config.hub_revision]
     names = [str(file) for file in files]  # In a dataset repository, names decide the splits.
-    return Source([settings, dataset, names, _signature(files)], lambda: read_dataset(config))
+    return [settings, dataset, names, _signature(files)]
 
 
 def _signature(files: Sequence[Path]) -> list[object]:

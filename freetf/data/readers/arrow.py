@@ -1,6 +1,6 @@
 """Arrow tables, a few rows at a time: Parquet files, and Hugging Face datasets from the hub or a disk."""
 
-import itertools
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,18 +9,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.records import (
-    PREVIEW_ROWS,
-    Record,
-    choose_fields,
-    read_mappings,
-    refuse_labels,
-    to_record,
-)
+from freetf.data.readers.fields import Fields, choose_fields
+from freetf.data.readers.records import Record, read_mappings, read_rows
 from freetf.data.readers.text import open_bytes
 from freetf.errors import UserError
 
 _ROWS_AT_ONCE = 256
+# In the name of a column's type. Pictures and sounds have a path beside their bytes, and need a decoder.
+_STRINGS, _BYTES = re.compile(r"string|arrow\.json"), re.compile(r": \w*binary")
 
 
 def read_parquet(path: Path, config: SourceConfig) -> Iterator[Record]:
@@ -30,26 +26,26 @@ def read_parquet(path: Path, config: SourceConfig) -> Iterator[Record]:
     try:
         with _seekable(path) as file:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            schema = table.schema_arrow
-            strings = pa.string(), pa.large_string(), pa.string_view()
-            textual = [
-                field.name
-                for field in schema
-                if (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) in strings
-            ]
-            fields = choose_fields(str(path), schema.names, textual, config)
-            if textual == fields and any(pa.types.is_nested(field.type) for field in schema):
-                first = itertools.islice(table.iter_batches(PREVIEW_ROWS, use_threads=False), 1)
-                refuse_labels(str(path), fields, (row for part in first for row in part.to_pylist()), config)
-            number, place = 0, f"{path}, row"
-            for batch in table.iter_batches(_ROWS_AT_ONCE, columns=fields, use_threads=False):
-                for values in zip(*(batch[field].to_pylist() for field in fields), strict=True):
-                    number += 1
-                    yield to_record(place, number, fields, list(values))
+            fields, columns = _choose(str(path), table.schema_arrow, config)
+            batches = table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from read_rows(fields, "row", enumerate(rows, 1))
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise UserError(
             f"{path} is cut off or is not Parquet ({error}). Copy or download it again."
         ) from error
+
+
+def _choose(where: str, schema: Any, config: SourceConfig) -> tuple[Fields, list[str]]:
+    """The fields to read, and the columns to load: those, and any other that may hold text."""
+    import pyarrow as pa
+
+    kinds = {column.name: str(column.type) for column in schema}
+    strings = [name for name, kind in kinds.items() if _STRINGS.search(kind) and not _BYTES.search(kind)]
+    nested = [column.name for column in schema if column.name in strings and pa.types.is_nested(column.type)]
+    textual = [name for name in strings if name not in nested and "string" in kinds[name]]
+    fields = choose_fields(where, schema.names, textual, config, nested)
+    return fields, [name for name in schema.names if name in (*fields.names, *strings)]
 
 
 @contextmanager
@@ -70,11 +66,10 @@ def read_dataset(config: SourceConfig) -> Iterator[Record]:
     try:
         dataset = _open_dataset(name, config)
         if dataset.features:
-            # Other columns may be large, or need a decoder that is not installed.
-            features = dataset.features
-            textual = [key for key in features if "string" in str(getattr(features[key], "dtype", ""))]
-            dataset = dataset.select_columns(choose_fields(name, list(features), textual, config))
-        yield from read_mappings(name, "row", enumerate(dataset, 1), config)
+            fields, columns = _choose(name, dataset.features.arrow_schema, config)
+            yield from read_rows(fields, "row", enumerate(dataset.select_columns(columns), 1))
+        else:
+            yield from read_mappings(name, "row", enumerate(dataset, 1), config)
     except UserError:
         raise
     except Exception as error:  # datasets passes on the errors of many libraries, with no common base.

@@ -10,18 +10,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.records import (
-    MAX_RECORD_CHARS,
-    PREVIEW_ROWS,
-    USUAL_NAMES,
-    Record,
-    Skip,
-    choose_fields,
-    fold,
-    named_fields,
-    to_record,
-    too_long,
-)
+from freetf.data.readers.fields import choose_fields, fold, is_text, named_fields, wanted_names
+from freetf.data.readers.records import MAX_RECORD_CHARS, PREVIEW_ROWS, Record, Skip, to_record, too_long
 from freetf.data.readers.text import format_suffix, open_text
 from freetf.errors import UserError
 
@@ -47,8 +37,8 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
             return
         header = _find_header(path, preview, config)
         fields = choose_fields(f"{path}, line {header.line},", header.names, header.textual, config)
-        columns = [header.names.index(field) for field in fields]
-        width, place = len(header.names), f"{path}, line"
+        yield fields
+        width, place, used = len(header.names), f"{path}, line", fields.names
         # Spaces after the header's delimiters show that such spaces are layout, and not text.
         spaced = width > 1 and all(name.startswith(" ") for name in header.names[1:])
         for line, row in _rows(path, itertools.chain(preview, lines), header.delimiter, spaced):
@@ -67,7 +57,9 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
                     "or a line break."
                 )
             else:
-                yield to_record(place, line, fields, [row[column] for column in columns])
+                cells = list(zip(header.names, row, strict=False))
+                fields.count((name, cell) for name, cell in cells if name in used or is_text(cell))
+                yield to_record(place, line, fields, dict(cells))
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:
@@ -110,7 +102,7 @@ def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
 
     csv.Sniffer goes by how often a character occurs, and prose is full of commas.
     """
-    wanted = {fold(name) for name in named_fields(config) or USUAL_NAMES}
+    wanted = wanted_names(config)
     tables: dict[str, list[tuple[int, list[str]]]] = {}
     for delimiter in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":
         rows = tables[delimiter] = []

@@ -8,15 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.records import (
-    MAX_RECORD_CHARS,
-    USUAL_NAMES,
-    Record,
-    fold,
-    named_fields,
-    read_mappings,
-    too_long,
-)
+from freetf.data.readers.fields import fold, wanted_names
+from freetf.data.readers.records import MAX_RECORD_CHARS, Record, read_mappings, too_long
 from freetf.data.readers.text import open_text
 from freetf.errors import UserError
 
@@ -27,20 +20,24 @@ _GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order mar
 def read_json_values(path: Path, config: SourceConfig) -> Iterator[Record]:
     """Rows are objects or strings: one after another, in one array, or in one object's only array."""
     with open_text(path, config.encoding) as file:
-        unit, values = _values(_Scanner(path, file), config)
-        yield from read_mappings(str(path), unit, _rows(f"{path}, {unit}", values, config), config)
+        unit, values, beside = _values(_Scanner(path, file), config)
+        rows = _rows(f"{path}, {unit}", values, config)
+        yield from read_mappings(str(path), unit, rows, config, beside.items())
 
 
-def _values(scanner: "_Scanner", config: SourceConfig) -> tuple[str, Iterable[tuple[int, Any]]]:
-    """The file's rows, numbered, and what the numbers count."""
+def _values(
+    scanner: "_Scanner", config: SourceConfig
+) -> tuple[str, Iterable[tuple[int, Any]], dict[str, Any]]:
+    """What the rows' numbers count, the numbered rows, and the rest of their wrapper."""
     if not scanner.peek():
-        return "line", []
+        return "line", [], {}
     if scanner.peek() == "[":
-        return "line", scanner.array()
+        return "line", scanner.array(), {}
     line, first = scanner.value()
-    if scanner.peek() or (rows := _unwrap(first, config)) == [first]:
-        return "line", itertools.chain([(line, first)], scanner.sequence())
-    return "row", enumerate(rows, 1)
+    if scanner.peek() or (unwrapped := _unwrap(first, config)) is None:
+        return "line", itertools.chain([(line, first)], scanner.sequence()), {}
+    rows, keys = unwrapped
+    return "row", enumerate(rows, 1), {key: value for key, value in first.items() if key not in keys}
 
 
 def _rows(
@@ -56,22 +53,25 @@ def _rows(
             raise UserError(f'{place} {number}: a row is {str(value)[:40]}. Write it as {{"text": "..."}}.')
 
 
-def _unwrap(value: Any, config: SourceConfig) -> list[Any]:
-    """The rows of a file that is a single value: {"data": [rows]}, {"text": [texts]}, or one row."""
+def _unwrap(value: Any, config: SourceConfig) -> tuple[list[Any], list[str]] | None:
+    """The rows of {"data": [rows]} or {"text": [texts]}, and the keys that held them. None for one row."""
     if not isinstance(value, dict):
-        return [value]
-    wanted = {fold(name) for name in named_fields(config) or USUAL_NAMES}
-    columns = {name: column for name, column in value.items() if fold(name) in wanted}
-    if not columns:
-        arrays = [item for item in value.values() if isinstance(item, list)]
-        if len(arrays) != 1:
-            return [value]
-        objects = arrays[0] and all(isinstance(row, dict) for row in arrays[0])
-        # Strings beside a string may be one row's tags.
-        return arrays[0] if objects or not any(isinstance(item, str) for item in value.values()) else [value]
-    if all(isinstance(c, list) for c in columns.values()) and len(set(map(len, columns.values()))) == 1:
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return [value]
+        return None
+    arrays = {name: item for name, item in value.items() if isinstance(item, list)}
+    wanted = wanted_names(config)
+    if found := [name for name in value if fold(name) in wanted]:
+        if any(name not in arrays or len(arrays[name]) != len(arrays[found[0]]) for name in found):
+            return None
+        columns = {name: array for name, array in arrays.items() if len(array) == len(arrays[found[0]])}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], [
+            *columns
+        ]
+    if len(arrays) != 1:
+        return None
+    (rows,) = arrays.values()
+    objects = rows and all(isinstance(row, dict) for row in rows)
+    # Strings beside a string may be one row's tags.
+    return (rows, [*arrays]) if objects or not any(isinstance(item, str) for item in value.values()) else None
 
 
 class _Scanner:

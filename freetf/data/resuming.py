@@ -1,0 +1,76 @@
+"""The documents of a run that has begun, perhaps under an earlier version's readers."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from freetf.data.cache_folder import digest
+from freetf.data.config import SourceConfig
+from freetf.data.readers.fields import GuessError
+from freetf.data.store import TextStore, earlier_store, is_cached, load_store
+from freetf.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 1 << 14
+_NEW_RUN = "choose another run_dir; init_from starts a new run from this one's weights."
+
+
+def documents_digest(stores: Iterable[TextStore], configs: Iterable[SourceConfig]) -> str:
+    return digest([(store.digest, config.pairs) for store, config in zip(stores, configs, strict=True)])
+
+
+def stores_of_run(
+    configs: Mapping[str, SourceConfig], root: Path, documents: str, required: bool
+) -> dict[str, TextStore]:
+    """The stores whose digest is `documents`, or else today's.
+
+    If those documents are `required`, and a change in the readers may be why they are gone, that is an error.
+    """
+    choices, changes = [], []
+    for name, config in configs.items():
+        stores, change = _readings(name, config, root)
+        choices.append(stores)
+        changes += [change] if change else []
+    told = " ".join(changes)
+    for found in itertools.product(*choices):
+        if documents_digest(found, configs.values()) == documents:
+            if told and any(_is_earlier(*pair) for pair in zip(found, configs.values(), strict=True)):
+                log.warning(
+                    f"this run began on text that an earlier version of freetf misread, and goes on with "
+                    f"that text from the cache. {told} To read the files rightly, {_NEW_RUN}"
+                )
+            return dict(zip(configs, found, strict=True))
+    if told and required:
+        raise UserError(
+            f"The data does not give the documents that this run began with. If it is unchanged, the cause "
+            f"is that freetf now reads it differently, and {root} no longer holds the earlier text. {told} "
+            f"Restore that cache, or {_NEW_RUN}"
+        )
+    return {name: load_store(name, config, root) for name, config in configs.items()}
+
+
+def _is_earlier(store: TextStore, config: SourceConfig) -> bool:
+    return store.fields is None and config.source != "stdlib"
+
+
+def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextStore], str | None]:
+    """The source's stores, today's first, and why today's may not be what earlier readers gave."""
+    cached = [store] if (store := earlier_store(config, root)) else []
+    # A hub dataset is fetched once, so only its first rows are looked at again.
+    probing = bool(cached and config.hub_name and not is_cached(config, root))
+    try:
+        store = load_store(name, replace(config, max_tokens=_PROBE_TOKENS) if probing else config, root, True)
+    except GuessError as error:
+        return cached, f"A field is no longer taken for the text while other text goes unread: {error}"
+    except UserError as error:
+        if not cached:
+            raise
+        log.warning(f"the text of {name} that an earlier version cached could not be checked: {error}")
+        return cached, None
+    stores = cached if probing else [store, *(old for old in cached if old.digest != store.digest)]
+    if store.fields and store.fields.implied:
+        return stores, f"The field {store.fields.implied!r} was left out, and is now part of the prompt."
+    return stores, None

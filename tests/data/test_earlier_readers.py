@@ -1,0 +1,94 @@
+"""fixtures/readers_v2 holds files, with the cache and fingerprints that revision 2 of the readers made."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from freetf.data import readers, resuming, store
+from freetf.data.config import DataConfig
+from freetf.data.corpus import prepare
+from freetf.data.readers.records import read_mappings
+from freetf.errors import UserError
+from tests.training.jobs import train
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/readers_v2"
+BEGUN = json.loads((FIXTURE / "fingerprints.json").read_text())
+MISREAD = {
+    "chat.jsonl": "any of 'system', 'turns'",
+    "tasks.jsonl": "'input' was left out",
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "stored")
+
+
+@pytest.fixture
+def resume(folder):
+    def resume(name, cache="cache", new=False, **options):
+        keys = {"prompt_field": "instruction", "completion_field": "output"} if name == "tasks.jsonl" else {}
+        path, cache = str(folder / "files" / name), str(folder / cache)
+        config = DataConfig("files", path, tokenizer="bytes", seq_len=16, cache_dir=cache, **keys)
+        return prepare(config, begun=None if new else BEGUN[name], **options)
+
+    return resume
+
+
+@pytest.mark.parametrize("cache", ["cache", "empty"])
+@pytest.mark.parametrize("name", ["plain.jsonl", "annotated.jsonl"])
+def test_a_run_that_was_read_rightly_goes_on_in_silence(resume, caplog, name, cache):
+    assert resume(name, cache).fingerprint == BEGUN[name] and not caplog.records
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_a_misread_run_needs_its_cache_and_is_told_why(resume, caplog, name):
+    assert resume(name).fingerprint == BEGUN[name]
+    assert "misread" in caplog.text and MISREAD[name] in caplog.text
+    with pytest.raises(UserError, match=f"reads it differently.*{MISREAD[name]}.*init_from"):
+        resume(name, "empty")
+
+
+def test_cached_text_does_not_hide_an_edit(resume, folder):
+    with (folder / "files/plain.jsonl").open("a") as file:
+        file.write('{"text": "One more."}\n')
+    assert resume("plain.jsonl").fingerprint != BEGUN["plain.jsonl"]
+
+
+def test_a_new_run_takes_nothing_that_earlier_readers_or_runs_left(resume):
+    assert next(resume("tasks.jsonl", new=True).validation_text()).startswith("Double it.\n\n")
+    for name in ("chat.jsonl", "annotated.jsonl"):
+        resume(name)
+        with pytest.raises(UserError, match=r"data\.text_field"):
+            resume(name, new=True)
+
+
+def test_a_hub_dataset_is_fetched_anew_only_for_a_new_run(folder, monkeypatch, caplog):
+    config = DataConfig("hf", hub_name="a/b", tokenizer="bytes", seq_len=16, cache_dir=str(folder / "cache"))
+    # The key of revision 2, which named no revision.
+    key = store.digest([["hf", None, None, None, None], ["a/b", None, None, None], [], []], None)
+    notes = folder / "cache/v1/sources"
+    (plain,) = (path for path in notes.iterdir() if json.loads(path.read_text())["size"] == 56)
+    plain.rename(notes / f"{key}.json")
+    rows = iter(enumerate([{"text": "Newer text."}] * 200))
+    monkeypatch.setattr(resuming, "_PROBE_TOKENS", 4)
+    monkeypatch.setattr(readers, "read_dataset", lambda config: read_mappings("a/b", "row", rows, config))
+    assert prepare(config, begun=BEGUN["plain.jsonl"]).fingerprint == BEGUN["plain.jsonl"]
+    assert not caplog.records
+    assert set(prepare(config, split="all").validation_text()) == {"Newer text."}
+
+
+def test_training_resumes_on_the_cached_text(folder, caplog):
+    settings = [
+        *("model=free_tiny", "model.n_layers=2", "logger=none", "trainer.accelerator=cpu", "train.steps=2"),
+        *("train.batch_size=1", "train.sample_tokens=0", "data=files", "data.tokenizer=bytes"),
+        *("data.seq_len=16", f"data.path={folder}/files/chat.jsonl", f"run_dir={folder}/run"),
+    ]
+    train(*settings, "data.text_field=system", f"data.cache_dir={folder}/other", "train.stop_at=1")
+    with pytest.raises(UserError, match="reads it differently"):
+        train(*settings, f"data.cache_dir={folder}/other")
+    train(*settings, f"data.cache_dir={folder}/cache")
+    assert json.loads((folder / "run/summary.json").read_text())["step"] == 2
+    assert "goes on with that text from the cache" in caplog.text
