@@ -8,6 +8,7 @@ from pathlib import Path
 
 from freetf.data.cache_folder import digest
 from freetf.data.config import SourceConfig
+from freetf.data.readers import changes_in_reading
 from freetf.data.readers.fields import GuessError
 from freetf.data.store import TextStore, earlier_store, is_cached, load_store
 from freetf.errors import UserError
@@ -33,8 +34,8 @@ def stores_of_run(
     for name, config in configs.items():
         stores, change = _readings(name, config, root)
         choices.append(stores)
-        changes += [change] if change else []
-    told = " ".join(changes)
+        changes += changes_in_reading(config, root) + ([change] if change else [])
+    told = " ".join(dict.fromkeys(changes))
     for found in itertools.product(*choices):
         if documents_digest(found, configs.values()) == documents:
             if told and any(_is_earlier(*pair) for pair in zip(found, configs.values(), strict=True)):
@@ -66,6 +67,8 @@ def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextSto
     except GuessError as error:
         return cached, f"A field is no longer taken for the text while other text goes unread: {error}"
     except UserError as error:
+        if changes_in_reading(config, root):
+            return cached, str(error)
         if not cached:
             raise
         log.warning(f"the text of {name} that an earlier version cached could not be checked: {error}")

@@ -18,19 +18,26 @@ BEGUN = json.loads((FIXTURE / "fingerprints.json").read_text())
 MISREAD = {
     "chat.jsonl": "any of 'system', 'turns'",
     "tasks.jsonl": "'input' was left out",
+    "sums.ipynb": "the text of its cells",
+    "linked": "now read once",
 }
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / "stored")
+    folder = shutil.copytree(FIXTURE, tmp_path / "stored")
+    (folder / "linked/a").mkdir(parents=True)
+    shutil.copy(folder / "files/plain.jsonl", folder / "linked/a")
+    (folder / "linked/b").symlink_to("a")
+    return folder
 
 
 @pytest.fixture
 def resume(folder):
     def resume(name, cache="cache", new=False, **options):
         keys = {"prompt_field": "instruction", "completion_field": "output"} if name == "tasks.jsonl" else {}
-        path, cache = str(folder / "files" / name), str(folder / cache)
+        path = str(folder / ("linked/**/*.jsonl" if name == "linked" else f"files/{name}"))
+        cache = str(folder / cache)
         config = DataConfig("files", path, tokenizer="bytes", seq_len=16, cache_dir=cache, **keys)
         return prepare(config, begun=None if new else BEGUN[name], **options)
 
@@ -49,6 +56,16 @@ def test_a_misread_run_needs_its_cache_and_is_told_why(resume, caplog, name):
     assert "misread" in caplog.text and MISREAD[name] in caplog.text
     with pytest.raises(UserError, match=f"reads it differently.*{MISREAD[name]}.*init_from"):
         resume(name, "empty")
+
+
+def test_loops_of_links_do_not_hold_up_a_resume(folder):
+    for name in ("up", "around"):
+        (folder / "linked/a" / name).symlink_to(folder / "linked/a")
+    config = DataConfig(
+        "files", f"{folder}/linked/**/*.jsonl", tokenizer="bytes", cache_dir=f"{folder}/cache"
+    )
+    begun = prepare(config).fingerprint
+    assert prepare(config, begun=begun).fingerprint == begun
 
 
 def test_cached_text_does_not_hide_an_edit(resume, folder):

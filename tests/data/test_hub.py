@@ -37,3 +37,14 @@ def test_csv_repository_keeps_texts_that_look_like_nulls(load, tmp_path):
     (tmp_path / "repository").mkdir()
     (tmp_path / "repository" / "train.csv").write_text("text\nNA\nnull\n007\n")
     assert list(load(tmp_path / "repository", "all", source="hf").validation_text()) == ["NA", "null", "007"]
+
+
+def test_no_part_of_a_datasets_path_is_a_glob(load, tmp_path):
+    files = {"v[2]/set/train.jsonl": "right", "v2/set/train.jsonl": "wrong"}
+    files |= {"v[2]/set/train-[0].jsonl": "second", "v[2]/set/test.jsonl": "held"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f'{{"text": "{text}"}}\n')
+    (tmp_path / "link").symlink_to("v[2]/set")
+    for path in ("v[2]/set", "link"):
+        assert sorted(load(tmp_path / path, "all", source="hf").validation_text()) == ["right", "second"]

@@ -175,3 +175,29 @@ def test_folder_and_glob(load, tmp_path):
     assert list(load(folder / "*" / "*.py", split="all").validation_text()) == ["c"]
     with pytest.raises(UserError, match="No files found"):
         load(folder / "*.csv")
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "**/**/*.txt", "*/*.txt"])
+def test_a_file_is_read_once_however_many_links_lead_to_it(load, tmp_path, pattern):
+    root = tmp_path / "crawl"
+    for folder, text in {root / "may": "inside", tmp_path / "disk": "outside"}.items():
+        folder.mkdir(parents=True)
+        (folder / "a.txt").write_text(text)
+    links = {"latest": "may", "more": "../disk", "may/b.txt": "a.txt", "may/up": "..", "may/self": "."}
+    for link, target in links.items():
+        (root / link).symlink_to(target)
+    assert list(load(root / pattern, "all").validation_text()) == ["inside", "outside"]
+
+
+def test_a_notebook_is_the_sources_of_its_cells(read):
+    cells = [
+        {"cell_type": "markdown", "source": "# Tides\n", "attachments": {"a.png": {"image/png": "iVBOR"}}},
+        {"cell_type": "code", "source": [], "outputs": []},
+        {"cell_type": "code", "source": ["if x:\n", "    print('é')"], "outputs": [{"text": ["é\n"]}]},
+    ]
+    notebook = json.dumps({"nbformat": 4, "cells": cells})
+    expected = ["# Tides\n\nif x:\n    print('é')"]
+    assert read("a.ipynb", notebook) == read("b.IPYNB.gz", gzip.compress(notebook.encode())) == expected
+    for content in (notebook[:-9], '{"nbformat": 3, "worksheets": []}', "[1]"):
+        with pytest.raises(UserError, match=r"c\.ipynb is damaged, or is not a notebook of format 4"):
+            read("c.ipynb", content)

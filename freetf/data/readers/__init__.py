@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.arrow import read_dataset
-from freetf.data.readers.files import find_files, read_files
+from freetf.data.readers.arrow import looks_like_glob, read_dataset
+from freetf.data.readers.files import find_files, find_files_with_repeats, read_files
+from freetf.data.readers.notebooks import NOTEBOOK
 from freetf.data.readers.records import Document, Record
+from freetf.data.readers.text import format_suffix
 from freetf.errors import UserError
 
 HASHED_BYTES = 64 << 20
@@ -43,8 +45,23 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
 
 def earlier_signature(config: SourceConfig, cache: Path) -> object:
     """The signature that revision 2 of the readers gave to these files or this dataset."""
-    files, hidden = find_files(config.path, cache) if config.path else ([], 0)
+    files, hidden = find_files_with_repeats(config.path, cache) if config.path else ([], 0)
     return [2] * (config.source == "files") + _describe(config, files, hidden)
+
+
+def changes_in_reading(config: SourceConfig, cache: Path) -> list[str]:
+    """What revision 2 of the readers did otherwise with these files, their fields aside."""
+    if not config.path:
+        return []
+    if config.source == "hf":
+        return ["The dataset's path is no longer taken for a glob."] * looks_like_glob(config.path)
+    files, repeated = find_files(config.path, cache)[0], find_files_with_repeats(config.path, cache)[0]
+    notebooks = not config.pairs and NOTEBOOK in map(format_suffix, files)
+    applies = {
+        "A file that links lead to more than once is now read once.": len(repeated) > len(files),
+        "A notebook is now read as the text of its cells, and not as JSON.": notebooks,
+    }
+    return [change for change, found in applies.items() if found]
 
 
 def _describe(config: SourceConfig, files: Sequence[Path], hidden: int) -> list[object]:

@@ -1,10 +1,11 @@
 """Arrow tables, a few rows at a time: Parquet files, and Hugging Face datasets from the hub or a disk."""
 
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -61,10 +62,15 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
         yield copy
 
 
+def looks_like_glob(path: str) -> bool:
+    return any(char in str(Path(path).expanduser().resolve()) for char in "[*?")
+
+
 def read_dataset(config: SourceConfig) -> Iterator[Record]:
     name = str(Path(config.path).expanduser().absolute()) if config.path else str(config.hub_name)
+    stack = ExitStack()
     try:
-        dataset = _open_dataset(name, config)
+        dataset = _open_dataset(name, config, stack)
         if dataset.features:
             fields, columns = _choose(name, dataset.features.arrow_schema, config)
             yield from read_rows(fields, "row", enumerate(dataset.select_columns(columns), 1))
@@ -79,9 +85,11 @@ def read_dataset(config: SourceConfig) -> Iterator[Record]:
             f"Cannot read the dataset {name}: {reason or type(error).__name__}\n"
             f"Check {cure}, data.hub_config and data.hub_split."
         ) from error
+    finally:
+        stack.close()
 
 
-def _open_dataset(name: str, config: SourceConfig) -> Any:
+def _open_dataset(name: str, config: SourceConfig, stack: ExitStack) -> Any:
     import datasets  # It takes seconds to import, and no other source needs it.
 
     split = config.hub_split or "train"
@@ -94,6 +102,10 @@ def _open_dataset(name: str, config: SourceConfig) -> Any:
         elif config.hub_split not in (None, str(saved.split)):
             raise UserError(f"{name} holds a single split. Leave data.hub_split unset.")
         return saved.with_format(None)
+    if config.path and looks_like_glob(name):
+        # datasets resolves a folder's path and then globs with it, so it gets a plain folder of links.
+        plain = Path(stack.enter_context(tempfile.TemporaryDirectory()), "dataset")
+        name = str(shutil.copytree(name, plain, copy_function=os.symlink))
     builder = datasets.load_dataset_builder(name, config.hub_config, revision=config.hub_revision)
     if builder.name == "csv":
         builder.config.na_filter = False  # Otherwise pandas reads the texts "NA" and "null" as missing.

@@ -1,14 +1,16 @@
 """Finds a user's files, and hands each to the reader of its format."""
 
 import glob
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import read_parquet
 from freetf.data.readers.delimited import read_delimited
 from freetf.data.readers.json_values import read_json_values
+from freetf.data.readers.notebooks import NOTEBOOK, read_notebook
 from freetf.data.readers.records import Document, Record, Skip
 from freetf.data.readers.text import format_suffix, looks_binary, open_text
 from freetf.errors import UserError
@@ -25,15 +27,47 @@ _TABLE_READERS = {
 
 
 def find_files(pattern: str, cache: Path) -> tuple[list[Path], int]:
-    """The files of a path or glob in sorted order, and how many hidden entries its folders had."""
-    pattern = os.path.expanduser(pattern)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    path = Path(pattern)
-    # Folders that exist are taken literally, whatever brackets their names hold.
+    """The files of a path or glob, sorted and each once, and how many hidden entries its folders had."""
+    base, rest = _split(pattern)
+    files, hidden = _files_within(_glob(base, rest.parts, cache, set()), cache)
+    if not files:
+        raise UserError(f"No files found at {(base / rest).absolute()}. Check data.path.")
+    # With its suffix: a download's link is read as a table, and the bare file behind it is not.
+    first_names = {(file.resolve(), format_suffix(file)): file for file in reversed(files)}
+    return sorted(first_names.values()), hidden
+
+
+def find_files_with_repeats(pattern: str, cache: Path) -> tuple[list[Path], int]:
+    """As revision 2 of the readers found them: once for each way that links lead to a file."""
+    base, rest = _split(pattern)
+    if not rest.parts:
+        return _files_within([base], cache)
+    names = glob.iglob(str(rest), root_dir=base, recursive=True)  # noqa: PTH207
+    most = 256 + 64 * len(find_files(pattern, cache)[0])  # Two loops of links give names without end.
+    return _files_within((base / name for name in itertools.islice(names, most)), cache)
+
+
+def _split(pattern: str) -> tuple[Path, Path]:
+    """The part that exists, which is taken literally whatever brackets it holds, and the rest."""
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     base = next((folder for folder in (path, *path.parents) if os.path.lexists(folder)), Path())
-    matches = [path]
-    if base != path:
-        relative = str(path.relative_to(base))
-        matches = [base / name for name in glob.glob(relative, root_dir=base, recursive=True)]  # noqa: PTH207
+    return base, path.relative_to(base)
+
+
+def _glob(base: Path, parts: Sequence[str], cache: Path, seen: set[tuple[Path, int]]) -> Iterator[Path]:
+    """Enters each folder once. The library's `**` goes round loops of links, or follows no link at all."""
+    if not parts:
+        yield base
+    elif base.is_dir() and (visit := (base.resolve(), len(parts))) not in seen:
+        seen.add(visit)
+        if deep := parts[0] == "**":
+            yield from _glob(base, parts[1:], cache, seen)
+        for name in sorted(glob.glob("*/" if deep else parts[0], root_dir=base)):  # noqa: PTH207
+            if not (deep and (base / name).resolve() == cache.resolve()):
+                yield from _glob(base / name, parts if deep else parts[1:], cache, seen)
+
+
+def _files_within(matches: Iterable[Path], cache: Path) -> tuple[list[Path], int]:
     files: set[Path] = set()
     seen, hidden = {cache.resolve()}, 0
     pending = sorted(matches, reverse=True)
@@ -52,8 +86,6 @@ def find_files(pattern: str, cache: Path) -> tuple[list[Path], int]:
                 pending += visible
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    if not files:
-        raise UserError(f"No files found at {path.absolute()}. Check data.path.")
     return sorted(files), hidden
 
 
@@ -69,6 +101,8 @@ def read_files(files: Sequence[Path], hidden: int, config: SourceConfig) -> Iter
             yield Skip(f"binary {suffix} file" if suffix else "binary file")
         elif config.pairs:
             yield Skip("plain text file, which has no prompt field")
+        elif suffix == NOTEBOOK:
+            yield read_notebook(path, config.encoding)
         else:
             yield Document(_chunks(path, config.encoding))
 
