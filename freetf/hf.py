@@ -47,7 +47,8 @@ class FreetfConfig(transformers.PretrainedConfig):
         if format_version > FORMAT_VERSION:
             raise UserError(f"the model has format {format_version}, which is too new: upgrade freetf.")
         ours = FreeTransformerConfig(**{name: kwargs.pop(name) for name in _FIELDS if name in kwargs})
-        for marker in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        kwargs.setdefault("eos_token_id", ours.end_ids if ours.stop_ids else ours.eos_id)
+        for marker in ("bos_token_id", "pad_token_id"):
             kwargs.setdefault(marker, ours.eos_id)
         super().__init__(**kwargs)
         self.format_version, self.freetf = format_version, asdict(ours)
@@ -131,6 +132,10 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         loaded: Any = super().from_pretrained(name, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
+        # transformers reads these from the raw config.json, where they have other names.
+        for marker in ("eos_token_id", "pad_token_id"):
+            if getattr(model.generation_config, marker) is None:
+                setattr(model.generation_config, marker, getattr(model.config, marker))
         if path := _fetch(name, TOKENIZER, kwargs):
             # Rows past the tokenizer's last id only pad the vocabulary.
             unused = range(Tokenizer.from_file(str(path)).get_vocab_size(), model.config.vocab_size)

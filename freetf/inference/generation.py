@@ -12,6 +12,7 @@ from freetf.errors import UserError
 from freetf.inference.decoding import Decoder
 from freetf.inference.sampling import Sampler
 from freetf.inference.steering import Steering, encode_prompt, too_long
+from freetf.inference.text_stream import TextStream
 from freetf.model.noise import stream_key, uniform
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer
@@ -62,17 +63,8 @@ def generate(
     if longest > config.max_seq_len:
         raise too_long(model, longest)
     stops = [stop] if isinstance(stop, str) else [text for text in stop if text]
-    rows = [
-        _Row(
-            tokenizer,
-            prompt,
-            config.max_seq_len,
-            max_new_tokens,
-            config.eos_id if stop_at_eos else None,
-            stops,
-        )
-        for prompt in ids
-    ]
+    ends = config.end_ids if stop_at_eos else []
+    rows = [_Row(tokenizer, prompt, config.max_seq_len, max_new_tokens, ends, stops) for prompt in ids]
     steps = max(row.limit for row in rows)
 
     seed = secrets.randbits(62) if seed is None else seed
@@ -119,21 +111,18 @@ class _Row:
         prompt: list[int],
         context: int,
         wanted: int,
-        eos: int | None,
+        ends: list[int],
         stops: list[str],
     ) -> None:
-        self.tokenizer, self.eos, self.stops = tokenizer, eos, stops
+        self.stream, self.ends, self.stops = TextStream(tokenizer, prompt), ends, stops
         self.wanted, self.limit = wanted, min(wanted, context - len(prompt) + 1)
-        # Some decoders drop a text's first space, so new tokens are decoded behind the prompt's last ones.
-        self.lead = prompt[-4:]
-        self.skip = len(self._decode([]))
         self.completion, self.drawn = Completion(), 0
 
     def add(self, token: int, streaming: bool) -> str:
         """Takes the next token, and returns the text that has become certain."""
         done = self.completion
         self.drawn += 1
-        if token == self.eos:
+        if token in self.ends:
             done.finish = "eos"
         else:
             done.tokens.append(token)
@@ -141,7 +130,7 @@ class _Row:
                 done.finish = "length" if self.limit == self.wanted else "context"
         if not (done.finish or streaming or self.stops):
             return ""
-        text = self._decode(done.tokens)[self.skip :]
+        text = self.stream.text(done.tokens)
         if cuts := [text.index(stop) for stop in self.stops if stop in text]:
             text, done.finish = text[: min(cuts)], "stop"
         if not done.finish:  # hold back half a character, and what may become a stop string
@@ -149,6 +138,3 @@ class _Row:
             text = text[: max(len(done.text), len(text) - max(map(len, self.stops), default=1) + 1)]
         piece, done.text = text[len(done.text) :], text
         return piece
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(self.lead + tokens, skip_special_tokens=False)

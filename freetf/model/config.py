@@ -49,6 +49,7 @@ class FreeTransformerConfig:
     free_bits: float = 0.5  # bits per token
     free_bits_scope: str = "token"
     eos_id: int | None = None
+    stop_ids: list[int] | None = None  # these end generation too, as a chat model's end of turn does
 
     def __post_init__(self) -> None:
         problems = self._size_problems() or self._shape_problems() + self._latent_problems()
@@ -67,6 +68,11 @@ class FreeTransformerConfig:
     def injection_layer(self) -> int | None:
         """Index, from 0, of the block that receives the latent; None for the plain decoder."""
         return self.n_layers // 2 if self.latent_bits else None
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Every id that ends generation, `eos_id` first."""
+        return [i for i in dict.fromkeys([self.eos_id, *(self.stop_ids or ())]) if i is not None]
 
     def _size_problems(self) -> list[str]:
         sizes = (
@@ -89,6 +95,8 @@ class FreeTransformerConfig:
             problems.append(f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.kv_heads})")
         if self.eos_id is not None and not 0 <= self.eos_id < self.vocab_size:
             problems.append(f"eos_id ({self.eos_id}) must be below vocab_size ({self.vocab_size})")
+        if not all(0 <= i < self.vocab_size for i in self.stop_ids or ()):
+            problems.append(f"stop_ids ({self.stop_ids}) must be below vocab_size ({self.vocab_size})")
         if self.rope_scaling is not None:
             kind = self.rope_scaling.get("rope_type")
             if kind not in ROPE_SCALINGS:

@@ -51,7 +51,9 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
     return [
         f"{key} ({before}, now {after})"
         for key, (before, after) in changes.items()
-        if key.startswith(_DECISIVE) and (with_vocabulary or key not in _FROM_DATA)
+        if key.startswith(_DECISIVE)
+        and (with_vocabulary or key not in _FROM_DATA)
+        and key != "model.stop_ids"  # only generation reads them
     ]
 
 

@@ -26,10 +26,15 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+_NO_KEYS = ("eos_id", "stop_ids")  # The data or the starting model decides them.
 # The model's keys with no values, so that those which were set can be told from the rest.
 _ModelKeys = make_dataclass(
     "model",
-    [(f.name, f.type, field(default=MISSING)) for f in fields(FreeTransformerConfig) if f.name != "eos_id"]
+    [
+        (f.name, f.type, field(default=MISSING))
+        for f in fields(FreeTransformerConfig)
+        if f.name not in _NO_KEYS
+    ]
     + [(TARGET, str, field(default=MISSING))],
 )
 TrainKeys = make_dataclass(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from freetf.errors import UserError
@@ -60,6 +61,18 @@ def read_fields(folder: Path, name: str) -> dict[str, Any]:
         raise UserError(f"{folder / CONFIG} lacks {error}. Restore it from a copy.") from error
     except (TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{folder / CONFIG} has a value of the wrong type ({error}). Restore it.") from error
+
+
+def read_end_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
+    """Every end marker that the folder lists. A chat model's end of turn may be in any one of these files."""
+    ids: list[Any] = []
+    for name in (CONFIG, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"):
+        stored = read_json(folder / name) if (folder / name).is_file() else {}
+        listed, token = stored.get("eos_token_id"), stored.get("eos_token")
+        ids += listed if isinstance(listed, list) else [listed]
+        if isinstance(token := token.get("content") if isinstance(token, dict) else token, str):
+            ids.append(tokenizer.token_to_id(token))
+    return list(dict.fromkeys(i for i in ids if type(i) is int and 0 <= i < tokenizer.get_vocab_size()))
 
 
 def _unsupported(stored: dict[str, Any]) -> list[str]:

@@ -86,7 +86,11 @@ def _describe(
     config = _override(original, name, overrides)
     if Path(name).expanduser().exists():
         llama.weight_files(source, name)
-    return original, config, _read_tokenizer(source, name, config.vocab_size)
+    tokenizer = _read_tokenizer(source, name, config.vocab_size)
+    ends = llama.read_end_ids(source, tokenizer)
+    if "stop_ids" not in overrides and set(ends) - {original.eos_id}:
+        config = replace(config, stop_ids=ends)
+    return original, config, tokenizer
 
 
 def _override(original: FreeTransformerConfig, name: str, overrides: dict[str, Any]) -> FreeTransformerConfig:

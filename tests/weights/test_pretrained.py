@@ -212,3 +212,28 @@ def test_only_an_import_starts_its_prompts_with_the_tokenizers_marker(tmp_path):
     assert encode_prompt(model, tokenizer, "ab") == [256, *b"ab"]
     assert encode_prompt(model, tokenizer, "") == [256]
     assert encode_prompt(freetf.FreeTransformer(freetf.FreeTransformerConfig()), tokenizer, "ab") == [*b"ab"]
+
+
+@pytest.mark.parametrize(
+    "file", ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"]
+)
+def test_generation_ends_at_a_second_end_id_wherever_it_is_listed(tmp_path, file):
+    import freetf.hf
+
+    write(tmp_path, eos_token_id=256)
+    model, tokenizer = from_pretrained(tmp_path, latent_bits=0)
+    (free,) = freetf.generate(model, tokenizer, "ab", temperature=0, max_new_tokens=8)
+    assert model.config.stop_ids is None and free.finish == "length"
+    end = free.tokens[3]
+    name, before = tokenizer.id_to_token(end), free.tokens[: free.tokens.index(end)]
+    if file in ("config.json", "generation_config.json"):
+        listed = json.loads((tmp_path / file).read_text()) | {"eos_token_id": [256, end]}
+    else:
+        listed = {"eos_token": name if file == "tokenizer_config.json" else {"content": name}}
+    (tmp_path / file).write_text(json.dumps(listed))
+    freetf.save(*from_pretrained(tmp_path, latent_bits=0), tmp_path / "ours")
+    model = freetf.load(tmp_path / "ours")[0]
+    (done,) = freetf.generate(model, tokenizer, "ab", temperature=0, max_new_tokens=8)
+    assert (done.tokens, done.finish, model.config.eos_id) == (before, "eos", 256)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    assert theirs.generate(torch.tensor([[*b"ab"]]), max_new_tokens=8)[0, 2:].tolist() == [*before, end]
