@@ -41,6 +41,7 @@ class Collator(NamedTuple):
     token_bytes: np.ndarray  # (vocab,) UTF-8 bytes of each token
     eos_id: int
     mask_documents: bool
+    start_id: int | None = None
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         ids = np.full((len(rows), self.seq_len + 1), self.eos_id, dtype=np.int64)
@@ -61,7 +62,7 @@ class Collator(NamedTuple):
             batch["mask"] = torch.from_numpy(real)
         if self.mask_documents:
             # Padding stays in the last document, so that it has something to attend to.
-            opens = (tokens == self.eos_id) & real
+            opens = (tokens == (self.eos_id if self.start_id is None else self.start_id)) & real
             opens[:, 0] = False
             batch["documents"] = torch.from_numpy(opens.cumsum(1, dtype=np.int64))
         return batch

@@ -19,7 +19,7 @@ from freetf.data.split import Part, load_split
 from freetf.data.store import describe_skips, load_store
 from freetf.data.summary import describe_fields, describe_sample
 from freetf.data.synthetic import SyntheticCorpus
-from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
+from freetf.data.tokenizer import choose_tokenizer, find_eos, find_start, token_bytes, tokenizer_digest
 from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
 from freetf.errors import UserError
 
@@ -62,13 +62,15 @@ def prepare(
     eos_id: int | None = None,
     split: str = "val",
     training: bool = True,
+    start_marker: bool = False,
     begun: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
 
     A given `tokenizer` replaces the config's. With split="all", everything is validation data.
     Without `training`, only the held-out part is tokenized. `begun` is the fingerprint of a run that has
-    made steps on this data, and keeps the text that it began with.
+    made steps on this data, and keeps the text and the markers that it began with. With `start_marker`,
+    documents begin with the marker that the tokenizer adds, if it has one.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
@@ -99,7 +101,9 @@ def prepare(
     elif eos_id < 0 or tokenizer.id_to_token(eos_id) is None:
         raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
 
-    shards = _ShardCache(root, tokenizer, eos_id, tokenizer_digest(tokenizer, eos_id))
+    start_id = find_start(tokenizer) if start_marker and (not begun or "start" in begun) else None
+    start_id = None if start_id == eos_id else start_id  # Then it stands before each document anyway.
+    shards = _ShardCache(root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id))
     sources = {}
     for name, (train, held_out) in parts.items():
         pairs, budget = configs[name].pairs, configs[name].max_tokens
@@ -117,14 +121,18 @@ class _ShardCache:
     root: Path
     tokenizer: Tokenizer
     eos_id: int
+    start_id: int | None
     digest: str
 
     def load(self, title: str, part: Part, pairs: bool, budget: int | None) -> TokenStream:
-        folder = self.root / "shards" / digest(part.digest, self.digest, pairs, budget)
+        start = [] if self.start_id is None else [self.start_id]
+        folder = self.root / "shards" / digest(part.digest, self.digest, pairs, budget, *start)
         build_once(
             folder,
             lambda: is_complete(folder),
-            lambda: write_shards(folder, title, part, self.tokenizer, self.eos_id, pairs, budget),
+            lambda: write_shards(
+                folder, title, part, self.tokenizer, self.eos_id, pairs, budget, self.start_id
+            ),
         )
         return TokenStream(folder)
 
@@ -193,7 +201,7 @@ class _TextCorpus:
         self.train_windows: int | None = sum(map(len, self._train))
         sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
         sizes[shards.eos_id] = 0
-        self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents)
+        self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id)
         self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
         self.fingerprint = {
             "documents": documents_digest(
@@ -204,6 +212,8 @@ class _TextCorpus:
             "windows": digest(config.seq_len, config.mask_documents),
             "weights": digest([round(weight, 12) for weight in weights.values()]),
         }
+        if shards.start_id is not None:
+            self.fingerprint["start"] = str(shards.start_id)
 
     def describe(self) -> str:
         lines = [

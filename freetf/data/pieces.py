@@ -31,6 +31,7 @@ class Piece(NamedTuple):
     text: str
     end: int  # byte offset in the store
     is_prompt: bool
+    opens: bool  # whether its document begins here
     closes: bool  # whether its document ends here
 
 
@@ -50,7 +51,8 @@ def pieces(part: Part, tokenizer: Tokenizer, offset: int = 0) -> Iterator[Piece]
                 if at > span.start and not afresh:
                     context = _read(file, max(span.start, at - 4 * _CONTEXT_CHARS), at)[1][-_CONTEXT_CHARS:]
                 file.seek(at)
-                yield Piece(context, file.read(end - at).decode(), end, at < span.body, end == span.end)
+                text = file.read(end - at).decode()
+                yield Piece(context, text, end, at < span.body, at == span.start, end == span.end)
                 at, afresh = end, safe is not None
 
 
@@ -89,9 +91,9 @@ def _cut(file: IO[bytes], tokenizer: Tokenizer, near: int, stop: int, start: int
 
 
 def encode_pieces(
-    tokenizer: Tokenizer, batch: Sequence[Piece], eos_id: int, dtype: np.dtype
+    tokenizer: Tokenizer, batch: Sequence[Piece], eos_id: int, dtype: np.dtype, start_id: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(n,) ids, with a marker after each document, and (n,) flags that are True on prompts."""
+    """(n,) ids, with the markers around each document, and (n,) flags that are True on prompts."""
     # One call: a second would queue behind another thread's batch, and then both threads would be idle.
     texts = [piece.context + piece.text for piece in batch]
     everything = encode_text(tokenizer, texts + [piece.context for piece in batch if piece.context])
@@ -104,6 +106,8 @@ def encode_pieces(
             else:
                 prompt = encoded[i - 1] if i and batch[i - 1].is_prompt else []
                 encoded[i] = _after_prompt(tokenizer, piece.text, prompt, known, encoded[i])
+        if piece.opens and start_id is not None:
+            encoded[i].insert(0, start_id)
         if piece.closes:
             encoded[i].append(eos_id)
     lengths = [len(ids) for ids in encoded]

@@ -52,7 +52,10 @@ def mapped(path: Path, dtype: str) -> np.ndarray:
 
 
 class TokenStream:
-    """A marker, then each document followed by a marker. Pickles as a few numbers and a path."""
+    """A marker, then each document followed by a marker. Pickles as a few numbers and a path.
+
+    With a `start_id`, that comes before each document, and takes the place of the first marker.
+    """
 
     def __init__(self, folder: Path) -> None:
         manifest = read_note(folder / MANIFEST)
@@ -62,6 +65,7 @@ class TokenStream:
         self.folder = folder
         self.pairs: bool = manifest["pairs"]
         self.eos_id: int = manifest["eos_id"]
+        self.start_id: int | None = manifest.get("start_id")
         self._dtype: str = manifest["dtype"]
         self._starts = [0, *itertools.accumulate(shard["tokens"] for shard in manifest["shards"])]
 
@@ -94,7 +98,14 @@ class _Encoded(NamedTuple):
 
 
 def write_shards(
-    folder: Path, title: str, part: Part, tokenizer: Tokenizer, eos_id: int, pairs: bool, budget: int | None
+    folder: Path,
+    title: str,
+    part: Part,
+    tokenizer: Tokenizer,
+    eos_id: int,
+    pairs: bool,
+    budget: int | None,
+    start_id: int | None = None,
 ) -> None:
     """Fill `folder` with the part's tokens, or about the first `budget`, from where an earlier try stopped.
 
@@ -109,21 +120,21 @@ def write_shards(
         "pairs": pairs,
         "complete": False,
         "shards": [],
-    }
+    } | ({} if start_id is None else {"start_id": start_id})
     shards = manifest["shards"] = intact_shards(folder, read_note(folder / MANIFEST) or manifest)
     offset = shards[-1]["text_end"] if shards else 0
     with (
         progress(title, part.store.size, announce=True) as show,
-        closing(_encode(part, plain_copy(tokenizer), eos_id, dtype, offset)) as encoded,
+        closing(_encode(part, plain_copy(tokenizer), eos_id, start_id, dtype, offset)) as encoded,
     ):
         blocks: Iterator[_Encoded] = encoded
-        if not shards:
+        if not shards and start_id is None:
             blocks = itertools.chain([_Encoded(np.array([eos_id], dtype), np.array([False]), 0)], blocks)
         if budget is not None:
             room = budget + 1 - sum(shard["tokens"] for shard in shards)
             blocks = _limit(blocks, max(1, room), eos_id, pairs, part.store.size)
         for first in blocks:
-            shard = {"tokens": 0, "documents": 0 if shards else -1, "text_end": 0}
+            shard = {"tokens": 0, "documents": 0 if shards or start_id is not None else -1, "text_end": 0}
             with ExitStack() as stack:
                 kinds = ("tokens", "prompt") if pairs else ("tokens",)
                 partials = [replacing(shard_path(folder, len(shards), kind), locked=True) for kind in kinds]
@@ -157,10 +168,10 @@ def _batches(items: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _encode(
-    part: Part, tokenizer: Tokenizer, eos_id: int, dtype: np.dtype, offset: int
+    part: Part, tokenizer: Tokenizer, eos_id: int, start_id: int | None, dtype: np.dtype, offset: int
 ) -> Generator[_Encoded, None, None]:
     def work(batch: list[Piece]) -> _Encoded:
-        return _Encoded(*encode_pieces(tokenizer, batch, eos_id, dtype), batch[-1].end)
+        return _Encoded(*encode_pieces(tokenizer, batch, eos_id, dtype, start_id), batch[-1].end)
 
     # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:

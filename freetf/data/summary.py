@@ -26,7 +26,7 @@ def describe_sample(stream: TokenStream, tokenizer: Tokenizer) -> str:
     ids, is_prompt = stream.ids(0, stop), stream.is_prompt(0, stop)
     ends = np.flatnonzero((ids == stream.eos_id)[1:])
     end = int(ends[0]) + 2 if len(ends) else stop
-    first = 1 + int(is_prompt[:end].sum())
+    first = 1 + int(is_prompt[1:end].sum())
     context, whole = (tokenizer.decode(ids[:n].tolist(), skip_special_tokens=False) for n in (first, end))
     return f"  sample: {_excerpt(context)}, then scored: {_excerpt(whole[len(context) :])}"
 

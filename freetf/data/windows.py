@@ -36,7 +36,10 @@ def read_row(windows: WindowIndex, index: int) -> Row:
     start, first, end = windows.window(index)
     scored = ~windows.stream.is_prompt(start + 1, end + 1)
     scored[: first - start] = False
-    return Row(windows.stream.ids(start, end + 1), scored)
+    ids = windows.stream.ids(start, end + 1)
+    if windows.stream.start_id is not None:
+        scored &= ids[1:] != windows.stream.start_id
+    return Row(ids, scored)
 
 
 @dataclass
@@ -105,10 +108,13 @@ def _markers(stream: TokenStream) -> Iterator[int]:
 
 def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tuple[list[Window], bool]]:
     """One window of whole pairs (False), or all windows of one long pair (True), at a time."""
+    gap = int(
+        stream.start_id is not None
+    )  # A pair begins at its start marker, or else at the last one's end.
     opened = start = 0
     for end in _markers(stream):
         if end - opened > seq_len and start > opened:
-            yield [Window(opened, opened, start)], False
+            yield [Window(opened, opened, start - gap)], False
             opened = start
         if end - start > seq_len:
             group = []
@@ -118,10 +124,10 @@ def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tupl
                 group.append(Window(stop - seq_len, first, stop))
                 first = stop
             yield group, True
-            opened = end
-        start = end
+            opened = end + gap
+        start = end + gap
     if start > opened:
-        yield [Window(opened, opened, start)], False
+        yield [Window(opened, opened, start - gap)], False
 
 
 @dataclass

@@ -139,7 +139,14 @@ def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, not
         raise UserError("it came from a loader of your own.")
     data = DataConfig(**folder.settings()["data"])
     begun = folder.record()["fingerprint"]
-    corpus = prepare(data, tokenizer=tokenizer, eos_id=model.config.eos_id, training=False, begun=begun)
+    corpus = prepare(
+        data,
+        tokenizer=tokenizer,
+        eos_id=model.config.eos_id,
+        training=False,
+        start_marker="start" in begun,
+        begun=begun,
+    )
     if corpus.fingerprint.get("documents") != begun.get("documents"):
         notes.append(f"The data of {folder.path} has changed: the text shown may have been trained on.")
     return corpus

@@ -62,7 +62,9 @@ def train_variants(variants: Sequence[Variant], at_once: int) -> int:
     corpora: dict[str, Corpus] = {}
     for variant in variants:  # here, so that jobs do not wait for each other, nor fail one by one
         spec, begun = variant.spec, RunFolder(variant.folder).begun()
-        if (origin := repr((spec.settings.data, spec.settings.init_from, begun))) not in corpora:
+        if (
+            origin := repr((spec.settings.data, spec.settings.init_from, spec.model.latent_init, begun))
+        ) not in corpora:
             with _naming_out():
                 corpora[origin] = spec.prepare_data(begun)
         corpus = corpora[origin]

@@ -1,7 +1,7 @@
 """The LightningDataModule: a corpus as batches, shared out among the ranks."""
 
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,17 +42,17 @@ class CorpusDataModule(LightningDataModule):
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
         self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
         self._resumed = {"step": 0, "samples": 0}
-        self._begun: Mapping[str, str] | None = None
+        self._options: dict[str, Any] = {"start_marker": False, "begun": None}
 
-    def _continue_run(self, fingerprint: Mapping[str, str] | None) -> None:
-        """Serves the text that the run with this fingerprint began on; None for a new run."""
-        if fingerprint != self._begun:
-            self._begun = fingerprint
+    def _adapt(self, **options: Any) -> None:
+        """Takes the options of `prepare` that the model and the run folder decide."""
+        if self._options | options != self._options:
+            self._options |= options
             vars(self).pop("corpus", None)
 
     @cached_property
     def corpus(self) -> Corpus:
-        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1], begun=self._begun)
+        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1], **self._options)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -22,7 +22,7 @@ from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
 from freetf.lightning.optimizers import PEAK_LR, build_optimizer, freeze_lower_half, lr_factor
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
@@ -197,6 +197,8 @@ class FreeTransformerModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data, config = getattr(self.trainer, "datamodule", None), self.model.config
+        if isinstance(data, CorpusDataModule):
+            data._adapt(start_marker=uses_start_marker(config))
         tokenizer = getattr(data, "tokenizer", None)
         if tokenizer is not None and (size := len(tokenizer.get_vocab())) > config.vocab_size:
             raise UserError(

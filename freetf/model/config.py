@@ -131,3 +131,8 @@ class FreeTransformerConfig:
         if self.free_bits_scope not in ("token", "sequence"):
             problems.append(f"free_bits_scope must be token or sequence, not {self.free_bits_scope!r}")
         return problems
+
+
+def uses_start_marker(config: FreeTransformerConfig) -> bool:
+    """Whether texts begin with the marker that the tokenizer adds. Imports are gated, and have learnt so."""
+    return config.latent_init == "gated"

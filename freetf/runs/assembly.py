@@ -22,6 +22,7 @@ from freetf.errors import UserError
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.stopping import blocked_signals
+from freetf.model.config import uses_start_marker
 from freetf.model.initialisation import seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.ranks import rank_and_size
@@ -96,7 +97,7 @@ class Parts:
                 eos_id=spec.tokenizer and spec.model.eos_id,
             )
         if isinstance(data, CorpusDataModule):
-            data._continue_run(begun)
+            data._adapt(start_marker=uses_start_marker(spec.model), begun=begun)
         tokenizer = getattr(data, "tokenizer", None)
         if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
             if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():

@@ -15,6 +15,7 @@ from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
 from freetf.lightning.loggers import open_dashboard, scalars
+from freetf.model.config import uses_start_marker
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.progress import progress
@@ -115,12 +116,16 @@ class Evaluation:
         return corpus, cap, split
 
     def _prepare(self, data: DataConfig, split: str, begun: dict[str, str] | None = None) -> Corpus:
+        marked = uses_start_marker(self.config)
+        if self.run is not None and self.has_data:  # on any data, the markers that it was trained with
+            marked = "start" in self.run.record()["fingerprint"]
         return prepare(
             data,
             tokenizer=self.tokenizer,
             eos_id=self.config.eos_id,
             split=split,
             training=False,
+            start_marker=marked,
             begun=begun,
         )
 

@@ -31,6 +31,7 @@ _FINGERPRINT_CAUSES = {
     "tokenizer": "the tokenizer",
     "split": "the held-out split or the token budget",
     "windows": "the windows",
+    "start": "the start marker",
     "weights": "the mixture's weights",
     "order": "the data module's seed",
     "loader": "the kind of loader",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.transformer import FreeTransformer
 from freetf.settings import RunConfig
 from freetf.weights import folder
@@ -34,6 +34,7 @@ class RunSpec:
             self.settings.data,
             tokenizer=self.tokenizer,
             eos_id=self.tokenizer and self.model.eos_id,
+            start_marker=uses_start_marker(self.model),
             begun=begun,
         )
         self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)

@@ -1,0 +1,91 @@
+"""An imported model is tuned behind the start marker that it generates behind."""
+
+import json
+
+import pytest
+from tokenizers import processors
+
+import freetf
+from freetf.data import shards
+from freetf.data.config import DataConfig
+from freetf.data.corpus import prepare
+from freetf.data.tokenizer import byte_tokenizer
+from freetf.inference.steering import encode_prompt
+from freetf.runs import spec
+from freetf.runs.evaluation import Evaluation
+from freetf.runs.folder import RunFolder
+from freetf.runs.overrides import as_settings
+from tests.tiny import tiny_model
+
+END, START = 256, 257
+PAIRS = {"prompt_field": "q", "completion_field": "a"}
+
+
+def marking(template="<s> $A"):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<s>"])
+    markers = [("<s>", START), ("<|endoftext|>", END)]
+    tokenizer.post_processor = processors.TemplateProcessing(template, None, markers)
+    return tokenizer
+
+
+@pytest.fixture
+def marked(tmp_path, jsonl):
+    def marked(rows, template="<s> $A", begun=None, **keys):
+        config = DataConfig("files", str(jsonl(rows)), seq_len=8, cache_dir=str(tmp_path / "cache"), **keys)
+        return prepare(config, tokenizer=marking(template), split="all", start_marker=True, begun=begun)
+
+    return marked
+
+
+def test_each_pair_begins_with_the_marker_which_is_not_scored(marked, scored):
+    pairs = [("a", "b"), ("", "cd"), ("efg", "hij"), ("kl", "mnopqrstu"), ("v", "w")]
+    corpus = marked([{"q": q, "a": a} for q, a in pairs], mask_documents=True, **PAIRS)
+    (windows,) = corpus.validation().values()
+    batch = windows.batch(range(len(windows)))
+    assert batch["tokens"][0, :7].tolist() == [START, *b"ab", END, START, *b"cd"]
+    assert batch["documents"][0, :7].tolist() == [0, 0, 0, 0, 1, 1, 1]
+    assert batch["tokens"][:, 0].tolist() == [START, START, START, ord("n"), START]
+    assert scored(corpus) == [i for _, a in pairs for i in (*a.encode(), END)]
+    assert "sample: '<s>a', then scored: 'b<|endoftext|>'" in corpus.describe()
+
+
+def test_a_long_document_gets_one_marker(marked, scored, monkeypatch, tmp_path):
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 4000)
+    texts = ["word " * 4000, "<s>"]
+    assert scored(marked(texts)) == [i for text in texts for i in (*text.encode(), END)]
+    (folder,) = (path for path in (tmp_path / "cache/v1/shards").iterdir() if path.is_dir())
+    stream = shards.TokenStream(folder)
+    assert (stream.ids(0, len(stream)) == START).nonzero()[0].tolist() == [0, 20_002]
+
+
+@pytest.mark.parametrize("template", ["$A", "$A <s>", "<|endoftext|> $A"])
+def test_other_tokenizers_get_no_further_marker(marked, template):
+    corpus = marked(["ab", "c"], template)
+    assert "start" not in corpus.fingerprint
+    assert corpus.validation()["files"].batch([0])["tokens"][0, :5].tolist() == [END, *b"ab", END, *b"c"]
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_run_trains_and_is_scored_with_the_markers_that_it_began_with(
+    tmp_path, jsonl, monkeypatch, earlier
+):
+    model, tokenizer = tiny_model(vocab_size=258, latent_init="gated", eos_id=END), marking()
+    freetf.save(model, tokenizer, tmp_path / "base")
+    path, run = jsonl([{"q": f"{i}?", "a": "yes"} for i in range(8)]), tmp_path / "run"
+    settings = [
+        *(f"init_from={tmp_path}/base", "data=files", f"data.path={path}", "data.seq_len=8", "logger=none"),
+        *("data.prompt_field=q", "data.completion_field=a", "train.steps=2", "train.batch_size=1"),
+        *("train.sample_tokens=0", "trainer.accelerator=cpu"),
+    ]
+    with monkeypatch.context() as patch:
+        if earlier:
+            patch.setattr("freetf.data.corpus.find_start", lambda _: None)
+        freetf.train([*settings, "train.stop_at=1"], run)
+    assert freetf.train(settings, run).step == 2
+    begun, evaluation = RunFolder(run).begun(), Evaluation(str(run))
+    trained = spec.make_spec(as_settings(settings)).prepare_data(begun)
+    assert trained.fingerprint == json.loads((run / "run.json").read_text())["fingerprint"]
+    first = END if earlier else encode_prompt(model, tokenizer, "1?")[0]
+    scoring = evaluation._prepare(evaluation.default_data(), "val").validation()["files"]
+    assert trained.train_batch([0], 0)["tokens"][0, 0] == scoring.batch([0])["tokens"][0, 0] == first
