@@ -1,5 +1,6 @@
 """What commands print."""
 
+import io
 import logging
 import os
 import shlex
@@ -22,6 +23,8 @@ class _Handler(logging.Handler):
 
 
 def set_up_logging() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # The summary quotes the user's text.
     logger = logging.getLogger("freetf")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)

@@ -1,10 +1,12 @@
 """No format is trained on a guess while text goes unread."""
 
 import csv
+import io
 import json
 
 import pytest
 
+from freetf.cli.output import set_up_logging
 from freetf.errors import UserError
 
 TURNS = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
@@ -102,3 +104,11 @@ def test_the_summary_shows_a_sample_with_its_scored_part(stored):
     sample = stored("jsonl", [{"text": "first " + "and " * 99 + "last"}]).describe().split("sample: ")[1]
     assert sample.startswith("'<|endoftext|>', then scored: 'first and")
     assert "and last<|endoftext|>'\n" in sample and len(sample) < 200
+
+
+def test_a_sample_can_be_printed_in_any_locale(stored, monkeypatch):
+    summary = stored("jsonl", [{"text": "海"}]).describe()
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    set_up_logging()
+    print(summary, flush=True)
+    assert rb"scored: '\u6d77<|endoftext|>'" in out.buffer.getvalue()
