@@ -1,7 +1,7 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -13,11 +13,13 @@ from freetf.data.batch import Batch, Collator, Windows
 from freetf.data.cache_folder import build_once, cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder, spread
+from freetf.data.resuming import documents_digest, stores_of_run
 from freetf.data.shards import TokenStream, is_complete, write_shards
 from freetf.data.split import Part, load_split
 from freetf.data.store import describe_skips, load_store
+from freetf.data.summary import describe_fields, describe_sample
 from freetf.data.synthetic import SyntheticCorpus
-from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
+from freetf.data.tokenizer import choose_tokenizer, find_eos, find_start, token_bytes, tokenizer_digest
 from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
 from freetf.errors import UserError
 
@@ -60,11 +62,15 @@ def prepare(
     eos_id: int | None = None,
     split: str = "val",
     training: bool = True,
+    start_marker: bool = False,
+    begun: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
 
     A given `tokenizer` replaces the config's. With split="all", everything is validation data.
-    Without `training`, only the held-out part is tokenized.
+    Without `training`, only the held-out part is tokenized. `begun` is the fingerprint of a run that has
+    made steps on this data, and keeps the text and the markers that it began with. With `start_marker`,
+    documents begin with the marker that the tokenizer adds, if it has one.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
@@ -76,9 +82,13 @@ def prepare(
     total = sum(part.weight for part in config.sources.values())
     weights = {name: config.sources[name].weight / total if total else 1.0 for name in configs}
 
+    if begun and "documents" in begun:
+        stores = stores_of_run(configs, root, begun["documents"], required=training)
+    else:
+        stores = {name: load_store(name, source, root) for name, source in configs.items()}
     parts: dict[str, tuple[Part | None, Part]] = {}
-    for name, source in configs.items():
-        store = load_store(name, source, root)
+    for name, store in stores.items():
+        source = configs[name]
         if split == "all":
             parts[name] = None, Part(store, [[0, store.size]], is_validation=True)
         else:
@@ -91,7 +101,9 @@ def prepare(
     elif eos_id < 0 or tokenizer.id_to_token(eos_id) is None:
         raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
 
-    shards = _ShardCache(root, tokenizer, eos_id, tokenizer_digest(tokenizer, eos_id))
+    start_id = find_start(tokenizer) if start_marker and (not begun or "start" in begun) else None
+    start_id = None if start_id == eos_id else start_id  # Then it stands before each document anyway.
+    shards = _ShardCache(root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id))
     sources = {}
     for name, (train, held_out) in parts.items():
         pairs, budget = configs[name].pairs, configs[name].max_tokens
@@ -109,14 +121,18 @@ class _ShardCache:
     root: Path
     tokenizer: Tokenizer
     eos_id: int
+    start_id: int | None
     digest: str
 
     def load(self, title: str, part: Part, pairs: bool, budget: int | None) -> TokenStream:
-        folder = self.root / "shards" / digest(part.digest, self.digest, pairs, budget)
+        start = [] if self.start_id is None else [self.start_id]
+        folder = self.root / "shards" / digest(part.digest, self.digest, pairs, budget, *start)
         build_once(
             folder,
             lambda: is_complete(folder),
-            lambda: write_shards(folder, title, part, self.tokenizer, self.eos_id, pairs, budget),
+            lambda: write_shards(
+                folder, title, part, self.tokenizer, self.eos_id, pairs, budget, self.start_id
+            ),
         )
         return TokenStream(folder)
 
@@ -134,12 +150,13 @@ class _Source:
     train: WindowIndex | None
     validation: TokenStream
 
-    def describe(self, seq_len: int) -> str:
+    def describe(self, seq_len: int, tokenizer: Tokenizer) -> str:
         store = self.held_out.store
         kind = "pair" if self.config.pairs else "document"
         lines = [
             f"{store.documents:,} {kind}{'s' * (store.documents != 1)}, {store.size:,} bytes"
-            + describe_skips(store.skips)
+            + describe_skips(store.skips),
+            *(describe_fields(store.fields, self.config.pairs) if store.fields else ()),
         ]
         if self.train is not None:
             lines.append(f"  training: {len(self.train.stream) - 1:,} tokens in {len(self.train):,} windows")
@@ -152,7 +169,8 @@ class _Source:
                 f"  pairs longer than data.seq_len={seq_len}: {long:,}; "
                 "all of each completion is scored, with as much before it as fits"
             )
-        return "\n".join(lines)
+        stream = self.validation if self.train is None else self.train.stream
+        return "\n".join([*lines, describe_sample(stream, tokenizer)])
 
     def prompt(self) -> str:
         """A held-out prompt, or the first words of a held-out document."""
@@ -183,19 +201,24 @@ class _TextCorpus:
         self.train_windows: int | None = sum(map(len, self._train))
         sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
         sizes[shards.eos_id] = 0
-        self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents)
+        self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id)
         self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
         self.fingerprint = {
-            "documents": digest([(s.held_out.store.digest, s.config.pairs) for s in sources.values()]),
+            "documents": documents_digest(
+                [s.held_out.store for s in sources.values()], [s.config for s in sources.values()]
+            ),
             "tokenizer": shards.digest,
             "split": digest([(s.held_out.held_out, s.config.max_tokens) for s in sources.values()]),
             "windows": digest(config.seq_len, config.mask_documents),
             "weights": digest([round(weight, 12) for weight in weights.values()]),
         }
+        if shards.start_id is not None:
+            self.fingerprint["start"] = str(shards.start_id)
 
     def describe(self) -> str:
         lines = [
-            f"{name}: {source.describe(self._collate.seq_len)}" for name, source in self._sources.items()
+            f"{name}: {source.describe(self._collate.seq_len, self.tokenizer)}"
+            for name, source in self._sources.items()
         ]
         if len(lines) > 1:
             lines.append("mixture: " + ", ".join(f"{name} {w:.1%}" for name, w in self.weights.items()))

@@ -42,10 +42,17 @@ class CorpusDataModule(LightningDataModule):
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
         self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
         self._resumed = {"step": 0, "samples": 0}
+        self._options: dict[str, Any] = {"start_marker": False, "begun": None}
+
+    def _adapt(self, **options: Any) -> None:
+        """Takes the options of `prepare` that the model and the run folder decide."""
+        if self._options | options != self._options:
+            self._options |= options
+            vars(self).pop("corpus", None)
 
     @cached_property
     def corpus(self) -> Corpus:
-        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1])
+        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1], **self._options)
 
     @property
     def tokenizer(self) -> Tokenizer:

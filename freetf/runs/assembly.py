@@ -1,7 +1,7 @@
 """A run's module and data: as the settings describe them, or as the caller brought them."""
 
 import inspect
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -22,6 +22,7 @@ from freetf.errors import UserError
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.stopping import blocked_signals
+from freetf.model.config import uses_start_marker
 from freetf.model.initialisation import seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.ranks import rank_and_size
@@ -82,7 +83,7 @@ class Parts:
             [*instantiate(self.settings.loggers, "loggers", Logger).values(), *loggers],
         )
 
-    def prepare_data(self, gpu: bool) -> Any:
+    def prepare_data(self, gpu: bool, begun: Mapping[str, str] | None) -> Any:
         """The corpus, or as much of one as a run needs to know of other data. Settles the vocabulary."""
         settings, spec, data = self.settings, self.spec, self.data
         if data is None:
@@ -95,6 +96,8 @@ class Parts:
                 tokenizer=spec.tokenizer,
                 eos_id=spec.tokenizer and spec.model.eos_id,
             )
+        if isinstance(data, CorpusDataModule):
+            data._adapt(start_marker=uses_start_marker(spec.model), begun=begun)
         tokenizer = getattr(data, "tokenizer", None)
         if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
             if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():

@@ -15,6 +15,7 @@ from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
 from freetf.lightning.loggers import open_dashboard, scalars
+from freetf.model.config import uses_start_marker
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.progress import progress
@@ -104,7 +105,8 @@ class Evaluation:
         data = replace(data, **{key: getattr(own, key) for key in unset})
         if split == "auto":
             split, cap = "val", cap or self.run.settings()["train"]["val_tokens"]
-        corpus, trained_on = self._prepare(data, split), self.run.record()["fingerprint"]
+        trained_on = self.run.record()["fingerprint"]
+        corpus = self._prepare(data, split, trained_on)
         if split == "val" and any(
             corpus.fingerprint.get(k) != trained_on.get(k) for k in ("documents", "split")
         ):
@@ -113,8 +115,19 @@ class Evaluation:
             )
         return corpus, cap, split
 
-    def _prepare(self, data: DataConfig, split: str) -> Corpus:
-        return prepare(data, tokenizer=self.tokenizer, eos_id=self.config.eos_id, split=split, training=False)
+    def _prepare(self, data: DataConfig, split: str, begun: dict[str, str] | None = None) -> Corpus:
+        marked = uses_start_marker(self.config)
+        if self.run is not None and self.has_data:  # on any data, the markers that it was trained with
+            marked = "start" in self.run.record()["fingerprint"]
+        return prepare(
+            data,
+            tokenizer=self.tokenizer,
+            eos_id=self.config.eos_id,
+            split=split,
+            training=False,
+            start_marker=marked,
+            begun=begun,
+        )
 
 
 def _origin(data: DataConfig) -> tuple:

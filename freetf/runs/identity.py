@@ -31,6 +31,7 @@ _FINGERPRINT_CAUSES = {
     "tokenizer": "the tokenizer",
     "split": "the held-out split or the token budget",
     "windows": "the windows",
+    "start": "the start marker",
     "weights": "the mixture's weights",
     "order": "the data module's seed",
     "loader": "the kind of loader",
@@ -51,7 +52,9 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
     return [
         f"{key} ({before}, now {after})"
         for key, (before, after) in changes.items()
-        if key.startswith(_DECISIVE) and (with_vocabulary or key not in _FROM_DATA)
+        if key.startswith(_DECISIVE)
+        and (with_vocabulary or key not in _FROM_DATA)
+        and key != "model.stop_ids"  # only generation reads them
     ]
 
 

@@ -1,6 +1,6 @@
 """From settings to the model that they mean."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.transformer import FreeTransformer
 from freetf.settings import RunConfig
 from freetf.weights import folder
@@ -29,9 +29,13 @@ class RunSpec:
     model: FreeTransformerConfig
     tokenizer: Tokenizer | None = None  # the starting model's, which replaces the data's own
 
-    def prepare_data(self) -> Corpus:
+    def prepare_data(self, begun: Mapping[str, str] | None = None) -> Corpus:
         corpus = prepare(
-            self.settings.data, tokenizer=self.tokenizer, eos_id=self.tokenizer and self.model.eos_id
+            self.settings.data,
+            tokenizer=self.tokenizer,
+            eos_id=self.tokenizer and self.model.eos_id,
+            start_marker=uses_start_marker(self.model),
+            begun=begun,
         )
         self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
         return corpus

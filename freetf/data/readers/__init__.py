@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.arrow import read_dataset
-from freetf.data.readers.files import find_files, read_files
+from freetf.data.readers.arrow import looks_like_glob, read_dataset
+from freetf.data.readers.files import find_files, find_files_with_repeats, read_files
+from freetf.data.readers.notebooks import NOTEBOOK
 from freetf.data.readers.records import Document, Record
+from freetf.data.readers.text import format_suffix
 from freetf.errors import UserError
 
 HASHED_BYTES = 64 << 20
-_READERS_REVISION = 2  # Raise it when some file comes to be read differently.
+_READERS_REVISION = 3  # Raise it when some file comes to be read differently.
 _NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
@@ -35,6 +37,34 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
         modules = _stdlib_files()
         return Source(["stdlib", _signature(modules)], lambda: map(_read_module, modules))
     files, hidden = find_files(config.path, cache) if config.path else ([], 0)
+    signature = [_READERS_REVISION, *_describe(config, files, hidden)]
+    if config.source == "files":
+        return Source(signature, lambda: read_files(files, hidden, config))
+    return Source(signature, lambda: read_dataset(config))
+
+
+def earlier_signature(config: SourceConfig, cache: Path) -> object:
+    """The signature that revision 2 of the readers gave to these files or this dataset."""
+    files, hidden = find_files_with_repeats(config.path, cache) if config.path else ([], 0)
+    return [2] * (config.source == "files") + _describe(config, files, hidden)
+
+
+def changes_in_reading(config: SourceConfig, cache: Path) -> list[str]:
+    """What revision 2 of the readers did otherwise with these files, their fields aside."""
+    if not config.path:
+        return []
+    if config.source == "hf":
+        return ["The dataset's path is no longer taken for a glob."] * looks_like_glob(config.path)
+    files, repeated = find_files(config.path, cache)[0], find_files_with_repeats(config.path, cache)[0]
+    notebooks = not config.pairs and NOTEBOOK in map(format_suffix, files)
+    applies = {
+        "A file that links lead to more than once is now read once.": len(repeated) > len(files),
+        "A notebook is now read as the text of its cells, and not as JSON.": notebooks,
+    }
+    return [change for change, found in applies.items() if found]
+
+
+def _describe(config: SourceConfig, files: Sequence[Path], hidden: int) -> list[object]:
     settings = [
         config.source,
         config.encoding,
@@ -43,11 +73,10 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
         config.completion_field,
     ]
     if config.source == "files":
-        signature = [_READERS_REVISION, settings, hidden, _signature(files)]
-        return Source(signature, lambda: read_files(files, hidden, config))
+        return [settings, hidden, _signature(files)]
     dataset = [config.hub_name, config.hub_config, config.hub_split, config.hub_revision]
     names = [str(file) for file in files]  # In a dataset repository, names decide the splits.
-    return Source([settings, dataset, names, _signature(files)], lambda: read_dataset(config))
+    return [settings, dataset, names, _signature(files)]
 
 
 def _signature(files: Sequence[Path]) -> list[object]:
