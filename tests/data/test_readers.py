@@ -119,6 +119,8 @@ def test_errors_name_the_file_and_the_cause(read, name):
 def test_the_only_string_is_the_text_beside_tags(read):
     assert read("a.json", '{"review": "good", "tags": []}') == ["good"]
     assert read("b.jsonl", '{"review": "so good", "tags": ["ok", "new"]}\n' * 2) == ["so good"] * 2
+    with pytest.raises(UserError, match="'tags'"):  # most of this file's text would go unread
+        read("c.jsonl", '{"review": "so good", "tags": ["a very long tag"]}\n' * 2)
 
 
 def test_ids_beside_nested_text_in_parquet_are_refused(read):
