@@ -116,9 +116,8 @@ def train(
             with parts.data_module() as data_module, _contained():
                 trainer.fit(trainee, datamodule=data_module)
             state = keeper.state
-        elif isinstance(
-            parts.model, FreeTransformer
-        ):  # the caller goes on with it, as if it had been trained now
+        elif isinstance(parts.model, FreeTransformer):
+            # The caller goes on with it, as if it had been trained now.
             assign_weights(
                 parts.model, checkpoint.read_weights(checkpoint.checkpoint_path(folder.path, steps))
             )
