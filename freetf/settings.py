@@ -45,21 +45,21 @@ def _one_of(value: str, key: str, *choices: str) -> list[str]:
 
 @dataclass
 class TrainConfig:
-    steps: int = 300
+    steps: int = 300  # optimizer steps; the schedules span them
     batch_size: int = 8  # sequences per step, over all devices
     micro_batch_size: int | None = None  # sequences per forward pass; None: a device's whole share
-    val_every: int = 100
-    val_tokens: int | None = 32768  # per source; None: all held-out text
-    checkpoint_every: int = 100
-    keep_checkpoints: int = 3  # the newest ones; the best is kept too
+    val_every: int = 100  # steps between validations
+    val_tokens: int | None = 32768  # held-out tokens in a validation, per source; None: all
+    checkpoint_every: int = 100  # steps between checkpoints
+    keep_checkpoints: int = 3  # how many of the newest are kept; the best is kept too
     sample_tokens: int = 64  # length of the sample at each validation; 0: none
     max_minutes: float | None = None  # save and stop after this long
     stop_at: int | None = None  # save and stop at this step, leaving the schedule as it is
     max_skipped_steps: int = 10  # non-finite steps in a row that end the run
-    freeze_first_half: bool = False
-    final_free_bits: float | None = None  # the budget moves linearly from model.free_bits to this
+    freeze_first_half: bool = False  # freeze the embedding and the blocks before the injection
+    final_free_bits: float | None = None  # the KL budget moves linearly from model.free_bits to this
     particles: int = 16  # of the particle filter that scores the finished run; 0: none
-    particle_tokens: int | None = None  # that it scores, per source; None: few enough to cost little
+    particle_tokens: int | None = None  # that the filter scores, per source; None: few enough to cost little
 
     def problems(self) -> list[str]:
         return _positive(
@@ -71,21 +71,21 @@ class TrainConfig:
 
 @dataclass
 class OptimizerConfig:
-    name: str = "adamw"
-    lr: float = 3e-4
-    muon_lr: float | None = None  # of the hidden matrices under Muon; None: lr
-    latent_lr: float | None = None  # of all that the latent adds to the decoder; None: as the rest
-    table_lr: float | None = None  # of the latent table and its gate; None: as the rest of the latent
-    weight_decay: float = 0.1
-    beta1: float = 0.9
-    beta2: float = 0.95
-    eps: float = 1e-8
-    momentum: float = 0.95  # Muon's
-    clip: float | None = 1.0  # the largest gradient norm
-    schedule: str = "cosine"
-    warmup: float = 0.05  # share of train.steps
-    decay: float = 0.2  # share of train.steps at the end of the "constant" schedule
-    final_lr: float = 0.1  # share of the peak
+    name: str = "adamw"  # adamw, or muon for the blocks' matrices
+    lr: float = 3e-4  # the peak learning rate
+    muon_lr: float | None = None  # the rate of the hidden matrices under Muon; None: lr
+    latent_lr: float | None = None  # the rate of all that the latent adds; None: as the rest
+    table_lr: float | None = None  # the rate of the latent table and its gate; None: as the latent's
+    weight_decay: float = 0.1  # never applied to norms, biases, embeddings or the latent table
+    beta1: float = 0.9  # AdamW's decay of the first moment
+    beta2: float = 0.95  # AdamW's decay of the second moment
+    eps: float = 1e-8  # added to AdamW's denominator
+    momentum: float = 0.95  # Muon's momentum
+    clip: float | None = 1.0  # the largest gradient norm; None: no clipping
+    schedule: str = "cosine"  # cosine, or constant with a linear decay at the end
+    warmup: float = 0.05  # share of train.steps in which the rate rises
+    decay: float = 0.2  # share of train.steps in which the "constant" schedule falls
+    final_lr: float = 0.1  # the last step's rate, as a share of the peak
 
     def problems(self) -> list[str]:
         return (
@@ -102,10 +102,10 @@ class OptimizerConfig:
 class DeviceConfig:
     """Where a job runs."""
 
-    accelerator: str = "auto"
+    accelerator: str = "auto"  # cpu, cuda or auto
     devices: int | str = "auto"  # per node; auto: as the launcher says, else every GPU or one CPU process
-    num_nodes: int | None = None  # None: as the launcher says, else 1
-    precision: str = "auto"
+    num_nodes: int | None = None  # machines; None: as the launcher says, else 1
+    precision: str = "auto"  # fp32 or bf16; auto: bf16 autocast on a GPU, fp32 on a CPU
 
     def problems(self) -> list[str]:
         counted = self.devices == "auto" or (isinstance(self.devices, int) and self.devices > 0)
@@ -121,10 +121,10 @@ class DeviceConfig:
 class TrainerConfig(DeviceConfig):
     """How a run is computed. None of it changes the result, beyond rounding."""
 
-    strategy: str = "auto"  # auto: ddp on several devices
-    shard_within_node: bool = False  # FSDP: replicate across nodes
-    activation_checkpointing: bool = False
-    compile: bool | None = None  # None: on a GPU
+    strategy: str = "auto"  # ddp or fsdp; auto: ddp on several devices
+    shard_within_node: bool = False  # with FSDP, shard within each node and replicate across nodes
+    activation_checkpointing: bool = False  # recompute each block in the backward pass
+    compile: bool | None = None  # torch.compile each block; None: on a GPU
     workers: int | None = None  # loader processes per device; None: 2 on a GPU, else 0
 
     def problems(self) -> list[str]:
@@ -139,9 +139,9 @@ class TrainerConfig(DeviceConfig):
 
 @dataclass
 class LoggerConfig:
-    name: str = "wandb"
-    project: str = "freetf"
-    entity: str | None = None
+    name: str = "wandb"  # the dashboard: wandb, tensorboard or none
+    project: str = "freetf"  # wandb's project
+    entity: str | None = None  # wandb's user or team; None: your default
 
     def problems(self) -> list[str]:
         return _one_of(self.name, "logger.name", "wandb", "tensorboard", "none")
@@ -156,14 +156,13 @@ class RunConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
-    run_dir: str | None = None  # None: a name under runs/ that follows from the settings
-    seed: int = 0
-    init_from: str | None = None
-    dry_run: bool = False
-    # Code of the user's: a `_target_` with its arguments, and for the last two, any number of them by name.
-    module: dict[str, Any] = field(default_factory=dict)
-    callbacks: dict[str, Any] = field(default_factory=dict)
-    loggers: dict[str, Any] = field(default_factory=dict)
+    run_dir: str | None = None  # the run's folder; None: a name under runs/ that follows from the settings
+    seed: int = 0  # decides the initial weights, the sample order and the latent noise
+    init_from: str | None = None  # a run, model folder or pretrained decoder whose weights to start from
+    dry_run: bool = False  # only print what the run would cost
+    module: dict[str, Any] = field(default_factory=dict)  # your module's `_target_` and arguments
+    callbacks: dict[str, Any] = field(default_factory=dict)  # by name, each a `_target_` and arguments
+    loggers: dict[str, Any] = field(default_factory=dict)  # by name, each a `_target_` and arguments
 
     @property
     def model_fields(self) -> dict[str, Any]:
@@ -177,25 +176,25 @@ class RunConfig:
 
 @dataclass
 class EvalConfig:
-    checkpoint: str | None = None
+    checkpoint: str | None = None  # a run folder, a checkpoint, a model folder or a hub name
     model_class: str | None = None  # such as my_blocks.MyModel, if the checkpoint holds a custom class
-    output: str | None = None  # a JSON file
+    output: str | None = None  # a JSON file for the results
     all_checkpoints: bool = False  # score each of the run's checkpoints, and log to its dashboard
     data: DataConfig = field(default_factory=DataConfig)
     # auto: the run's own data as training validated it, all of any other files, else their held-out part
     split: str = "auto"
-    max_tokens: int | None = None  # per source
-    stride: int | None = None  # of a sliding window; None: windows do not overlap
+    max_tokens: int | None = None  # held-out tokens to score, per source; None: all
+    stride: int | None = None  # the step of a sliding window; None: windows do not overlap
     samples: int = 1  # posterior draws for the importance-weighted bound, which takes 2 or more
     particles: int = 0  # of the particle filter, for pf_nll and the tasks' likelihoods; 0: none
-    batch_size: int = 8  # per device
-    seed: int = 0
-    tasks: list[str] = field(default_factory=list)
-    task_dir: str | None = None
-    num_fewshot: int | None = None  # None: each task's own
+    batch_size: int = 8  # windows per forward pass and device
+    seed: int = 0  # decides the latent draws
+    tasks: list[str] = field(default_factory=list)  # lm-evaluation-harness tasks, as in [a,b]
+    task_dir: str | None = None  # a folder of your own task files
+    num_fewshot: int | None = None  # examples before each question; None: each task's own
     limit: float | None = None  # examples per task, or their share if below 1
     draws: int = 1  # latent draws per continuation
-    allow_code: bool = False  # for tasks that run what the model wrote
+    allow_code: bool = False  # permit tasks that run what the model wrote
     trainer: DeviceConfig = field(default_factory=DeviceConfig)
 
     def problems(self) -> list[str]:

@@ -26,17 +26,17 @@ _KEYS_OF_SOURCE = {
 class SourceConfig:
     """One body of documents."""
 
-    source: str = "files"
+    source: str = "files"  # files, hf or stdlib
     path: str | None = None  # files: a file, folder or glob; hf: a local dataset folder
-    encoding: str | None = None  # None: UTF-8, or what a byte order mark says
-    text_field: str | None = None  # None: found from the column names
-    prompt_field: str | None = None
-    completion_field: str | None = None
-    hub_name: str | None = None
-    hub_config: str | None = None
-    hub_split: str | None = None  # None: "train"
-    hub_revision: str | None = None
-    max_tokens: int | None = None  # the most training tokens to keep
+    encoding: str | None = None  # of the files; None: UTF-8, or what a byte order mark says
+    text_field: str | None = None  # the column that holds the text; None: found from the column names
+    prompt_field: str | None = None  # the column of prompts, which are not scored
+    completion_field: str | None = None  # the column of their completions
+    hub_name: str | None = None  # a dataset on the Hugging Face hub
+    hub_config: str | None = None  # its configuration; None: the default one
+    hub_split: str | None = None  # its split; None: "train"
+    hub_revision: str | None = None  # its branch, tag or commit; None: the newest
+    max_tokens: int | None = None  # the most training tokens to keep; None: all
     val_fraction: float | None = None  # share of the bytes held out; None: 5%, but at most 4 MiB
 
     @property
@@ -89,15 +89,15 @@ class MixtureSource(SourceConfig):
 class DataConfig(SourceConfig):
     """A source (or a mixture of them), with the settings that all sources share."""
 
-    source: str = "stdlib"
+    source: str = "stdlib"  # stdlib, files, hf, synthetic or mixture
     # Each is a MixtureSource, or its keys. Hydra cannot add to a dict of dataclasses from the command line.
-    sources: dict[str, Any] = field(default_factory=dict)
-    seq_len: int = 256
-    mask_documents: bool = False
+    sources: dict[str, Any] = field(default_factory=dict)  # a mixture's parts, by name
+    seq_len: int = 256  # tokens in a window
+    mask_documents: bool = False  # keep attention within each document
     tokenizer: str = "bpe"  # "bpe", "bytes", a tokenizer.json or a name on the hub
-    vocab_size: int = 4096  # of the BPE to train
-    eos_token: str | None = None  # None: found among the tokenizer's special tokens
-    cache_dir: str | None = None  # None: freetf/ in the user's cache folder
+    vocab_size: int = 4096  # the size of the BPE to train
+    eos_token: str | None = None  # the end-of-text marker; None: found among the special tokens
+    cache_dir: str | None = None  # where prepared data is kept; None: freetf/ in the user's cache
 
     def __post_init__(self) -> None:
         self.sources = {name: _mixture_source(name, part) for name, part in self.sources.items()}

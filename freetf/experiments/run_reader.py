@@ -21,7 +21,8 @@ from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import RECORD, SUMMARY, RunFolder
 from freetf.runs.likelihood import filtered_metrics, read_likelihood
 from freetf.storage import read_json
-from freetf.weights.loading import RUN_CONFIG, find_run, load_for_sampling, resolve, stored_step
+from freetf.weights.loading import load_for_sampling
+from freetf.weights.locating import RUN_CONFIG, find_run, resolve, stored_step
 
 SAMPLES, SAMPLE_TOKENS = 4, 96
 SHADED_TOKENS = 512  # roughly, over all passages

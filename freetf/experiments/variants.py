@@ -14,7 +14,7 @@ from freetf.runs.identity import resolved_settings
 from freetf.runs.overrides import read_run_config
 from freetf.runs.spec import RunSpec, make_spec
 from freetf.weights.folder import CONFIG
-from freetf.weights.loading import stored_step
+from freetf.weights.locating import stored_step
 
 log = logging.getLogger(__name__)
 

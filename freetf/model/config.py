@@ -24,31 +24,31 @@ def _is_positive(value: object) -> bool:
 class FreeTransformerConfig:
     """Everything that defines a model; docs/model.md explains each field."""
 
-    vocab_size: int = 4096
-    d_model: int = 256
-    n_layers: int = 6
-    n_heads: int = 4
-    n_kv_heads: int | None = None  # None: n_heads
-    head_dim: int | None = None  # None: d_model / n_heads
-    d_ff: int = 704
-    max_seq_len: int = 256
-    embedding_rank: int | None = None  # None: a full table
-    tie_embeddings: bool = False
-    norm_eps: float = 1e-5
-    rope_theta: float = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    latent_bits: int = 16  # 0: the plain decoder
-    latent_groups: int = 1
-    latent_init: str = "live"
+    vocab_size: int = 4096  # rows of the embedding; in training it follows the tokenizer
+    d_model: int = 256  # the width of the residual stream
+    n_layers: int = 6  # decoder blocks
+    n_heads: int = 4  # attention heads
+    n_kv_heads: int | None = None  # key and value heads; None: n_heads
+    head_dim: int | None = None  # the size of a head; None: d_model / n_heads
+    d_ff: int = 704  # the width of the feed-forward layers
+    max_seq_len: int = 256  # the longest input; in training it follows data.seq_len
+    embedding_rank: int | None = None  # of the factorised embedding; None: a full table
+    tie_embeddings: bool = False  # the head shares the embedding's weights
+    norm_eps: float = 1e-5  # added to the mean square in each RMSNorm
+    rope_theta: float = 10000.0  # the base of the rotary frequencies
+    rope_scaling: dict[str, Any] | None = None  # linear, llama3 or yarn, with transformers' keys
+    qkv_bias: bool = False  # biases on the queries, keys and values
+    out_bias: bool = False  # a bias on the attention's output
+    mlp_bias: bool = False  # biases in the feed-forward layers
+    latent_bits: int = 16  # bits of the latent at each position; 0: the plain decoder
+    latent_groups: int = 1  # groups of bits, each with a table of its own
+    latent_init: str = "live"  # live; plain, as in the paper; or gated, for a pretrained decoder
     latent_residual: bool = False  # add the latent to the stream itself, not only to keys and values
     latent_focus: float = 3.0  # the attention biases' first length on each rotary pair, at head size 16
     latent_look_ahead: int = 1  # encoder head j starts out looking 1 + j * this many positions ahead
-    free_bits: float = 0.5  # bits per token
-    free_bits_scope: str = "token"
-    eos_id: int | None = None
+    free_bits: float = 0.5  # the KL budget, in bits per token
+    free_bits_scope: str = "token"  # where the hinge applies: token, or sequence
+    eos_id: int | None = None  # the end-of-text id
     stop_ids: list[int] | None = None  # these end generation too, as a chat model's end of turn does
 
     def __post_init__(self) -> None:

@@ -25,7 +25,8 @@ from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.folder import read_description
-from freetf.weights.loading import find_run, load, resolve, stored_step
+from freetf.weights.loading import load
+from freetf.weights.locating import find_run, resolve, stored_step
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from freetf.errors import UserError
 from freetf.runs.identity import changed_data, changed_settings, missing_classes
 from freetf.storage import read_json, sync, write_json, write_text, writing
 from freetf.weights import checkpoint
-from freetf.weights.loading import RUN_CONFIG, stored_step
+from freetf.weights.locating import RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
 

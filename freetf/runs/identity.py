@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from freetf.data.config import MixtureSource
 from freetf.model.config import FreeTransformerConfig
-from freetf.runs.spec import RunSpec
 from freetf.settings import TARGET, RunConfig, flatten
+
+if TYPE_CHECKING:
+    from freetf.runs.spec import RunSpec
 
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _DECISIVE = (
@@ -38,7 +40,7 @@ _FINGERPRINT_CAUSES = {
 }
 
 
-def resolved_settings(spec: RunSpec) -> dict[str, Any]:
+def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
     """What config.yaml holds: every key, and paths that work from any folder."""
     return asdict(spec.settings) | {
         "model": spec.settings.model | asdict(spec.model),

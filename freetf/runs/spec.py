@@ -14,7 +14,8 @@ from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.transformer import FreeTransformer
 from freetf.settings import RunConfig
 from freetf.weights import folder
-from freetf.weights.loading import load, resolve
+from freetf.weights.loading import load
+from freetf.weights.locating import resolve
 from freetf.weights.pretrained import describe_pretrained, from_pretrained
 
 # A GPU multiplies faster when the head's rows are a multiple of 64. Small vocabularies stay as they are.

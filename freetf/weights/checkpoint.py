@@ -1,6 +1,7 @@
 """The checkpoint format: safetensors shards, written by torch.distributed.checkpoint, and a manifest.
 
 The default storage of torch.distributed.checkpoint keeps its index in a pickle, which can run code.
+Importing this does not load torch, so that a command can check a folder first.
 """
 
 import re
@@ -10,13 +11,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from freetf.errors import UserError
 from freetf.storage import NewerFormatError, read_json, write_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "weights", "optimizer"
@@ -88,7 +89,7 @@ def _quiet() -> Iterator[None]:
         yield
 
 
-def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(folder: Path, tensors: dict[str, "Tensor"]) -> None:
     """All ranks call this. Each writes its shards, and its share of the tensors that all of them hold."""
     import torch.distributed.checkpoint as dcp
 
@@ -96,7 +97,7 @@ def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
         dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
 
-def fill_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+def fill_tensors(folder: Path, tensors: dict[str, "Tensor"]) -> None:
     """Reads into `tensors`, which may be sharded otherwise than those that were written."""
     import torch.distributed.checkpoint as dcp
 
@@ -104,16 +105,19 @@ def fill_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
         dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
 
 
-def stored_tensors(folder: Path) -> dict[str, Tensor]:
+def stored_tensors(folder: Path) -> dict[str, "Tensor"]:
     """Meta tensors with the names, whole shapes and types of what the shards hold."""
+    import torch
     import torch.distributed.checkpoint as dcp
 
     entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
     return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
 
 
-def read_weights(checkpoint: Path) -> dict[str, Tensor]:
+def read_weights(checkpoint: Path) -> dict[str, "Tensor"]:
     """The model's whole tensors, on the CPU."""
+    import torch
+
     verify(checkpoint, MODEL)
     weights = {
         name: torch.empty_like(t, device="cpu") for name, t in stored_tensors(checkpoint / MODEL).items()

@@ -18,11 +18,12 @@ from freetf.model.initialisation import own_class, seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import read_json, replacing, write_error, write_json, write_text
 from freetf.weights.card import model_card
+from freetf.weights.locating import CONFIG
 
 FORMAT_VERSION = 1
 # Only for a folder that names a class, which a reader of version 1 would open as the stock model.
 CUSTOM_VERSION = 2
-CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"
+WEIGHTS, TOKENIZER, CARD = "model.safetensors", "tokenizer.json", "README.md"
 
 ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
 

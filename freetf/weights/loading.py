@@ -1,22 +1,15 @@
 """Opening whatever a user names: a run folder, a checkpoint, a model folder or a hub repository."""
 
-import logging
-import re
 from os import PathLike
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer
 
-from freetf.errors import UserError
 from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
-from freetf.storage import read_json
 from freetf.weights import checkpoint, folder
-
-log = logging.getLogger(__name__)
-
-RUN_CONFIG = "config.yaml"
+from freetf.weights.locating import resolve
 
 
 def load(
@@ -43,75 +36,3 @@ def load_for_sampling(
     model, tokenizer = load(path, model_class=model_class)
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
     return model.to(device, dtype), tokenizer
-
-
-def resolve(name: str | PathLike, weights: bool = True) -> Path:
-    """The folder that holds the weights which `name` stands for, downloaded if it is a hub name.
-
-    Without `weights` only its JSON files are, so that an unusable model is refused before the long wait.
-    """
-    path = Path(name).expanduser()
-    try:
-        if not path.exists():
-            return _download(str(name), weights)
-        if (path / folder.CONFIG).is_file():
-            return path
-    except OSError as error:
-        raise UserError(
-            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from error
-    if (path / RUN_CONFIG).is_file() or (path / "model" / folder.CONFIG).is_file():
-        return _latest(path)
-    raise UserError(f"{path} is not a run folder, a checkpoint or a model folder: give one of those.")
-
-
-def find_run(source: Path) -> Path | None:
-    """The run folder around a resolved model folder or checkpoint, if there is one."""
-    source = source.absolute()
-    run = source.parent.parent if source.parent.name == "checkpoints" else source.parent
-    return run if (run / RUN_CONFIG).is_file() and (run / "checkpoints").is_dir() else None
-
-
-def stored_step(source: Path) -> int:
-    """The training step of a resolved model folder or checkpoint; 0 if it has none."""
-    return read_json(source / folder.CONFIG).get("step") or 0
-
-
-def _latest(run: Path) -> Path:
-    """The run's model folder, unless training has not got that far or has gone on since."""
-    model = run / "model"
-    finished = (model / folder.CONFIG).is_file()
-    if finished and stored_step(model) >= max(checkpoint.list_checkpoints(run), default=0):
-        return model
-    newest, faults = checkpoint.newest_whole(run)
-    for fault in faults:
-        log.warning(fault)
-    if newest is not None:
-        return newest
-    if finished:
-        return model
-    raise UserError(f"the run in {run} has no whole checkpoint yet: train it further.")
-
-
-def _download(name: str, weights: bool) -> Path:
-    missing = f"{name} does not exist"
-    cure = "Give a run folder, a checkpoint, a model folder or a hub name."
-    # A missing runs/a is a typing mistake, and is not to be sent to the hub.
-    if (
-        not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-        or name.startswith("runs/")
-        or Path(name).parent.is_dir()
-    ):
-        raise UserError(f"{missing}. {cure}")
-    from huggingface_hub import snapshot_download
-
-    try:
-        patterns = ["*.json", "model*.safetensors"] if weights else ["*.json"]
-        path = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        raise UserError(
-            f"{missing}, and the hub did not serve it ({type(error).__name__}). {cure}"
-        ) from error
-    if not (path / folder.CONFIG).is_file():
-        raise UserError(f"the hub repository {name} has no {folder.CONFIG}. {cure}")
-    return path

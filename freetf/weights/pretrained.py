@@ -18,7 +18,7 @@ from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder, llama
-from freetf.weights.loading import resolve
+from freetf.weights.locating import resolve
 
 log = logging.getLogger(__name__)
 
