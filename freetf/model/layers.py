@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freetf.model import ops
@@ -23,9 +24,24 @@ class Linear(nn.Linear):
         )
         if bias:
             self.bias = nn.Parameter(torch.zeros(outputs))
+        self.lora: Adapter | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.weight, self.bias)
+        output = ops.linear(input, self.weight, self.bias)
+        return output if self.lora is None else output + self.lora(input)
+
+
+class Adapter(nn.Module):
+    """LoRA's update to the Linear `name`: `scale * up @ down`, which starts at zero."""
+
+    def __init__(self, name: str, outputs: int, inputs: int, rank: int, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.down = nn.Parameter(normal(f"{name}.lora.down", GAIN / math.sqrt(inputs), rank, inputs))
+        self.up = nn.Parameter(torch.zeros(outputs, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(F.linear(x, self.down) * self.scale, self.up)
 
 
 class RMSNorm(nn.Module):

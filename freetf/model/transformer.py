@@ -15,7 +15,7 @@ from freetf.model.context import AttentionContext, Positions, repeat_rows
 from freetf.model.embedding import FEDEmbedding, tied_head_scale, token_embedding
 from freetf.model.initialisation import Rebuildable, build, model_seed, own_class, rebuild
 from freetf.model.latent import LatentTable, binary_mapper, bit_kl
-from freetf.model.layers import Block, Encoder, Linear, RMSNorm
+from freetf.model.layers import Adapter, Block, Encoder, Linear, RMSNorm
 from freetf.model.losses import IGNORE, charged_positions, free_bits_kl
 from freetf.model.precision import compute_dtype
 
@@ -175,6 +175,9 @@ class FreeTransformer(Rebuildable):
 
     def _twins(self, seed: int) -> Iterator[tuple[str, nn.Module]]:
         """Freshly built parts of this model, each with its name here."""
+        for name, part in self.named_modules():
+            if isinstance(part, Adapter):  # added after `__init__`
+                yield name, rebuild(part, seed, name, self.device)
         parts = dict(self.named_children()) | {f"blocks.{i}": block for i, block in enumerate(self.blocks)}
         parts = {name: part for name, part in parts.items() if hasattr(part, "_rebuild")}
         if type(self).__init__ is FreeTransformer.__init__:
@@ -212,6 +215,11 @@ class FreeTransformer(Rebuildable):
             raise UserError(f"codes must have the shape {(rows * draws, length)}, not {tuple(codes.shape)}")
         if codes is None and self.config.latent_bits and cache is not None and cache.length:
             raise UserError("the encoder cannot see cached positions: pass codes to continue from a cache")
+
+
+def is_latent(name: str) -> bool:
+    """Whether the parameter is one of those that the latent adds to the decoder."""
+    return name.startswith(("encoder.", "mapper.", "table.")) or name.endswith("_focus")
 
 
 def _tensors(module: nn.Module, prefix: str) -> dict[str, Tensor]:
