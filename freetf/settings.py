@@ -140,11 +140,19 @@ class TrainerConfig(DeviceConfig):
 @dataclass
 class LoggerConfig:
     name: str = "wandb"  # the dashboard: wandb, tensorboard or none
-    project: str = "freetf"  # wandb's project
-    entity: str | None = None  # wandb's user or team; None: your default
+    project: str = "freetf"  # on wandb; WANDB_PROJECT replaces this default
+    entity: str | None = None  # the user or team on wandb
+    run_name: str | None = None  # on wandb; None: WANDB_NAME, else the run folder's name
+    tags: list[str] = field(default_factory=list)  # on wandb, such as [baseline,long]
+    group: str | None = None  # of runs that wandb shows together
+    notes: str | None = None  # free text on wandb
 
     def problems(self) -> list[str]:
-        return _one_of(self.name, "logger.name", "wandb", "tensorboard", "none")
+        return _one_of(self.name, "logger.name", "wandb", "tensorboard", "none") + [
+            f"logger.tags must have 1 to 64 characters each, not {tag!r}"
+            for tag in self.tags
+            if not 1 <= len(tag) <= 64
+        ]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """`freetf train`."""
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -96,7 +97,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     if outcome.dashboard_url:
         print(f"Dashboard: {outcome.dashboard_url}")
     elif settings.logger.name == "wandb":
-        steps.append(tool_line("wandb", "leet", str(run_dir / "wandb")))
+        steps.append(tool_line("wandb", "leet", str(Path(os.environ.get("WANDB_DIR") or run_dir, "wandb"))))
     elif settings.logger.name == "tensorboard":
         steps.append(tool_line("tensorboard", "--logdir", str(run_dir)))
     print("\nNext:", *steps, sep="\n  ")

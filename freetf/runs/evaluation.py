@@ -14,7 +14,8 @@ from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
-from freetf.lightning.loggers import open_dashboard, scalars
+from freetf.lightning.dashboards import open_dashboard
+from freetf.lightning.loggers import scalars
 from freetf.model.config import uses_start_marker
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer

@@ -213,7 +213,8 @@ class RunFolder:
     ) -> None:
         """Readies the folder to go on from `state`, and forgets what a killed job wrote beyond it."""
         step = state.step
-        identifier = self.record()["id"] if self.holds_work() else uuid.uuid4().hex[:12]
+        fresh = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
+        identifier = self.record()["id"] if self.holds_work() else fresh
         record = {"id": identifier, "fingerprint": dict(fingerprint), "parameters": parameters}
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION} | record)
         write_text(

@@ -19,8 +19,8 @@ from lightning.pytorch.loggers import Logger
 
 from freetf.errors import UserError
 from freetf.lightning.callbacks import LatentWarnings, ProgressDisplay
+from freetf.lightning.dashboards import open_dashboard, tolerated
 from freetf.lightning.datamodule import CorpusDataModule
-from freetf.lightning.loggers import open_dashboard, tolerated
 from freetf.lightning.stopping import GracefulStop
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
