@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from freetf.ranks import is_first_rank
+from freetf.terminal import shown
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def progress(
     console = Console(file=file or sys.stderr)
     if not (console.is_terminal and is_first_rank()):
         if announce:
-            console.out(f"{title}...", highlight=False)
+            console.out(shown(f"{title}...", console.file), highlight=False)
         yield lambda done, note="": None
         return
     columns = [
@@ -35,5 +36,5 @@ def progress(
     with bars.Progress(
         *columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=sys.stdout.isatty()
     ) as bar:
-        task = bar.add_task(title, total=total, note="")
-        yield lambda done, note="": bar.update(task, completed=done, note=note)
+        task = bar.add_task(shown(title, console.file), total=total, note="")
+        yield lambda done, note="": bar.update(task, completed=done, note=shown(note, console.file))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from freetf.errors import UserError
+from freetf.parsing import parse_json
 
 
 def sync(path: Path) -> None:
@@ -69,7 +70,7 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
     """A JSON object. With `version`, its `format_version` must be at most that."""
     try:
-        value = json.loads(path.read_bytes())
+        value = parse_json(path.read_bytes())
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:

@@ -8,6 +8,7 @@ from freetf.errors import SharedError, UserError
 from freetf.ranks import is_first_rank
 from freetf.runs.overrides import chooses, compose_settings, print_help, to_object, wants_help
 from freetf.settings import EvalConfig
+from freetf.terminal import echo
 
 USAGE = """usage: freetf eval checkpoint=RUN [KEY=VALUE ...]
 
@@ -51,7 +52,7 @@ def run(arguments: list[str]) -> int:
         write_json(
             output, finite(results[-1] | ({"checkpoints": results} if settings.all_checkpoints else {}))
         )
-        print(f"Wrote {output}")
+        echo(f"Wrote {output}")
     return 0
 
 

@@ -16,6 +16,7 @@ from freetf.cli.output import print_table
 from freetf.errors import UserError
 from freetf.progress import progress
 from freetf.storage import check_output, replacing, write_json
+from freetf.terminal import echo
 
 if TYPE_CHECKING:
     from freetf.experiments.report.comparison import Group
@@ -59,9 +60,7 @@ def compare(arguments: list[str]) -> int:
     )
     _add_probe_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
-    # --seeds takes every word up to the next flag, so overrides that follow it end up there.
-    shared = options.overrides + [word for word in options.seeds if "=" in word]
-    seeds = read_seeds([word for word in options.seeds if "=" not in word])
+    shared, seeds = overrides_and_seeds(options)
     from freetf.experiments.compare import compared_variants
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import caveats, group_runs, summarise
@@ -77,7 +76,7 @@ def compare(arguments: list[str]) -> int:
     groups = group_runs([read_run(variant.folder, name) for name, variant in variants])
     _report(groups, out / "report", options.probe_tokens)
     write_json(results, {"overrides": shared, "models": summarise(groups), "warnings": caveats(groups)})
-    print(f"Wrote {results}")
+    echo(f"Wrote {results}")
     return 0
 
 
@@ -105,7 +104,7 @@ def reproduce(arguments: list[str]) -> int:
     check_output(picture, MARK.encode())  # training took a while
     with replacing(picture) as partial:
         partial.write_bytes(draw_picture(rows))
-    print(f"Wrote {results} and {picture}")
+    echo(f"Wrote {results} and {picture}")
     return 0
 
 
@@ -131,13 +130,15 @@ def _variant(text: str) -> tuple[str, list[str]]:
     return name, overrides
 
 
-def read_seeds(words: list[str]) -> list[int]:
+def overrides_and_seeds(options: argparse.Namespace) -> tuple[list[str], list[int]]:
+    """--seeds takes every word up to the next flag, so overrides that follow it end up there."""
+    words = [word for word in options.seeds if "=" not in word]
     seeds = [int(word) for word in words if re.fullmatch("[0-9]+", word)]
     if not words or len(set(seeds)) < len(words):
         raise UserError(
             f"--seeds takes different whole numbers, as in --seeds 0 1 2, not {' '.join(words)!r}."
         )
-    return seeds
+    return options.overrides + [word for word in options.seeds if "=" in word], seeds
 
 
 def _add_probe_tokens(parser: Parser) -> None:
@@ -166,7 +167,7 @@ def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKE
             header, *rows = ([line[0], *line[part]] for line in lines)
             if header[1:]:
                 print_table(title, header, rows)
-        print(textwrap.fill(" ".join(table.notes), min(100, columns)), flush=True)
+        echo(textwrap.fill(" ".join(table.notes), min(100, columns)))
     findings = []
     with progress("Examining the models", len(groups)) as show:
         for group in groups:
@@ -175,7 +176,7 @@ def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKE
     for warning in caveats(groups) + [note for found in findings for note in found.notes]:
         log.warning(warning)
     write_report(groups, findings, out)
-    print(f"Wrote {out / PAGE}")
+    echo(f"Wrote {out / PAGE}")
 
 
 def _print_synthetic(rows: list[dict[str, Any]], entropy: float) -> None:
@@ -198,7 +199,7 @@ def _print_synthetic(rows: list[dict[str, Any]], entropy: float) -> None:
             for row in rows
         ],
     )
-    print(
+    echo(
         f"nll and ce are in nats a sequence; the task's entropy is {entropy:.2f}.\n"
         "ce is no likelihood, as its latents have seen the sequence: compare runs by nll.\n"
         "position and noise: agreement between samples with the same / different latents."

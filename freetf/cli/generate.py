@@ -10,6 +10,7 @@ from pathlib import Path
 
 from freetf.cli.flags import Parser, positive
 from freetf.errors import UserError
+from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def run(arguments: list[str]) -> int:
     unprinted = list(prompts)  # the prompt waits for the first piece, so that an error prints alone
 
     def stream(row: int, piece: str) -> None:
-        print(unprinted.pop() if unprinted else "", piece, sep="", end="", flush=True)
+        echo(unprinted.pop() if unprinted else "", piece, sep="", end="")
 
     completions = generate(
         model,
@@ -146,11 +147,11 @@ def run(arguments: list[str]) -> int:
     )
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
         if options.json:
-            print(json.dumps({"prompt": prompt} | asdict(completion)))
+            echo(json.dumps({"prompt": prompt} | asdict(completion)))
         elif streaming:
             stream(0, "\n")
         else:
-            print(f"--- {number} ---\n{prompt}{completion.text}")
+            echo(f"--- {number} ---\n{prompt}{completion.text}")
     if any(completion.finish == "context" for completion in completions):
         log.warning(f"stopped early: the model's context of {model.config.max_seq_len} tokens is full.")
     if options.save_latents:

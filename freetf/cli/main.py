@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from freetf.errors import SharedError, UserError
 from freetf.ranks import die_with_parent, exit_status, is_first_rank
+from freetf.terminal import echo
 
 COMMANDS = {
     "train": "train a model, or resume a run",
@@ -35,7 +36,7 @@ def main(command: str | None = None) -> NoReturn:
     arguments = sys.argv[1:]
     if command is None:
         if not arguments or arguments[0] in ("-h", "--help"):
-            print(USAGE)
+            echo(USAGE)
             sys.exit(0 if arguments else 2)
         command, *arguments = arguments
     die_with_parent()
@@ -50,10 +51,10 @@ def main(command: str | None = None) -> NoReturn:
     except UserError as error:
         shared = isinstance(error, SharedError)
         if is_first_rank() or not shared:
-            print(f"error: {error}", file=sys.stderr)
+            echo(f"error: {error}", file=sys.stderr)
         status = exit_status(1) if shared else 1
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        echo("interrupted", file=sys.stderr)
         status = 128 + signal.SIGINT
     except BrokenPipeError:  # as in `freetf generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from freetf.ranks import is_first_rank
+from freetf.terminal import echo, shown
 
 
 class _Handler(logging.Handler):
@@ -17,9 +18,9 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            echo(f"warning: {record.getMessage()}", file=sys.stderr)
         else:
-            print(record.getMessage(), flush=True)
+            echo(record.getMessage())
 
 
 def set_up_logging() -> None:
@@ -61,10 +62,10 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_header=any(header))
     for name in header:
-        table.add_column(Text(name))
+        table.add_column(Text(shown(name)))
     for row in rows:
-        table.add_row(*map(Text, row))  # as Text, so that brackets in names are not markup
-    print(f"\n{title}", flush=True)
+        table.add_row(*(Text(shown(cell)) for cell in row))  # as Text, so that brackets are not markup
+    echo(f"\n{title}")
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 

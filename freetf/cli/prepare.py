@@ -1,6 +1,7 @@
 """`freetf prepare`."""
 
 from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
+from freetf.terminal import echo
 
 USAGE = """usage: freetf prepare [KEY=VALUE ...]
 
@@ -14,5 +15,5 @@ def run(arguments: list[str]) -> int:
     settings, _ = read_run_config(arguments)
     from freetf.runs.spec import make_spec
 
-    print(make_spec(settings).prepare_data().describe())
+    echo(make_spec(settings).prepare_data().describe())
     return 0

@@ -7,10 +7,11 @@ from pathlib import Path
 from signal import Signals
 from typing import Any
 
-from freetf.cli.experiments import read_seeds
+from freetf.cli.experiments import overrides_and_seeds
 from freetf.cli.flags import Parser
 from freetf.cli.output import print_table, quiet_lightning
 from freetf.storage import check_output, write_json
+from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,7 @@ def run(arguments: list[str]) -> int:
         help="a KL budget to try besides model.free_bits; repeat it for more. Default: 0.125 and 2",
     )
     options = parser.parse_intermixed_args(arguments)
-    # --seeds takes every word up to the next flag, so overrides that follow it end up there.
-    overrides = options.overrides + [word for word in options.seeds if "=" in word]
-    seeds = read_seeds([word for word in options.seeds if "=" not in word])
+    overrides, seeds = overrides_and_seeds(options)
     from freetf.experiments.study import Stopped, run_study
     from freetf.runs.allocator import keep_freed_memory
 
@@ -56,8 +55,8 @@ def run(arguments: list[str]) -> int:
     write_json(path, results)
     for name, found in results["corpora"].items():
         _print_corpus(name, found)
-    print(f"At the shorter length, model.free_bits={results['best_free_bits']:g} has the lowest mean pf_nll.")
-    print(f"Wrote {path}")
+    echo(f"At the shorter length, model.free_bits={results['best_free_bits']:g} has the lowest mean pf_nll.")
+    echo(f"Wrote {path}")
     return 0
 
 

@@ -11,6 +11,7 @@ from freetf.errors import SharedError, UserError
 from freetf.ranks import STOP_SIGNALS, exit_status, is_first_rank
 from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
 from freetf.settings import TARGET, RunConfig
+from freetf.terminal import echo
 
 if TYPE_CHECKING:
     from freetf.runs.train import Outcome
@@ -74,18 +75,18 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
 
     if outcome.step < settings.train.steps:
         cause = f" on {outcome.signal.name}" if outcome.signal else ""
-        print(
+        echo(
             f"Stopped{cause} at step {outcome.step} of {settings.train.steps}. The same command resumes from"
         )
-        print(f"  {checkpoint_path(run_dir, outcome.step)}")
+        echo(f"  {checkpoint_path(run_dir, outcome.step)}")
         return
     print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)
     if filtered := outcome.metrics.get("filtered"):
         print_metrics(f"The likelihood by a filter of {filtered['particles']} particles", filtered)
     if outcome.sample:
-        print(f"Sample:\n\n{outcome.sample}\n")
-    print(f"Model: {run_dir / 'model'}")
-    print(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
+        echo(f"Sample:\n\n{outcome.sample}\n")
+    echo(f"Model: {run_dir / 'model'}")
+    echo(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
     prompt = outcome.sample_prompt
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
     custom = [settings.model[TARGET]] if TARGET in settings.model else []
@@ -95,9 +96,9 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         command_line("report", str(run_dir)),
     ]
     if outcome.dashboard_url:
-        print(f"Dashboard: {outcome.dashboard_url}")
+        echo(f"Dashboard: {outcome.dashboard_url}")
     elif settings.logger.name == "wandb":
         steps.append(tool_line("wandb", "leet", str(Path(os.environ.get("WANDB_DIR") or run_dir, "wandb"))))
     elif settings.logger.name == "tensorboard":
         steps.append(tool_line("tensorboard", "--logdir", str(run_dir)))
-    print("\nNext:", *steps, sep="\n  ")
+    echo("\nNext:", *steps, sep="\n  ")

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from freetf.errors import UserError
+from freetf.parsing import parse_json
 from freetf.progress import progress
 from freetf.storage import WriteError, replacing
 
@@ -35,7 +36,7 @@ def write_note(path: Path, value: object) -> None:
 def read_note(path: Path) -> Any:
     """None for a file that is missing or damaged: either way, what it described is built again."""
     try:
-        return json.loads(path.read_bytes())
+        return parse_json(path.read_bytes())
     except (OSError, ValueError):
         return None
 

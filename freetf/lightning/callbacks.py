@@ -20,6 +20,7 @@ from freetf.inference.steering import encode_prompt
 from freetf.lightning.loggers import log_exactly, log_sample
 from freetf.model.cost import flops_per_token, peak_flops
 from freetf.progress import progress
+from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 
@@ -173,11 +174,11 @@ class ProgressDisplay(BetweenSteps):
         if not sys.stdout.isatty() and now - self.printed >= LINE_EVERY:
             self.printed, pace = now, (now - self.first[1]) / max(1, step - self.first[0])
             left = timedelta(seconds=round(pace * (trainer.max_steps - step))) if pace else "?"
-            print(f"step {text}  {left} left", flush=True)
+            echo(f"step {text}  {left} left")
         if self.validated:
             names = [name for name in ("nll", "bits_per_byte", "latent_gain") if name in module.val_metrics]
             found = "  ".join(f"{name} {module.val_metrics[name]:.3f}" for name in names)
-            print(f"step {step}  held out: {found}", flush=True)
+            echo(f"step {step}  held out: {found}")
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.stack.close()

@@ -20,6 +20,7 @@ from typing import Any
 import yaml
 
 from freetf.errors import UserError
+from freetf.parsing import parse_json, parse_yaml
 from freetf.runs.identity import changed_data, changed_settings, missing_classes
 from freetf.storage import read_json, sync, write_json, write_text, writing
 from freetf.weights import checkpoint
@@ -67,8 +68,8 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         try:
-            stored = yaml.safe_load((self.path / RUN_CONFIG).read_bytes())
-        except (OSError, yaml.YAMLError):
+            stored = parse_yaml((self.path / RUN_CONFIG).read_bytes())
+        except (OSError, ValueError):
             stored = None
         if not isinstance(stored, dict) or not all(
             isinstance(stored.get(k), dict) for k in ("data", "train")
@@ -117,7 +118,7 @@ class RunFolder:
         with (self.path / METRICS).open("rb") as file:
             while line := file.readline():
                 try:
-                    record = json.loads(line)
+                    record = parse_json(line)
                 except ValueError:
                     continue
                 if isinstance(record, dict) and "step" in record and line.endswith(b"\n"):

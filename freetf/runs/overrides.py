@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.settings import TARGET, RunConfig, flatten
+from freetf.terminal import echo
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
@@ -210,11 +211,11 @@ def instantiate(nodes: Mapping[str, Any], at: str, base: type = object) -> dict[
 
 def print_help(usage: str, name: str, schema: Any, groups: list[str], overrides: list[str]) -> None:
     """The usage, each group's options, and every key with the value that it would have."""
-    print(usage, "", sep="\n")
+    echo(usage, "", sep="\n")
     for group in groups:
-        print(f"{group}={'|'.join(sorted(path.stem for path in (CONF / group).glob('*.yaml')))}")
+        echo(f"{group}={'|'.join(sorted(path.stem for path in (CONF / group).glob('*.yaml')))}")
     node, _ = compose_settings(name, schema, [o for o in overrides if o not in ("-h", "--help")])
-    print("", OmegaConf.to_yaml(node).replace(MISSING, "(unset)"), sep="\n", end="")
+    echo("", OmegaConf.to_yaml(node).replace(MISSING, "(unset)"), sep="\n", end="")
 
 
 def wants_help(arguments: list[str]) -> bool:
