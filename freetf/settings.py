@@ -1,13 +1,19 @@
 """A run's settings. Every default is here; the files in conf/ hold only what differs."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from freetf.data.config import DataConfig
 
 TARGET = "_target_"  # Hydra's key for a class
+# Keys that say one thing in different units. Where a later one of them is set, it replaces the first.
+_ALTERNATIVES = (
+    ("train", ("steps", "epochs", "tokens")),
+    ("optimizer", ("warmup", "warmup_steps")),
+    ("optimizer", ("decay", "decay_steps")),
+)
 
 
 def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
@@ -60,13 +66,24 @@ class TrainConfig:
     final_free_bits: float | None = None  # the KL budget moves linearly from model.free_bits to this
     particles: int = 16  # of the particle filter that scores the finished run; 0: none
     particle_tokens: int | None = None  # that the filter scores, per source; None: few enough to cost little
+    epochs: float | None = None  # passes over the data, in place of steps
+    tokens: float | None = None  # tokens to train on, in place of steps
+    milestone_every: int | None = None  # steps between checkpoints that are never deleted; None: no such ones
+
+    @property
+    def length_key(self) -> str:
+        """The key that decides how long the run is."""
+        return "train.epochs" if self.epochs else "train.tokens" if self.tokens else "train.steps"
 
     def problems(self) -> list[str]:
-        return _positive(
+        found = _positive(
             self, "train", "steps", "batch_size", "micro_batch_size", "val_every", "val_tokens",
             "checkpoint_every", "keep_checkpoints", "max_minutes", "stop_at", "max_skipped_steps",
-            "particle_tokens",
+            "particle_tokens", "epochs", "tokens", "milestone_every",
         ) + _within(self, "train", 0, math.inf, "sample_tokens", "final_free_bits", "particles")  # fmt: skip
+        if self.epochs is not None and self.tokens is not None:
+            found.append("train.epochs and train.tokens both give the run's length: set one to null")
+        return found
 
 
 @dataclass
@@ -86,15 +103,26 @@ class OptimizerConfig:
     warmup: float = 0.05  # share of train.steps in which the rate rises
     decay: float = 0.2  # share of train.steps in which the "constant" schedule falls
     final_lr: float = 0.1  # the last step's rate, as a share of the peak
+    warmup_steps: int | None = None  # steps in which the rate rises, in place of warmup
+    decay_steps: int | None = None  # steps in which the "constant" schedule falls, in place of decay
+
+    def warmup_length(self, steps: int) -> int:
+        return round(self.warmup * steps) if self.warmup_steps is None else self.warmup_steps
+
+    def decay_length(self, steps: int) -> int:
+        wanted = round(self.decay * steps) if self.decay_steps is None else self.decay_steps
+        return min(wanted, steps - self.warmup_length(steps))
 
     def problems(self) -> list[str]:
         return (
             _one_of(self.name, "optimizer.name", "adamw", "muon")
             + _one_of(self.schedule, "optimizer.schedule", "cosine", "constant")
             + _positive(self, "optimizer", "lr", "muon_lr", "latent_lr", "table_lr", "eps", "clip")
-            + _within(self, "optimizer", 0, math.inf, "weight_decay")
+            + _within(self, "optimizer", 0, math.inf, "weight_decay", "warmup_steps", "decay_steps")
             + _within(self, "optimizer", 0, 0.99999, "beta1", "beta2", "momentum")
             + _within(self, "optimizer", 0, 1, "warmup", "decay", "final_lr")
+            + ["optimizer.decay_steps needs optimizer.schedule=constant: a cosine falls all the way"]
+            * (self.decay_steps is not None and self.schedule == "cosine")
         )
 
 
@@ -175,6 +203,17 @@ class RunConfig:
     @property
     def model_fields(self) -> dict[str, Any]:
         return {key: value for key, value in self.model.items() if key != TARGET}
+
+    def with_last_choices(self, overrides: Sequence[str]) -> "RunConfig":
+        """Of keys that replace each other, the last that `overrides` set holds, whatever a preset says."""
+        keys, settings = [override.lstrip("+").partition("=")[0] for override in overrides], self
+        for section, names in _ALTERNATIVES:
+            part = getattr(settings, section)
+            given = {f"{section}.{name}": name for name in names if getattr(part, name) is not None}
+            if chosen := [given[key] for key in keys if key in given]:
+                rivals = {name: None for name in names[1:] if name != chosen[-1]}
+                settings = replace(settings, **{section: replace(part, **rivals)})
+        return settings
 
     def problems(self) -> list[str]:
         parts = (self.train, self.optimizer, self.trainer, self.logger)

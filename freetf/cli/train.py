@@ -73,11 +73,9 @@ def default_run_dir(settings: RunConfig, choices: dict[str, Any]) -> Path:
 def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> None:
     from freetf.weights.checkpoint import checkpoint_path
 
-    if outcome.step < settings.train.steps:
+    if outcome.step < outcome.steps:
         cause = f" on {outcome.signal.name}" if outcome.signal else ""
-        echo(
-            f"Stopped{cause} at step {outcome.step} of {settings.train.steps}. The same command resumes from"
-        )
+        echo(f"Stopped{cause} at step {outcome.step} of {outcome.steps}. The same command resumes from")
         echo(f"  {checkpoint_path(run_dir, outcome.step)}")
         return
     print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)

@@ -32,6 +32,7 @@ class Corpus(Protocol):
     sample_prompt: str  # a short prompt that suits the data
     train_tokens: int | None  # in one pass over every source; None if endless
     train_windows: int | None  # likewise
+    source_windows: dict[str, int]  # of each source that has an end
     weights: dict[str, float]  # of the sources, summing to 1
     fingerprint: dict[str, str]  # digests of all that decides the batches, but for the seed
 
@@ -199,6 +200,7 @@ class _TextCorpus:
         self._train = [source.train for source in sources.values() if source.train is not None]
         self.train_tokens: int | None = sum(len(windows.stream) - 1 for windows in self._train)
         self.train_windows: int | None = sum(map(len, self._train))
+        self.source_windows = {name: len(source.train) for name, source in sources.items() if source.train}
         sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
         sizes[shards.eos_id] = 0
         self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id)

@@ -80,6 +80,7 @@ class SyntheticCorpus:
         self.eos_id: int | None = None
         self.train_tokens: int | None = None
         self.train_windows: int | None = None
+        self.source_windows: dict[str, int] = {}
         self.sample_prompt = "K" + SEPARATOR
         self.weights = {"synthetic": 1.0}
         self.fingerprint = {

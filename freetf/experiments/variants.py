@@ -48,7 +48,8 @@ def make_variant(folder: Path, overrides: Sequence[str]) -> Variant:
     """Checks the settings, and reads no data. Of two overrides of one key, the later holds."""
     if "${" in str(folder):
         raise UserError(f"Hydra would read the ${{ in {folder} as an interpolation: choose another --out.")
-    merged = list({_key(override): override for override in overrides}.values())
+    keys = [_key(override) for override in overrides]
+    merged = [override for place, override in enumerate(overrides) if keys[place] not in keys[place + 1 :]]
     settings, _ = read_run_config(merged)
     with _naming_out():
         spec = make_spec(settings)
@@ -69,6 +70,7 @@ def train_variants(variants: Sequence[Variant], at_once: int) -> int:
                 corpora[origin] = spec.prepare_data(begun)
         corpus = corpora[origin]
         spec.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
+        spec.fit_length(corpus.train_windows)
         corpus.require_batch(spec.settings.train.batch_size)
         with _naming_out():
             RunFolder(variant.folder).refuse_if_different(resolved_settings(spec), corpus.fingerprint)

@@ -48,12 +48,12 @@ def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerCon
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     """The share of the peak learning rate at `step`, which counts from 1 to `steps`."""
-    warmup = round(config.warmup * steps)
+    warmup = config.warmup_length(steps)
     if step <= warmup:
         return step / warmup
     if config.schedule == "cosine":
         left = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     else:
-        decay = min(round(config.decay * steps), steps - warmup)
+        decay = config.decay_length(steps)
         left = min(1.0, (steps - step) / decay) if decay else 1.0
     return config.final_lr + (1 - config.final_lr) * left

@@ -84,7 +84,7 @@ class Parts:
         )
 
     def prepare_data(self, gpu: bool, begun: Mapping[str, str] | None) -> Any:
-        """The corpus, or as much of one as a run needs to know of other data. Settles the vocabulary."""
+        """The corpus, or as much of one as a run needs to know of other data. Settles `spec`."""
         settings, spec, data = self.settings, self.spec, self.data
         if data is None:
             self.data = data = CorpusDataModule(
@@ -106,8 +106,12 @@ class Parts:
                 )
             spec.fit_vocabulary(tokenizer.get_vocab_size(), getattr(data, "eos_id", spec.model.eos_id))
         if not isinstance(data, CorpusDataModule):
+            if (key := settings.train.length_key) != "train.steps":
+                raise UserError(f"{key} cannot be counted in a loader of your own: give train.steps.")
             return _OwnData(tokenizer or spec.tokenizer or _numbers(spec.model.vocab_size))
         data.setup("fit")
+        spec.fit_length(data.corpus.train_windows)
+        self.settings = spec.settings
         if data.seed != settings.seed:
             data.corpus.fingerprint["order"] = str(data.seed)
         return data.corpus

@@ -21,6 +21,7 @@ from freetf.runs import saving
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
 from freetf.runs.launch import failing_together, on_first_rank
 from freetf.settings import TrainConfig
+from freetf.weights.checkpoint import list_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,9 @@ class RunCheckpoints(BetweenSteps):
             lambda: self.resume_from
         )  # Lightning may only now have started ranks
         self.state = state = read_state(self.resume_from) if self.resume_from else RunState()
+        if every := self.config.milestone_every:  # those that a job without the key has left count too
+            saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
+            state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
         loop = trainer.fit_loop.epoch_loop
         loop.manual_optimization.optim_step_progress.total.ready = state.step
         loop.manual_optimization.optim_step_progress.total.completed = state.step
@@ -111,18 +115,19 @@ class RunCheckpoints(BetweenSteps):
                 f"{state.step}. None of them changed the weights. Start again in another run_dir with a "
                 "lower optimizer.lr; init_from can take one of this run's checkpoints."
             )
-        if last or state.step % config.checkpoint_every == 0 or state.step == state.best_step:
+        spared = {state.best_step, *state.milestones}
+        if last or state.step % config.checkpoint_every == 0 or state.step in spared:
             on_first_rank(self.folder.flush)
             saving.save(self.folder.path, trainer, self.tokenizer, state)
             if not state.skipped_in_a_row:  # these weights may be beyond repair, unlike the older ones
-                on_first_rank(
-                    lambda: saving.prune(self.folder.path, config.keep_checkpoints, state.best_step)
-                )
+                on_first_rank(lambda: saving.prune(self.folder.path, config.keep_checkpoints, spared))
 
     def _update_state(self, step: int, module: Any) -> None:
         state = self.state
         state.step, state.tokens, state.seconds = step, module.tokens, self.throughput.seconds
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if module.train_metrics["train/skipped"] else 0
+        if (every := self.config.milestone_every) and step % every == 0:
+            state.milestones.append(step)
         if self.validated or step == self.config.steps:  # a caller's data may have no validation
             progress = {"step": step, "tokens": state.tokens, "tokens_per_s": state.tokens / state.seconds}
             state.summary = finite(module.val_metrics | progress)

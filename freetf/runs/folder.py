@@ -54,6 +54,7 @@ class RunState:
     best_nll: float | None = None
     summary: dict[str, Any] = field(default_factory=dict)  # of the last validation
     sample: str = ""
+    milestones: list[int] = field(default_factory=list)  # steps whose checkpoints are never deleted
 
 
 def read_state(path: Path) -> RunState:

@@ -112,7 +112,7 @@ def short_name(settings: RunConfig) -> str:
     decisive = {
         key: value
         for key, value in flat.items()
-        if key.startswith((*_DECISIVE, "data.", "train.steps"))
+        if key.startswith((*_DECISIVE, "data.", settings.train.length_key))
         and key != "data.cache_dir"
         and value is not None
         and (key in _ALWAYS_HASHED or value != defaults.get(key))

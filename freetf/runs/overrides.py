@@ -151,7 +151,7 @@ def read_run_config(
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
     settings = RunConfig(
         given, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
-    )
+    ).with_last_choices(overrides)
     problems = settings.problems()
     if settings.init_from is None:
         try:

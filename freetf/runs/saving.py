@@ -7,7 +7,7 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -85,10 +85,10 @@ def _scratch_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def prune(run_dir: Path, keep: int, best_step: int | None) -> None:
-    """Keeps the newest checkpoints and the best. One loses its name first, so none is ever half deleted."""
+def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
+    """Keeps the newest and the `spared` steps. A checkpoint loses its name first, so none is half deleted."""
     for step, path in list(checkpoint.list_checkpoints(run_dir).items())[:-keep]:
-        if step != best_step:
+        if step not in spared:
             with writing(path):
                 doomed = path.rename(_scratch_name(path))
             shutil.rmtree(doomed, ignore_errors=True)

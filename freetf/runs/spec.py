@@ -12,6 +12,7 @@ from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.transformer import FreeTransformer
+from freetf.runs.length import count_steps
 from freetf.settings import RunConfig
 from freetf.weights import folder
 from freetf.weights.loading import load
@@ -24,7 +25,7 @@ VOCAB_MULTIPLE, SMALL_VOCAB = 64, 1024
 
 @dataclass
 class RunSpec:
-    """A run's settings with its model's config, whose vocabulary is final after `prepare_data`."""
+    """A run's settings with its model's config, whose vocabulary and steps `prepare_data` settles."""
 
     settings: RunConfig
     model: FreeTransformerConfig
@@ -39,7 +40,14 @@ class RunSpec:
             begun=begun,
         )
         self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
+        self.fit_length(corpus.train_windows)
         return corpus
+
+    def fit_length(self, windows: int | None) -> None:
+        """Works out `train.steps` from epochs or tokens, for data of so many training windows."""
+        train = self.settings.train
+        steps = count_steps(train, self.settings.data.seq_len, windows)
+        self.settings = replace(self.settings, train=replace(train, steps=steps))
 
     def fit_vocabulary(self, size: int, eos_id: int | None) -> None:
         if self.tokenizer is None and "vocab_size" not in self.settings.model:

@@ -27,6 +27,7 @@ from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
 from freetf.runs.checkpointing import RunCheckpoints
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
+from freetf.runs.length import describe_length, schedule_warning
 from freetf.runs.likelihood import add_likelihood, affordable_tokens
 from freetf.runs.overrides import as_settings
 from freetf.runs.saving import assign_weights
@@ -49,6 +50,7 @@ class Outcome:
     sample: str
     sample_prompt: str
     dashboard_url: str | None
+    steps: int = 0  # of the whole run
 
 
 def train(
@@ -67,7 +69,7 @@ def train(
     """
     settings, folder = as_settings(settings), RunFolder(Path(run_dir).expanduser())
     stop = GracefulStop(settings.train.stop_at, settings.train.max_minutes)
-    cluster, steps = find_cluster(settings.trainer), settings.train.steps
+    cluster = find_cluster(settings.trainer)
     leader, dashboard = cluster.rank == 0, None
     with ExitStack() as signals, process_group(cluster), ExitStack() as stack:
         with failing_together():
@@ -82,6 +84,7 @@ def train(
             source = parts.prepare_data(cluster.accelerator == "cuda", folder.begun())
             trainee, resolved = parts.build_module(cluster.accelerator == "cuda"), parts.resolved()
             refuse_checkpoint_hooks(trainee, callbacks)
+            settings, steps = parts.settings, parts.settings.train.steps
         with failing_together():
             if leader and not locked:
                 stack.enter_context(folder.locked())
@@ -93,7 +96,7 @@ def train(
                 resume_from, state = folder.resume_point(resolved, source.fingerprint)
                 log.info(source.describe())
                 log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
-                _announce(folder, resume_from, state.step, steps)
+                _announce(folder, resume_from, state.step, settings, source)
                 folder.begin(resolved, source.fingerprint, parameters, state)
         resume_from, state = on_first_rank(lambda: (resume_from, state))
         if cluster.nodes > 1:
@@ -128,7 +131,14 @@ def train(
         state.summary = _with_likelihood(folder, state.summary, parts, cluster)
     url = dashboard.url if dashboard else None
     return Outcome(
-        state.step, state.summary, stop.signal, state.best_step, state.sample, source.sample_prompt, url
+        state.step,
+        state.summary,
+        stop.signal,
+        state.best_step,
+        state.sample,
+        source.sample_prompt,
+        url,
+        steps,
     )
 
 
@@ -153,11 +163,17 @@ def _require_same_view(folder: RunFolder, fingerprint: Mapping[str, str], rank: 
             )
 
 
-def _announce(folder: RunFolder, resume_from: Path | None, step: int, steps: int) -> None:
+def _announce(
+    folder: RunFolder, resume_from: Path | None, step: int, settings: RunConfig, source: Any
+) -> None:
+    steps = settings.train.steps
+    log.info(describe_length(settings, source))
+    if warning := schedule_warning(settings):
+        log.warning(warning)
     if step == steps:
         log.info(
             f"This run has already finished its {steps} steps. "
-            f"To go on, raise train.steps and give run_dir={folder.path}"
+            f"To go on, raise {settings.train.length_key} and give run_dir={folder.path}"
         )
     elif resume_from:
         log.info(f"Resuming from {resume_from}")

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from freetf.weights import checkpoint
 log = logging.getLogger(__name__)
 
 CONFIG, RUN_CONFIG = "config.json", "config.yaml"  # of a model folder or checkpoint, and of a run folder
+BEST = "best"  # RUN/best names the checkpoint with the lowest held-out nll; there is no such file
 
 
 def resolve(name: str | PathLike, weights: bool = True) -> Path:
@@ -22,6 +24,8 @@ def resolve(name: str | PathLike, weights: bool = True) -> Path:
     path = Path(name).expanduser()
     try:
         if not path.exists():
+            if path.name == BEST and (path.parent / RUN_CONFIG).is_file():
+                return _best(path.parent)
             return _download(str(name), weights)
         if (path / CONFIG).is_file():
             return path
@@ -60,6 +64,20 @@ def _latest(run: Path) -> Path:
     if finished:
         return model
     raise UserError(f"the run in {run} has no whole checkpoint yet: train it further.")
+
+
+def _best(run: Path) -> Path:
+    """As the newest checkpoint records it. A link could lag behind after a kill, and is lost in a copy."""
+    saved, step = checkpoint.list_checkpoints(run), None
+    for path in reversed(saved.values()):
+        with suppress(UserError, KeyError, TypeError):  # an older one knows the best up to its own step
+            step = checkpoint.read_manifest(path)["state"]["best_step"]
+            break
+    if not isinstance(step, int):
+        raise UserError(f"the run in {run} has no checkpoint with a validation: give {run} for its newest.")
+    if step not in saved:
+        raise UserError(f"the best checkpoint of {run}, at step {step}, is gone: give {run} for its newest.")
+    return saved[step]
 
 
 def _download(name: str, weights: bool) -> Path:

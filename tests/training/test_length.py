@@ -1,0 +1,75 @@
+import logging
+
+import pytest
+
+import freetf
+from freetf.cli.train import default_run_dir
+from freetf.errors import UserError
+from freetf.lightning.optimizers import lr_factor
+from freetf.runs.folder import RunFolder
+from freetf.runs.length import count_steps
+from freetf.runs.overrides import as_settings, read_run_config
+from freetf.settings import OptimizerConfig, TrainConfig
+from tests.training.jobs import assert_identical, saved_steps, train
+
+QUICK = ["train.particles=0", "train.sample_tokens=0"]
+
+
+@pytest.mark.parametrize(
+    ("command", "steps"),
+    [
+        ("experiment=synthetic train.epochs=2", 9),  # over a preset's steps, and rounded up
+        ("experiment=synthetic train.tokens=2.4e3", 10),
+        ("train.epochs=0.07 train.batch_size=1", 7),
+        ("train.epochs=2 train.steps=5", 5),
+        ("train.steps=5 train.tokens=1 train.epochs=2", 25),
+        ("train.tokens=160 train.epochs=null", 2),
+    ],
+)
+def test_the_last_length_that_is_named_holds(command, steps):
+    assert count_steps(as_settings(command).train, seq_len=10, windows=100) == steps
+
+
+def test_lengths_that_cannot_be_counted_are_refused():
+    with pytest.raises(UserError, match="both give the run's length"):
+        as_settings({"train.epochs": 1, "train.tokens": 100})
+    with pytest.raises(UserError, match="endless"):
+        count_steps(TrainConfig(epochs=1), 10, None)
+    with pytest.raises(UserError, match="schedule=constant"):
+        as_settings("model=free_tiny optimizer.decay_steps=5")
+
+
+def test_each_length_has_a_default_folder_of_its_own():
+    commands = ([], ["train.epochs=1"], ["train.epochs=2"], ["train.tokens=1"], ["optimizer.warmup_steps=0"])
+    folders = [default_run_dir(*read_run_config(command)) for command in commands]
+    assert len(set(folders)) == len(commands)
+    assert default_run_dir(*read_run_config(["train.steps=7", "train.epochs=1"])) == folders[1]
+
+
+def test_warmup_and_decay_in_steps_do_not_follow_the_length():
+    config = OptimizerConfig(schedule="constant", final_lr=0, warmup_steps=2, decay_steps=4)
+    for steps in (10, 1000):
+        rates = [lr_factor(config, step, steps) for step in range(1, steps + 1)]
+        assert rates == [0.5, *[1] * (steps - 5), 0.75, 0.5, 0.25, 0]
+    assert lr_factor(OptimizerConfig(schedule="constant", warmup_steps=0), 1, 1000) == 1
+    assert as_settings("optimizer.warmup_steps=3 optimizer.warmup=0.5").optimizer.warmup_length(100) == 50
+
+
+def test_a_run_in_epochs_is_the_run_of_its_steps_and_resumes(unbroken, job, run, capsys, caplog):
+    caplog.set_level(logging.INFO, "freetf")
+    train(*job, "train.steps=3", "train.epochs=3", "train.stop_at=7")
+    assert "at step 7 of 20" in capsys.readouterr().out
+    assert "length: 20 steps, 1,920 tokens, 3.00 passes over the data" in caplog.text
+    assert RunFolder(run).settings()["train"]["steps"] == 20
+    train(*job, "train.tokens=1920", *QUICK[:1])
+    assert_identical(run, unbroken().run)
+    assert freetf.train([*job, *QUICK, "train.epochs=3.2"], run).step == 22
+
+
+def test_milestones_outlast_a_job_that_does_not_ask_for_them(job, run):
+    keys = [*job, *QUICK, "train.keep_checkpoints=1", "train.val_every=100", "train.checkpoint_every=100"]
+    train(*keys, "train.stop_at=3")
+    train(*keys, "train.stop_at=7", "train.milestone_every=3")
+    assert saved_steps(run) == [3, 6, 7]
+    train(*keys, "train.steps=10")
+    assert saved_steps(run) == [3, 6, 10]
