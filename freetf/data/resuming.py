@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from freetf.data.cache_folder import digest
-from freetf.data.config import SourceConfig
+from freetf.data.cache_folder import cache_root, digest
+from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.readers import changes_in_reading
 from freetf.data.readers.fields import GuessError
 from freetf.data.store import TextStore, earlier_store, is_cached, load_store
@@ -21,6 +21,13 @@ _NEW_RUN = "choose another run_dir; init_from starts a new run from this one's w
 
 def documents_digest(stores: Iterable[TextStore], configs: Iterable[SourceConfig]) -> str:
     return digest([(store.digest, config.pairs) for store, config in zip(stores, configs, strict=True)])
+
+
+def has_documents(config: DataConfig, documents: str) -> bool:
+    """Whether these are the documents that a fingerprint stands for, wherever their files now lie."""
+    configs = dict(sorted(config.sources.items())) or {config.source: config}
+    stores = stores_of_run(configs, cache_root(config.cache_dir), documents, required=False)
+    return documents_digest(stores.values(), configs.values()) == documents
 
 
 def stores_of_run(

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
+from freetf.data.resuming import has_documents
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
 from freetf.lightning.dashboards import open_dashboard
@@ -22,6 +23,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.progress import progress
 from freetf.runs.folder import RunFolder
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
+from freetf.runs.moved import relocated
 from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
@@ -48,7 +50,7 @@ class Evaluation:
         """The run's data; or, for `other` data, no more than its windows and cache."""
         if self.run is None or not self.has_data:
             return DataConfig(seq_len=min(self.config.max_seq_len, 2048))
-        own = DataConfig(**self.run.settings()["data"])
+        own = relocated(DataConfig(**self.run.settings()["data"]), self.run.path)
         shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
         return shared if other else own
 
@@ -94,21 +96,14 @@ class Evaluation:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
             )
-        if (
-            self.run is None
-            or not self.has_data
-            or _origin(own := self.default_data()) != _origin(data.absolute())
-        ):
+        if self.run is None or not self.has_data or (own := self._as_own(data, self.run)) is None:
             meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
             split = split if split != "auto" else "all" if meant_for_testing else "val"
             return self._prepare(data, split), cap, split
-        # The run's own data, however it was named: any other split would hold out training text.
-        unset = [key for key in ("val_fraction", "max_tokens") if getattr(data, key) is None]
-        data = replace(data, **{key: getattr(own, key) for key in unset})
         if split == "auto":
             split, cap = "val", cap or self.run.settings()["train"]["val_tokens"]
         trained_on = self.run.record()["fingerprint"]
-        corpus = self._prepare(data, split, trained_on)
+        corpus = self._prepare(own, split, trained_on)
         if split == "val" and any(
             corpus.fingerprint.get(k) != trained_on.get(k) for k in ("documents", "split")
         ):
@@ -116,6 +111,16 @@ class Evaluation:
                 "the data or its split is not as in training: the held-out text may include training text."
             )
         return corpus, cap, split
+
+    def _as_own(self, data: DataConfig, run: RunFolder) -> DataConfig | None:
+        """`data` with the run's split, if it is the run's own: any other would hold out training text."""
+        own = self.default_data()
+        if own.source != data.source and {own.source, data.source} & {"synthetic", "mixture"}:
+            return None
+        unset = [key for key in ("val_fraction", "max_tokens") if getattr(data, key) is None]
+        data = replace(data, **{key: getattr(own, key) for key in unset})
+        same_place = _origin(own) == _origin(data.absolute())
+        return data if same_place or has_documents(data, run.record()["fingerprint"]["documents"]) else None
 
     def _prepare(self, data: DataConfig, split: str, begun: dict[str, str] | None = None) -> Corpus:
         marked = uses_start_marker(self.config)

@@ -1,0 +1,49 @@
+import json
+import shutil
+
+import pytest
+
+from freetf.cli import evaluation
+from freetf.data.config import DataConfig
+from freetf.runs.moved import relocated
+from tests.training.jobs import train
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    old = tmp_path_factory.mktemp("moving") / "old"
+    (old / "texts").mkdir(parents=True)
+    (old / "texts/t.jsonl").write_text("".join(f'{{"text": "Line number {i}."}}\n' for i in range(60)))
+    train(
+        *("model=free_tiny", "model.n_layers=2", "data=files", f"data.path={old}/texts/t.jsonl"),
+        *("data.tokenizer=bytes", "data.seq_len=16", "data.val_fraction=0.2", f"data.cache_dir={old}/cache"),
+        *("train.steps=1", "train.batch_size=2", "train.sample_tokens=0", "train.particles=0", "logger=none"),
+        *("trainer.accelerator=cpu", f"run_dir={old}/runs/a"),
+    )
+    return old.rename(old.with_name("new"))
+
+
+def score(project, output, *arguments):
+    evaluation.run(
+        [f"checkpoint={project}/runs/a", f"output={output}", "trainer.accelerator=cpu", *arguments]
+    )
+    return json.loads(output.read_text())
+
+
+@pytest.mark.parametrize("named", [[], ["data.path={}"], ["data=files", "data.path={}"]])
+def test_a_moved_project_is_scored_on_its_held_out_text(project, tmp_path, caplog, named):
+    copy = shutil.copy(project / "texts/t.jsonl", tmp_path / "renamed.jsonl")
+    result = score(project, tmp_path / "a.json", *(argument.format(copy) for argument in named))
+    summary = json.loads((project / "runs/a/summary.json").read_text())
+    assert result["split"] == "val" and result["scored_tokens"] == summary["scored_tokens"]
+    assert result["nll"] == pytest.approx(summary["nll"], abs=1e-5)
+    assert not caplog.records and not project.with_name("old").exists()
+
+
+def test_globs_and_mixtures_are_found_and_a_lost_cache_is_not_made_again(project):
+    old = project.with_name("old")
+    sources = {"a": {"path": f"{old}/texts/*.jsonl"}, "b": {"path": f"{old}/gone.txt"}}
+    stored = DataConfig("mixture", sources=sources, cache_dir=f"{old}/texts")
+    found = relocated(stored, project / "runs/a")
+    assert [part.path for part in found.sources.values()] == [f"{project}/texts/*.jsonl", f"{old}/gone.txt"]
+    assert found.cache_dir is None
