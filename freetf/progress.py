@@ -1,12 +1,26 @@
-"""The one progress bar."""
+"""Telling of progress: the one progress bar, and the note on which a scheduler's requeue depends."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from freetf.ranks import is_first_rank
 from freetf.terminal import shown
+
+PROGRESS_FILE = "FREETF_PROGRESS_FILE"  # the environment variable
+
+
+def note_progress() -> None:
+    """Call it once work is on the disk that the next job need not do again, such as a checkpoint.
+
+    A job's exit status cannot tell that: it is the same whether a signal killed it or made it save.
+    """
+    if name := os.environ.get(PROGRESS_FILE):
+        with suppress(OSError), Path(name).open("a") as file:
+            file.write(".")
 
 
 @contextmanager

@@ -17,12 +17,22 @@
 # The warning must leave time for one step, a validation and a save.
 #SBATCH --signal=USR1@300
 
+# Any task writes to this file once it has kept some work: a checkpoint, or a piece of the prepared data.
+FREETF_PROGRESS_FILE=$(mktemp -p "$PWD" .freetf-progress.XXXXXX || mktemp)
+export FREETF_PROGRESS_FILE
+trap 'rm -f "$FREETF_PROGRESS_FILE"' EXIT
+
 # Some versions of srun do not inherit --cpus-per-task.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" freetf train "$@"
 status=$?
 
 # Only the warning leads to a requeue: after an error or scancel, the job stays stopped.
 if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    if grep -q . "$FREETF_PROGRESS_FILE"; then
+        scontrol requeue "$SLURM_JOB_ID"
+    else
+        echo "error: the warning came before the job had kept any work, so it is not requeued." \
+            "Raise --time, or run \`freetf prepare\` with the same arguments first." >&2
+    fi
 fi
 exit "$status"

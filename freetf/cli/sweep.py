@@ -43,7 +43,7 @@ def sweep(arguments: list[str]) -> int:
             if not own_folders:
                 folder /= _folder_name([text for text in chosen if text.split("=")[0] in swept])
             chosen = [text for text in chosen if not text.startswith("run_dir=")] + [f"run_dir={folder}"]
-        if status := run_job(chosen):
+        if status := run_job(chosen, Path(HydraConfig.get().runtime.output_dir)):
             raise UserError(
                 f"the job {' '.join(chosen)} ended with status {status}. The same command resumes."
             )

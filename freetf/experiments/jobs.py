@@ -11,19 +11,31 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from freetf.errors import UserError
-from freetf.ranks import STOP_SIGNALS
+from freetf.progress import PROGRESS_FILE
+from freetf.ranks import STOP_SIGNALS, launched_rank
 
 log = logging.getLogger(__name__)
 
 TRAIN = (sys.executable, "-m", "freetf", "train")
 
 
-def run_job(overrides: list[str]) -> int:
+def run_job(overrides: list[str], log_dir: Path) -> int:
     """Returns the exit status of `freetf train`. A stop signal takes effect here only once the job has
-    saved, which lets submitit's handler requeue, and ends a local sweep.
+    saved, which lets submitit's handler requeue, and ends a local sweep. A job's tasks share `log_dir`.
     """
-    with subprocess.Popen([*TRAIN, *overrides]) as job, _passing_on_signals([job]) as received:
+    progress = log_dir.absolute() / "progress"
+    if launched_rank() == 0:
+        progress.unlink(missing_ok=True)
+    env = os.environ | {PROGRESS_FILE: str(progress)}
+    with subprocess.Popen([*TRAIN, *overrides], env=env) as job, _passing_on_signals([job]) as received:
         status = job.wait()
+    # A preemption also sends SIGTERM, and is no reason to think that the next attempt will get no further.
+    warned = set(received) == {signal.SIGUSR2} and callable(signal.getsignal(signal.SIGUSR2))
+    if warned and not progress.exists():
+        raise UserError(
+            "the time limit came before the job had kept any work, so it is not requeued. "
+            "Raise hydra.launcher.timeout_min, or run `freetf prepare` with the same arguments first."
+        )
     for number in dict.fromkeys(received):
         signal.raise_signal(number)
     return status if status >= 0 else 128 - status

@@ -1,11 +1,12 @@
 import signal
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from freetf.errors import UserError
-from freetf.experiments.jobs import run_jobs
+from freetf.experiments.jobs import run_job, run_jobs
 
 SAVES_ON_SIGNAL = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -59,3 +60,18 @@ def test_a_stop_signal_reaches_every_running_job_and_ends_the_sweep(jobs, tmp_pa
         "b.log": "saved on 15\n",
     }
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_submitit_hears_of_its_warning_only_after_progress(jobs, tmp_path, progress):
+    (tmp_path / "progress").write_text("of the attempt before")
+    work = "from freetf.progress import note_progress\nnote_progress()\n" * progress
+    (job,) = jobs(a=f"{work}os.kill(os.getppid(), signal.SIGUSR2)\ntime.sleep(60)").values()
+    requeues = []
+    before = signal.signal(signal.SIGUSR2, lambda *_: requeues.append(True))
+    try:
+        with nullcontext() if progress else pytest.raises(UserError, match="not requeued"):
+            run_job(job, tmp_path)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert len(requeues) == progress

@@ -10,6 +10,7 @@ import pytest
 from freetf import ranks
 from freetf.cli import evaluation
 from freetf.errors import UserError
+from freetf.progress import PROGRESS_FILE
 from freetf.runs.folder import RunFolder
 from freetf.runs.launch import find_cluster
 from freetf.settings import DeviceConfig
@@ -91,17 +92,19 @@ def test_several_nodes_need_a_launcher():
         find_cluster(DeviceConfig(accelerator="cpu", num_nodes=2))
 
 
-@pytest.mark.parametrize(
-    ("status", "requeued"), [(128 + signal.SIGUSR1, True), (143, False), (1, False), (0, False)]
-)
-def test_the_sbatch_script_requeues_only_after_the_warning(tmp_path, status, requeued):
-    for name, ending in (("srun", status), ("scontrol", 0)):
-        (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s|" {name} "$@"\nexit {ending}\n')
+@pytest.mark.parametrize("progress", [False, True])
+@pytest.mark.parametrize("status", [128 + signal.SIGUSR1, 143, 1, 0])
+def test_the_sbatch_script_requeues_only_after_the_warning_and_progress(tmp_path, status, progress):
+    note = f'echo . >> "${PROGRESS_FILE}"\n' * progress
+    for name, ending in (("srun", f"{note}exit {status}"), ("scontrol", "")):
+        (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s|" {name} "$@"\n{ending}\n')
         (tmp_path / name).chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "1"}
-    done = subprocess.run(["bash", SBATCH, "run_dir=a b"], env=env, capture_output=True, text=True)
-    assert done.returncode == status
-    assert done.stdout.endswith("freetf|train|run_dir=a b|" + "scontrol|requeue|7|" * requeued)
+    command, warned = ["bash", SBATCH, "run_dir=a b"], status == 128 + signal.SIGUSR1
+    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == status and names_in(tmp_path) == ["scontrol", "srun"]
+    assert done.stdout.endswith("freetf|train|run_dir=a b|" + "scontrol|requeue|7|" * (warned and progress))
+    assert ("not requeued" in done.stderr) == (warned and not progress)
 
 
 def sweep(arguments, cwd, *faults):
