@@ -5,8 +5,14 @@ import signal
 import sys
 import threading
 import time
+from datetime import timedelta
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # a job saves, then ends
+TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the others; the same as Lightning's
+LOST_RANK = (
+    "another rank of this job has died or stopped answering ({}). If it left no message, it was killed, "
+    "perhaps for lack of memory. The same command resumes."
+)
 
 
 def launched_rank() -> int:

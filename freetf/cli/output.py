@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from freetf.ranks import is_first_rank
+from freetf.ranks import LOST_RANK, is_first_rank
 from freetf.terminal import echo, shown
 
 
@@ -21,6 +21,12 @@ class _Handler(logging.Handler):
             echo(f"warning: {record.getMessage()}", file=sys.stderr)
         else:
             echo(record.getMessage())
+
+
+def _report_lost_rank(record: logging.LogRecord) -> bool:
+    """Lightning's launcher logs one line when a rank that it started has failed, and kills this process."""
+    echo("error: " + LOST_RANK.format(record.getMessage().partition(". ")[0]), file=sys.stderr)
+    return False
 
 
 def set_up_logging() -> None:
@@ -36,6 +42,9 @@ def quiet_lightning() -> None:
     """Call it after the import, which sets these levels."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    launcher = logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script")
+    launcher.setLevel(logging.INFO)
+    launcher.addFilter(_report_lost_rank)
 
 
 def command_line(command: str, *arguments: str) -> str:

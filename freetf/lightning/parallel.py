@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from freetf.errors import UserError
 from freetf.model.layers import Block
 from freetf.model.transformer import FreeTransformer
-from freetf.ranks import rank_and_size
+from freetf.ranks import TIMEOUT, rank_and_size
 
 
 def wrap_blocks(
@@ -40,7 +40,10 @@ def data_mesh(mesh: DeviceMesh, nodes: int, within_node: bool) -> DeviceMesh:
         )
     if within_node:
         shape = nodes, mesh.size() // nodes
-        return init_device_mesh(mesh.device_type, shape, mesh_dim_names=("replicate", "shard"))
+        hybrid = init_device_mesh(mesh.device_type, shape, mesh_dim_names=("replicate", "shard"))
+        for group in hybrid.get_all_groups():  # a new group does not inherit it, and NCCL's is 10 minutes
+            group.set_timeout(TIMEOUT)
+        return hybrid
     return mesh["data_parallel"]
 
 

@@ -13,6 +13,10 @@ from lightning.pytorch import Callback, Trainer
 from freetf.lightning.parallel import sum_over_ranks
 from freetf.ranks import STOP_SIGNALS
 
+# A scheduler sends its warning to all of a job's processes, such as Inductor's compile workers, which would
+# die of it. So those stay blocked between votes, and whatever starts in a fit inherits that.
+_WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
+
 
 @contextmanager
 def blocked_signals() -> Iterator[None]:
@@ -59,9 +63,11 @@ class GracefulStop(Callback):
 
     def on_train_start(self, *_: Any) -> None:
         self._listen()  # again, since Lightning has just set its own handler
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _WARNINGS)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)  # one that has come arrives now
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
         step, late = trainer.global_step, self.deadline is not None and time.monotonic() > self.deadline
         ballot = [late or self.wanted, *(self.signal == number for number in STOP_SIGNALS)]
         votes = sum_over_ranks(torch.tensor(ballot, dtype=torch.int32, device=module.device)).tolist()

@@ -2,10 +2,10 @@
 
 import atexit
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -16,16 +16,22 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.errors import SharedError, UserError
+from freetf.lightning.strategies import OneDevice, Replicated
 from freetf.model.precision import resolve_precision
-from freetf.ranks import launched_rank, rank_and_size
+from freetf.ranks import LOST_RANK, TIMEOUT, launched_rank, rank_and_size
 from freetf.settings import DeviceConfig
 
 T = TypeVar("T")
 
-TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the others; the same as Lightning's
+# gloo raises a plain RuntimeError, and NCCL one type for all of its faults, so only their words tell.
+_LOST_CONTACT = re.compile(
+    r"(?:gloo|NCCL).*?(Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|Timed out waiting \d+ms"
+    r"|Application timeout|remote process exited)",
+    re.DOTALL,
+)
 
 
 @dataclass
@@ -43,14 +49,14 @@ class Cluster:
 
     def trainer_arguments(self, name: str) -> dict[str, Any]:
         """Those of a Lightning Trainer on these devices, under the strategy that `trainer.strategy` names."""
-        strategy: Any = "auto"
+        strategy: Any = OneDevice("cuda:0" if self.accelerator == "cuda" else "cpu")
         if name == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
         elif name == "ddp" or self.size > 1:
             # The flag also keeps DDP from reordering its buckets after the first step, which would change
             # the rounding of the first step after a resume.
-            strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
-        if strategy != "auto":
+            strategy = Replicated(find_unused_parameters=True, gradient_as_bucket_view=True)
+        if not (alone := isinstance(strategy, OneDevice)):
             strategy.cluster_environment = self.environment
         return {
             "accelerator": self.accelerator,
@@ -58,7 +64,7 @@ class Cluster:
             "num_nodes": self.nodes,
             "precision": "bf16-mixed" if self.precision == "bf16" else "32-true",
             "strategy": strategy,
-            "plugins": [self.environment] if strategy == "auto" else None,
+            "plugins": [self.environment] if alone else None,
         }
 
     def __str__(self) -> str:
@@ -132,6 +138,10 @@ def process_group(cluster: Cluster) -> Iterator[None]:
     except SharedError:
         atexit.register(_leave)
         raise
+    except RuntimeError as error:  # each rank says so, since the lost one may be the first
+        if lost := _LOST_CONTACT.search(str(error)):
+            raise UserError(LOST_RANK.format(lost[1])) from error
+        raise
     atexit.register(_leave)  # not after other errors: the ranks that are still at work would never answer
 
 
@@ -156,7 +166,7 @@ def failing_together() -> Iterator[None]:
     on_every_rank(report)
 
 
-def on_every_rank(action: Callable[[], T]) -> list[T]:
+def on_every_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
     """Each rank's result of `action`. If it raises a UserError on any rank, all raise."""
     outcome: T | UserError
     try:
@@ -166,7 +176,7 @@ def on_every_rank(action: Callable[[], T]) -> list[T]:
     outcomes: list = [outcome]
     if dist.is_initialized():
         outcomes *= dist.get_world_size()
-        dist.all_gather_object(outcomes, outcome)
+        dist.all_gather_object(outcomes, outcome, group)
     elif isinstance(outcome, UserError):
         raise outcome
     for found in outcomes:
@@ -175,6 +185,6 @@ def on_every_rank(action: Callable[[], T]) -> list[T]:
     return outcomes
 
 
-def on_first_rank(action: Callable[[], T]) -> T:
+def on_first_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
     """Runs `action` on rank 0, and gives every rank its result or its error."""
-    return on_every_rank(action if rank_and_size()[0] == 0 else lambda: None)[0]  # type: ignore[return-value]
+    return on_every_rank(action if rank_and_size()[0] == 0 else lambda: None, group)[0]  # type: ignore[return-value]
