@@ -1,20 +1,21 @@
 import html
 import json
+import os
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from freetf.lightning.loggers import open_dashboard
+from freetf.lightning.dashboards import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
 from freetf.settings import LoggerConfig
 from freetf.weights.checkpoint import checkpoint_path
 from tests.training.jobs import assert_identical, column, launch, train
+from tests.training.wandb_server import WandbServer
 
 KEY = "0" * 40
 
@@ -38,49 +39,112 @@ def test_wandb_holds_a_resumed_runs_figures_and_sample_under_one_id(job, run, un
 
 
 @pytest.fixture
-def fake_wandb(monkeypatch, tmp_path):
-    """Stands in for `wandb.init`, on a machine with no key, so that nothing can go online."""
-    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    settings = SimpleNamespace(mode="online", base_url="https://wandb.example")
-    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=settings))
-    monkeypatch.setattr(wandb, "init", init := mock.MagicMock())
-    return SimpleNamespace(init=init, settings=settings)
+def server(monkeypatch, tmp_path):
+    """The real client, online, with a key, and a home folder and a server of its own."""
+    wandb.teardown()
+    for name in [name for name in os.environ if name.startswith("WANDB_") or name == "NETRC"]:
+        monkeypatch.delenv(name)
+    with WandbServer() as server:
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://{server.host}")
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        yield server
+        wandb.teardown()
+        server.shutdown()
 
 
-def modes_tried(fake, folder):
-    with open_dashboard(LoggerConfig(), folder, "abc", {}) as dashboard:
+def log_steps(folder, *steps, **keys):
+    with open_dashboard(LoggerConfig(**keys), folder, "abc", {}) as dashboard:
+        for step in steps:
+            dashboard.log_metrics({"train/loss": 1 / step}, step)
         assert not dashboard.broken
-    modes = [call.kwargs["mode"] for call in fake.init.call_args_list]
-    fake.init.reset_mock()
-    return modes
+    return dashboard
 
 
-def test_wandb_goes_online_only_with_a_key(fake_wandb, tmp_path, monkeypatch):
-    assert modes_tried(fake_wandb, tmp_path) == ["offline"]  # online, wandb would ask for one
-    (tmp_path / "netrc").write_text(f"machine other.example login user password {KEY}\n")
-    assert modes_tried(fake_wandb, tmp_path) == ["offline"]
-    (tmp_path / "netrc").write_text(f"machine wandb.example login user password {KEY}\n")
-    assert modes_tried(fake_wandb, tmp_path) == ["online"]
-    (tmp_path / "netrc").unlink()
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    assert modes_tried(fake_wandb, tmp_path) == ["online"]
-    fake_wandb.settings.mode = "offline"
-    assert modes_tried(fake_wandb, tmp_path) == ["offline"]
+def test_wandb_goes_online_only_with_a_key_and_says_which(server, tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("WANDB_API_KEY")
+    caplog.set_level("INFO", "freetf")
+    netrc = tmp_path / ".netrc"
+    netrc.write_text(f"machine other.example login user password {KEY}\n")
+    assert log_steps(tmp_path, 1).url is None and not server.run  # online, wandb would ask for one
+    assert "wandb: offline, since it has no key" in caplog.text
+    netrc.write_text(f"machine {server.host} login user password {KEY}\n")
+    netrc.chmod(0o640)  # which Python's own parser refuses
+    url = log_steps(tmp_path, 1, 2).url
+    assert url.endswith("/team/freetf/runs/abc") and f"wandb: online, at {url}" in caplog.text
+    assert [row["step"] for row in server.rows()] == [1, 2] and server.exit_code == 0
 
 
-def test_wandb_out_of_reach_falls_back_to_offline(fake_wandb, tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    fake_wandb.init.side_effect = [wandb.errors.CommError("no route"), mock.MagicMock()]
-    assert modes_tried(fake_wandb, tmp_path) == ["online", "offline"]
+@pytest.mark.parametrize("status", [401, 503])
+def test_wandb_out_of_reach_falls_back_to_offline(server, tmp_path, monkeypatch, caplog, status):
+    server.status = status
+    for name in ("WANDB_INIT_TIMEOUT", "WANDB_FINISH_TIMEOUT", "WANDB_HTTP_TIMEOUT"):
+        monkeypatch.setenv(name, "2")
+    log_steps(tmp_path, 1, 2)
+    assert "logging offline" in caplog.text and "dashboard failed" not in caplog.text
+    (folder,) = tmp_path.glob("wandb/offline-run-*")
+    assert [row["step"] for row in wandb_history(folder)["rows"]] == [1, 2]
 
 
-def test_a_dashboard_that_fails_does_not_end_the_run(fake_wandb, job, run):
-    fake_wandb.init.return_value.log.side_effect = OSError("broken")
+def test_syncing_a_resumed_offline_run_keeps_its_earlier_history(server, tmp_path):
+    with mock.patch.dict(os.environ, WANDB_MODE="offline"):
+        log_steps(tmp_path, 1, 2, 3)
+        log_steps(tmp_path, 4, 5)
+    assert not server.run
+    for folder in sorted(tmp_path.glob("wandb/offline-run-*")):
+        subprocess.run([sys.executable, "-m", "wandb", "sync", folder], capture_output=True, check=True)
+    assert [row["step"] for row in server.rows()] == [1, 2, 3, 4, 5]
+
+
+def test_an_outage_does_not_hold_up_the_end(server, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("freetf.lightning.dashboards.FINISH_SECONDS", 1)
+    with open_dashboard(LoggerConfig(), tmp_path, "abc", {}) as dashboard:
+        server.status = 503
+        dashboard.log_metrics({"train/loss": 1.0}, 1)
+    (folder,) = tmp_path.glob("wandb/run-*")
+    assert f"`wandb sync` on {folder}" in caplog.text and not server.rows()
+    assert [row["step"] for row in wandb_history(folder)["rows"]] == [1]
+
+
+def test_a_crash_is_reported_as_one(server, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        log_steps(tmp_path, 1, 0)
+    assert server.exit_code == 1
+
+
+def test_keys_outrank_wandbs_variables_and_those_the_defaults(server, tmp_path, monkeypatch):
+    def shown(**keys):
+        server.run.clear()
+        log_steps(tmp_path, **keys)
+        names = ("name", "project", "displayName", "tags", "groupName", "notes")
+        return [server.run.get(name) or None for name in names]
+
+    assert shown() == ["abc", "freetf", tmp_path.name, None, None, None]
+    wandb.teardown()
+    variables = {"RUN_ID": "i", "PROJECT": "p", "NAME": "n", "TAGS": "a,b", "RUN_GROUP": "g", "NOTES": "o"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    assert shown() == ["i", "p", "n", ["a", "b"], "g", "o"]
+    keys = {"project": "P", "run_name": "N", "tags": ["C"], "group": "G", "notes": "O"}
+    assert shown(**keys) == ["i", "P", "N", ["C"], "G", "O"]
+
+
+def test_a_run_keeps_the_id_that_a_sweep_agent_gave_it(job, run, monkeypatch):
+    with monkeypatch.context() as agent:
+        agent.setenv("WANDB_RUN_ID", "trial7")
+        train(*job, "train.steps=2", "train.stop_at=1")
+    train(*job, "train.steps=2")
+    assert RunFolder(run).record()["id"] == "trial7"
+
+
+def test_a_dashboard_that_fails_does_not_end_the_run(job, run, monkeypatch):
+    monkeypatch.setattr(wandb, "setup", mock.MagicMock())
+    monkeypatch.setattr(wandb, "init", init := mock.MagicMock())
+    init.return_value.log.side_effect = OSError("broken")
     train(*job, "logger=wandb", "train.steps=3")
     assert column(run, "step") == [1, 2, 3]
-    assert fake_wandb.init.return_value.log.call_count == 1
+    assert init.return_value.log.call_count == 1
 
 
 def test_tensorboard_shows_each_step_once_after_a_kill(job, run):
