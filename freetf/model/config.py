@@ -1,7 +1,7 @@
 """The model's sizes and switches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from freetf.errors import UserError
@@ -14,6 +14,7 @@ ROPE_SCALINGS = {
 }
 MAX_BITS = 62  # a code is one int64
 MAX_GROUP_BITS = 20
+CHAT_FIELDS = ("chat_template", "chat_variables")  # A folder keeps them with the tokenizer.
 
 
 def _is_positive(value: object) -> bool:
@@ -50,6 +51,8 @@ class FreeTransformerConfig:
     free_bits_scope: str = "token"  # where the hinge applies: token, or sequence
     eos_id: int | None = None  # the end-of-text id
     stop_ids: list[int] | None = None  # these end generation too, as a chat model's end of turn does
+    chat_template: str | None = None  # in Jinja; None: the starting model's, or else a plain default
+    chat_variables: dict[str, Any] | None = None  # for the template; None: only the starting model's markers
 
     def __post_init__(self) -> None:
         problems = self._size_problems() or self._shape_problems() + self._latent_problems()
@@ -73,6 +76,10 @@ class FreeTransformerConfig:
     def end_ids(self) -> list[int]:
         """Every id that ends generation, `eos_id` first."""
         return [i for i in dict.fromkeys([self.eos_id, *(self.stop_ids or ())]) if i is not None]
+
+    def without_chat(self) -> dict[str, Any]:
+        """The fields by name, but for the chat template's, which are long and no part of the network."""
+        return {name: value for name, value in asdict(self).items() if name not in CHAT_FIELDS}
 
     def _size_problems(self) -> list[str]:
         sizes = (

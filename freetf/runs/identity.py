@@ -34,6 +34,7 @@ _FINGERPRINT_CAUSES = {
     "split": "the held-out split or the token budget",
     "windows": "the windows",
     "start": "the start marker",
+    "template": "the chat template",
     "weights": "the mixture's weights",
     "order": "the data module's seed",
     "loader": "the kind of loader",
@@ -43,7 +44,7 @@ _FINGERPRINT_CAUSES = {
 def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
     """What config.yaml holds: every key, and paths that work from any folder."""
     return asdict(spec.settings) | {
-        "model": spec.settings.model | asdict(spec.model),
+        "model": spec.settings.model | spec.model.without_chat(),
         "data": asdict(spec.settings.data.absolute()),
     }
 
@@ -57,6 +58,7 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
         if key.startswith(_DECISIVE)
         and (with_vocabulary or key not in _FROM_DATA)
         and key != "model.stop_ids"  # only generation reads them
+        and not key.startswith("model.chat_")  # the data's fingerprint has them, if they matter
     ]
 
 

@@ -1,7 +1,6 @@
 """The model card of a model folder."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from freetf.model.config import FreeTransformerConfig
@@ -60,7 +59,7 @@ def model_card(
         parameters=parameters,
         ending=f", model_class=...)  # {model_class}" if model_class else ")",
         metrics=tables,
-        config="\n".join(f"| `{name}` | {value} |" for name, value in asdict(config).items()),
+        config="\n".join(f"| `{name}` | {value} |" for name, value in config.without_chat().items()),
     )
 
 
