@@ -26,7 +26,8 @@ def explaining_memory(cure: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(f"out of memory: {cure}.") from error
+        sizes = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
+        raise UserError(f"out of memory{sizes}: {cure}.") from error
 
 
 def device_memory(accelerator: str) -> int:

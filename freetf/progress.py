@@ -52,3 +52,16 @@ def progress(
     ) as bar:
         task = bar.add_task(shown(title, console.file), total=total, note="")
         yield lambda done, note="": bar.update(task, completed=done, note=shown(note, console.file))
+
+
+@contextmanager
+def counting(title: str, total: float) -> Iterator[Callable[[float], None]]:
+    """A bar that yields `advance(amount)`."""
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done
+        show(done := done + amount)
+
+    with progress(title, total) as show:
+        yield advance

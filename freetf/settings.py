@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from freetf.data.config import DataConfig
 
 TARGET = "_target_"  # Hydra's key for a class
+MAX_DRAWS = 100_000  # of particles, samples or tries for one text
+MAX_PROCESSES = 1024  # of ranks on a node, or of a rank's loader workers
 # Keys that say one thing in different units. Where a later one of them is set, it replaces the first.
 _ALTERNATIVES = (
     ("train", ("steps", "epochs", "tokens")),
@@ -42,6 +44,15 @@ def _within(settings: object, at: str, low: float, high: float, *names: str) -> 
         f"{at}.{name} must be {bounds}, not {value}"
         for name, value in values.items()
         if value is not None and not low <= value <= high
+    ]
+
+
+def _at_most(settings: object, at: str, most: int, *names: str) -> list[str]:
+    values = {name: getattr(settings, name) for name in names}
+    return [
+        f"{at}.{name} must be at most {most:,}, not {value:,}"
+        for name, value in values.items()
+        if isinstance(value, int) and value > most
     ]
 
 
@@ -141,6 +152,7 @@ class DeviceConfig:
             _one_of(self.accelerator, "trainer.accelerator", "auto", "cpu", "cuda")
             + _one_of(self.precision, "trainer.precision", "auto", "fp32", "bf16")
             + _positive(self, "trainer", "num_nodes")
+            + _at_most(self, "trainer", MAX_PROCESSES, "devices")
             + ([] if counted else [f"trainer.devices must be auto or positive, not {self.devices}"])
         )
 
@@ -160,6 +172,7 @@ class TrainerConfig(DeviceConfig):
             super().problems()
             + _one_of(self.strategy, "trainer.strategy", "auto", "ddp", "fsdp")
             + _within(self, "trainer", 0, math.inf, "workers")
+            + _at_most(self, "trainer", MAX_PROCESSES, "workers")
             + ["trainer.shard_within_node needs trainer=fsdp"]
             * (self.shard_within_node and self.strategy != "fsdp")
         )
@@ -184,6 +197,47 @@ class LoggerConfig:
 
 
 @dataclass
+class TaskOptions:
+    """How lm-evaluation-harness tasks are run, by `freetf eval` and during training."""
+
+    task_dir: str | None = None  # a folder of your own task files
+    num_fewshot: int | None = None  # examples before each question; None: each task's own
+    limit: float | None = None  # examples per task, or their share if below 1
+    draws: int = 1  # latent draws per continuation
+    particles: int = 0  # of the particle filter, which tightens likelihoods; 0: none
+    batch_size: int = 8  # rows per forward pass and device
+    seed: int = 0  # decides the latent draws
+    allow_code: bool = False  # permit tasks that run what the model wrote
+    chat: bool = False  # put the tasks' prompts into the model's chat template
+    repeats: int = 1  # tries at each row of a task that generates, for pass@k
+    temperature: float | None = None  # of the tasks that generate; 0: greedy; None: each task's own
+
+    def arguments(self) -> dict[str, Any]:
+        """As `run_tasks` takes them."""
+        given = {f.name: getattr(self, f.name) for f in fields(TaskOptions)}
+        return {"include_path": given.pop("task_dir")} | given
+
+    def option_problems(self, at: str) -> list[str]:
+        return (
+            _positive(self, at, "batch_size", "limit", "draws", "repeats")
+            + _within(self, at, 0, 2**32 - 1, "seed", "num_fewshot")
+            + _within(self, at, 0, math.inf, "particles", "temperature")
+            + _at_most(self, at, MAX_DRAWS, "draws", "particles", "repeats")
+            + ["particles take the place of draws: give only one of the two"]
+            * (self.particles > 0 and self.draws > 1)
+        )
+
+
+@dataclass
+class TasksConfig(TaskOptions):
+    names: list[str] = field(default_factory=list)  # tasks to run during training, as in [a,b]
+    every: int | None = None  # steps between two runs of them; None: train.val_every
+
+    def problems(self) -> list[str]:
+        return self.option_problems("tasks") + _positive(self, "tasks", "every")
+
+
+@dataclass
 class RunConfig:
     # Only the fields of FreeTransformerConfig that were set: the data, or `init_from`, decides others.
     model: dict[str, Any] = field(default_factory=dict)
@@ -199,6 +253,7 @@ class RunConfig:
     module: dict[str, Any] = field(default_factory=dict)  # your module's `_target_` and arguments
     callbacks: dict[str, Any] = field(default_factory=dict)  # by name, each a `_target_` and arguments
     loggers: dict[str, Any] = field(default_factory=dict)  # by name, each a `_target_` and arguments
+    tasks: TasksConfig = field(default_factory=TasksConfig)
 
     @property
     def model_fields(self) -> dict[str, Any]:
@@ -216,13 +271,14 @@ class RunConfig:
         return settings
 
     def problems(self) -> list[str]:
-        parts = (self.train, self.optimizer, self.trainer, self.logger)
+        parts = (self.train, self.optimizer, self.trainer, self.logger, self.tasks)
         found = [problem for part in parts for problem in part.problems()]
+        found += _at_most(self.train, "train", MAX_DRAWS, "particles")
         return found + [f"seed must be from 0 to 2^63 - 1, not {self.seed}"] * (not 0 <= self.seed < 2**63)
 
 
 @dataclass
-class EvalConfig:
+class EvalConfig(TaskOptions):
     checkpoint: str | None = None  # a run folder, a checkpoint, a model folder or a hub name
     model_class: str | None = None  # such as my_blocks.MyModel, if the checkpoint holds a custom class
     output: str | None = None  # a JSON file for the results
@@ -233,23 +289,14 @@ class EvalConfig:
     max_tokens: int | None = None  # held-out tokens to score, per source; None: all
     stride: int | None = None  # the step of a sliding window; None: windows do not overlap
     samples: int = 1  # posterior draws for the importance-weighted bound, which takes 2 or more
-    particles: int = 0  # of the particle filter, for pf_nll and the tasks' likelihoods; 0: none
-    batch_size: int = 8  # windows per forward pass and device
-    seed: int = 0  # decides the latent draws
     tasks: list[str] = field(default_factory=list)  # lm-evaluation-harness tasks, as in [a,b]
-    task_dir: str | None = None  # a folder of your own task files
-    num_fewshot: int | None = None  # examples before each question; None: each task's own
-    limit: float | None = None  # examples per task, or their share if below 1
-    draws: int = 1  # latent draws per continuation
-    allow_code: bool = False  # permit tasks that run what the model wrote
     trainer: DeviceConfig = field(default_factory=DeviceConfig)
 
     def problems(self) -> list[str]:
         found = (
             _one_of(self.split, ".split", "auto", "val", "all")
-            + _positive(self, "", "max_tokens", "stride", "samples", "batch_size", "limit", "draws")
-            + _within(self, "", 0, 2**32 - 1, "seed", "num_fewshot", "particles")
-            + ["particles take the place of draws: give only one of the two"]
-            * (self.particles > 0 and self.draws > 1)
+            + _positive(self, "", "max_tokens", "stride", "samples")
+            + _at_most(self, "", MAX_DRAWS, "samples")
+            + self.option_problems("")
         )
         return [problem.removeprefix(".") for problem in found] + self.trainer.problems()

@@ -32,6 +32,7 @@ DOCUMENTED = {
     ],
     "freetf.inference.tasks": ["run_tasks"],
     "freetf.lightning.callbacks": ["LatentWarnings", "Samples", "Throughput"],
+    "freetf.lightning.tasks": ["Tasks"],
     "freetf.model.cache": ["KVCache"],
     "freetf.model.transformer": ["Output"],
 }

@@ -1,5 +1,7 @@
 """`freetf eval`: its settings, and what it prints and writes."""
 
+import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,24 @@ from freetf.runs.overrides import chooses, compose_settings, print_help, to_obje
 from freetf.settings import EvalConfig
 from freetf.terminal import echo
 
-USAGE = """usage: freetf eval checkpoint=RUN [KEY=VALUE ...]
+USAGE = """usage: freetf eval RUN [KEY=VALUE ...]
 
 Scores a run folder, checkpoint, model folder or hub model: on its run's validation data, on
-other data (data=...), or on lm-evaluation-harness tasks (tasks=[a,b])."""
+other data (data=...), or on lm-evaluation-harness tasks (tasks=[a,b]).
+RUN is short for checkpoint=RUN."""
 
 
 def run(arguments: list[str]) -> int:
+    arguments = _name_checkpoint(arguments)
     if wants_help(arguments):
         print_help(USAGE, "eval", EvalConfig, ["data"], arguments)
         return 0
     # The run supplies the data's defaults, so its keys are read only once the run is known.
     settings = _read(EvalConfig(), [a for a in arguments if not _is_about_data(a)])
     if settings.checkpoint is None:
-        raise SharedError("say what to score: checkpoint=RUN, a run folder, a checkpoint or a model folder.")
+        raise SharedError(
+            "say what to score: give a run folder, a checkpoint or a model folder, as RUN or checkpoint=RUN."
+        )
     output = settings.output and Path(settings.output).expanduser()
     from freetf.runs.evaluation import Evaluation
     from freetf.runs.folder import finite
@@ -54,6 +60,22 @@ def run(arguments: list[str]) -> int:
         )
         echo(f"Wrote {output}")
     return 0
+
+
+def _name_checkpoint(arguments: list[str]) -> list[str]:
+    """Puts checkpoint= before the one argument that is no key. A sweep's folders have = in their names."""
+    keys = "|".join(f.name for f in fields(EvalConfig))
+    bare = [
+        word
+        for word in arguments
+        if not re.match(rf"-|~\w[\w.]*$|[+~]*({keys})[\w.]*=", word)
+        and ("=" not in word or "/" in word.partition("=")[0] or Path(word).is_dir())
+    ]
+    if not bare or chooses(arguments, "checkpoint"):
+        return arguments
+    if len(bare) > 1:
+        raise SharedError(f"{bare[0]!r} and {bare[1]!r} are both not of the form key=value: name one model.")
+    return [f"checkpoint={word}" if word == bare[0] else word for word in arguments]
 
 
 def _is_about_data(override: str) -> bool:

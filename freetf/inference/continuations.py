@@ -11,6 +11,7 @@ from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.inference.decoding import align_noise, left_pad
+from freetf.inference.footprint import require_room
 from freetf.inference.resampling import Particles
 from freetf.model.cache import KVCache
 from freetf.model.latent import prior_codes
@@ -86,6 +87,7 @@ class ContinuationScorer:
             texts = [(context + continuation)[:-1] for _, context, continuation in batch]
             tokens, mask = left_pad(texts, self.model.device)
             width = tokens.shape[1]
+            require_room(self.model, read=tokens.numel() * self._draws)
             targets = tokens.new_tensor([(IGNORE,) * (width - len(ids)) + ids for _, _, ids in batch])
             out = self.model(tokens, targets, mask=mask, noise=self._noise(texts, 0), draws=self._draws)
             costs = (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
@@ -119,6 +121,8 @@ class ContinuationScorer:
         tokens, mask = left_pad(contexts, self.model.device)
         width = tokens.shape[1]
         ahead = max(len(ids) for group in choices.values() for ids in group) - 1
+        copies = len(contexts) * draws  # the draws share the first half of the layers
+        require_room(self.model, copies * width, copies * (width + ahead) // 2 * bool(ahead), copies)
         noise, cache = self._noise(contexts, ahead), KVCache(width + ahead) if ahead else None
         out = self.model(tokens, mask=mask, noise=noise[:, :width], cache=cache, draws=draws, last=1)
         first = _log_softmax(out.logits, draws)

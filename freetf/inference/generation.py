@@ -2,14 +2,16 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
 from freetf.errors import UserError
 from freetf.inference.decoding import Decoder
+from freetf.inference.footprint import require_room
 from freetf.inference.sampling import Sampler
 from freetf.inference.steering import Steering, encode_prompt, too_long
 from freetf.inference.text_stream import TextStream
@@ -31,11 +33,10 @@ class Completion:
     log_probs: list[float] = field(default_factory=list, compare=False)
 
 
-@torch.no_grad()
 def generate(
     model: FreeTransformer,
     tokenizer: Tokenizer,
-    prompts: str | Sequence[str | Sequence[int]],
+    prompts: str | Sequence[str | Sequence[Any]],
     *,
     max_new_tokens: int = 100,
     temperature: float = 1.0,
@@ -47,75 +48,109 @@ def generate(
     steering: Steering | None = None,
     on_text: Callable[[int, str], object] | None = None,
 ) -> list[Completion]:
-    """Continues each prompt, a text or a list of ids, in one batch.
+    """Continues each prompt, in one batch. A prompt is a text, a list of ids, or a conversation to answer.
 
     With a `seed`, a prompt's result does not depend on the other prompts; repeats of a prompt differ.
     A completion ends before the first of the `stop` strings. `on_text(row, piece)` streams the text.
     """
-    sampler, steering = Sampler(temperature, top_k, top_p), steering or Steering()
-    if max_new_tokens < 1:
-        raise UserError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     prompts = [prompts] if isinstance(prompts, str) else prompts
+    ends = model.config.end_ids
+    if any(map(_is_conversation, prompts)):
+        from freetf.data.chat import ChatTemplate
+
+        chat = ChatTemplate.of(model.config, tokenizer)
+        prompts, ends = [chat.prompt(p) if _is_conversation(p) else p for p in prompts], chat.end_ids
     ids = [encode_prompt(model, tokenizer, p) if isinstance(p, str) else list(p) for p in prompts]
-    if not ids or not all(ids):
-        raise UserError("there is nothing to continue: give at least one prompt, and no empty list of ids.")
-    config, longest = model.config, max(map(len, ids))
-    if longest > config.max_seq_len:
-        raise too_long(model, longest)
-    stops = [stop] if isinstance(stop, str) else [text for text in stop if text]
-    ends = config.end_ids if stop_at_eos else []
-    rows = [_Row(tokenizer, prompt, config.max_seq_len, max_new_tokens, ends, stops) for prompt in ids]
-    steps = max(row.limit for row in rows)
-
-    seed = secrets.randbits(62) if seed is None else seed
-    names = _row_names(ids)
-    noise = steering.noise(seed, names, longest + steps, config.latent_bits, [len(row) for row in ids])
-    draws = uniform([stream_key(seed, "tokens", name) for name in names], steps, 1).to(model.device)
-    decoder = Decoder(model, ids, steps - 1, noise, steering.shared or steering.prior_prompt)
-    logits, known = decoder.prefill.logits, tokenizer.get_vocab_size()
-    assert logits is not None
-    for step in range(steps):
-        scores = logits[:, -1, :known]  # rows past `known` only pad the vocabulary
-        tokens = sampler(scores, draws[:, step])
-        log_probs = widen(scores).log_softmax(-1).gather(1, tokens).tolist()
-        for index, (row, (token,)) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-            if row.completion.finish:
-                continue
-            row.completion.log_probs += log_probs[index]
-            if (piece := row.add(token, on_text is not None)) and on_text:
-                on_text(index, piece)
-        if all(row.completion.finish for row in rows):
-            break
-        logits = decoder.step(tokens)
-    for row, prompt, codes in zip(rows, ids, decoder.codes.tolist(), strict=True):
-        row.completion.codes = codes[longest - len(prompt) : longest + row.drawn - 1]
-    return [row.completion for row in rows]
+    sampler, stops = Sampler(temperature, top_k, top_p), [stop] if isinstance(stop, str) else stop
+    writer = Writer(model, tokenizer, sampler, max_new_tokens, ends if stop_at_eos else [], stops, seed)
+    return writer.complete(ids, steering, on_text)
 
 
-def _row_names(prompts: list[list[int]]) -> list[int]:
-    """Names each row by its prompt, and by how often that came before."""
-    seen: Counter[tuple[int, ...]] = Counter()
-    names = []
-    for prompt in map(tuple, prompts):
-        names.append(stream_key(prompt, seen[prompt]))
-        seen[prompt] += 1
-    return names
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+@dataclass
+class Writer:
+    """Generates batch after batch, with the results that one batch of all the prompts would have."""
+
+    model: FreeTransformer
+    tokenizer: Tokenizer
+    sampler: Sampler
+    max_new_tokens: int
+    ends: Sequence[int]
+    stops: Sequence[str] = ()
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise UserError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        self._seed = secrets.randbits(62) if self.seed is None else self.seed
+        self._seen: Counter[tuple[int, ...]] = Counter()
+
+    @torch.no_grad()
+    def complete(
+        self,
+        prompts: Sequence[list[int]],
+        steering: Steering | None = None,
+        on_text: Callable[[int, str], object] | None = None,
+    ) -> list[Completion]:
+        model, config, steering = self.model, self.model.config, steering or Steering()
+        if not prompts or not all(prompts):
+            raise UserError(
+                "there is nothing to continue: give at least one prompt, and no empty list of ids."
+            )
+        count, lengths = len(prompts), [len(prompt) for prompt in prompts]
+        if (longest := max(lengths)) > config.max_seq_len:
+            raise too_long(model, longest)
+        limits = [min(self.max_new_tokens, config.max_seq_len - length + 1) for length in lengths]
+        steps, stops = max(limits), [text for text in self.stops if text]
+        # A CPU lends the cache's pages only as they are written, and the samples may end early.
+        certain = longest + (
+            steps if model.device.type != "cpu" or not (self.ends or stops) else min(steps, 256)
+        )
+        require_room(model, read=count * longest, cached=count * certain, logits=count)
+        rows = [
+            _Row(TextStream(self.tokenizer, prompt), limit, self.max_new_tokens, self.ends, stops)
+            for prompt, limit in zip(prompts, limits, strict=True)
+        ]
+
+        names = [self._name(tuple(prompt)) for prompt in prompts]
+        noise = steering.noise(self._seed, names, longest + steps, config.latent_bits, lengths)
+        draws = uniform([stream_key(self._seed, "tokens", name) for name in names], steps, 1).to(model.device)
+        decoder = Decoder(model, prompts, steps - 1, noise, steering.shared or steering.prior_prompt)
+        logits, known = decoder.prefill.logits, self.tokenizer.get_vocab_size()
+        assert logits is not None
+        for step in range(steps):
+            scores = logits[:, -1, :known]  # rows past `known` only pad the vocabulary
+            tokens = self.sampler(scores, draws[:, step])
+            log_probs = widen(scores).log_softmax(-1).gather(1, tokens).tolist()
+            for index, (row, (token,)) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+                if row.completion.finish:
+                    continue
+                row.completion.log_probs += log_probs[index]
+                if (piece := row.add(token, on_text is not None)) and on_text:
+                    on_text(index, piece)
+            if all(row.completion.finish for row in rows):
+                break
+            logits = decoder.step(tokens)
+        for row, length, codes in zip(rows, lengths, decoder.codes.tolist(), strict=True):
+            row.completion.codes = codes[longest - length : longest + row.drawn - 1]
+        return [row.completion for row in rows]
+
+    def _name(self, prompt: tuple[int, ...]) -> int:
+        """Names a row by its prompt, and by how often that came before."""
+        self._seen[prompt] += 1
+        return stream_key(prompt, self._seen[prompt] - 1)
 
 
 class _Row:
     """Collects one completion, and decides when it ends."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        context: int,
-        wanted: int,
-        ends: list[int],
-        stops: list[str],
+        self, stream: TextStream, limit: int, wanted: int, ends: Sequence[int], stops: list[str]
     ) -> None:
-        self.stream, self.ends, self.stops = TextStream(tokenizer, prompt), ends, stops
-        self.wanted, self.limit = wanted, min(wanted, context - len(prompt) + 1)
+        self.stream, self.limit, self.wanted, self.ends, self.stops = stream, limit, wanted, ends, stops
         self.completion, self.drawn = Completion(), 0
 
     def add(self, token: int, streaming: bool) -> str:

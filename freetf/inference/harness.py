@@ -15,10 +15,11 @@ from tokenizers import Tokenizer
 from freetf.data.tokenizer import plain_copy, split_at_join
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
-from freetf.inference.generation import generate
+from freetf.inference.generation import Writer
+from freetf.inference.sampling import Sampler
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import progress
+from freetf.progress import counting
 from freetf.ranks import rank_and_size
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class _Settings(NamedTuple):
 class HarnessModel(LM):
     """Answers the harness's three kinds of request; `draws` is the number of latent sequences in a score.
 
-    With `particles`, a particle filter over the continuation gives both kinds of likelihood.
+    With `particles`, a particle filter over the continuation gives both kinds of likelihood. With `chat`,
+    contexts are read as the model's chat template has rendered them.
     Under torch.distributed every rank must make the same calls. Each answers its share and returns all the
     answers, so the harness itself sees a single process.
     """
@@ -55,6 +57,8 @@ class HarnessModel(LM):
         batch_size: int = 8,
         seed: int = 0,
         particles: int = 0,
+        *,
+        chat: bool = False,
     ) -> None:
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
@@ -65,6 +69,26 @@ class HarnessModel(LM):
         self._start = next(iter(self.tokenizer.encode("").ids), model.config.eos_id)
         self._start_text = None if self._start is None else self.tokenizer.id_to_token(self._start)
         self._ignored: set[str] = set()
+        self._chat = None
+        if chat:
+            from freetf.data.chat import ChatTemplate
+
+            self._chat = ChatTemplate.of(model.config, tokenizer)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Tells cached requests apart, which the harness asks for with a chat template."""
+        return f"freetf-{stream_key(self.model.config.chat_template or ''):x}"
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without `add_generation_prompt` the last message is the start of the answer, and is left open."""
+        if self._chat is None:
+            raise UserError("the tasks ask for a chat template: give HarnessModel chat=True.")
+        if add_generation_prompt:
+            return self._chat.render(chat_history, generation_prompt=True)
+        return self._chat.render(chat_history[:-1], generation_prompt=True) + chat_history[-1]["content"]
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """The log-probability of each continuation, and whether it is the greedy one."""
@@ -77,7 +101,7 @@ class HarnessModel(LM):
         """A lower bound on each text's log-probability, in expectation; exact without a latent."""
         owners, windows = [], []
         for index, request in enumerate(requests):
-            ids, (start,) = self._encode(request.args[0]), self._document_start()
+            ids, (start,) = self._encode(request.args[0], document=True), self._document_start()
             for window in get_rolling_token_windows(ids, start, self.model.config.max_seq_len, 1):
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
@@ -109,10 +133,12 @@ class HarnessModel(LM):
         for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
             groups[jobs[index][1]].append(index)
         texts = [""] * len(jobs)
-        for settings, indices in groups.items():
+        ends = (self._chat or self.model.config).end_ids
+        for (length, *sampling, stops, seed), indices in groups.items():
+            writer = Writer(self.model, self.tokenizer, Sampler(*sampling), length, ends, stops, seed)
             for start in range(0, len(indices), self.batch_size):
                 batch = indices[start : start + self.batch_size]
-                done = generate(self.model, self.tokenizer, [jobs[i][0] for i in batch], **settings._asdict())
+                done = writer.complete([list(jobs[index][0]) for index in batch])
                 for index, completion in zip(batch, done, strict=True):
                     texts[index] = completion.text
                 on_batch(len(batch) / len(jobs))
@@ -147,21 +173,26 @@ class HarnessModel(LM):
         ranks = 1 if hasattr(self.model, "unshard") else ranks
         owner = {key: number % ranks for number, key in enumerate(dict.fromkeys(keys))}
         mine = [index for index, key in enumerate(keys) if owner[key] == rank % ranks]
-        finished = 0.0
-        with progress(label, total=1) as show:
-
-            def advance(share: float) -> None:
-                nonlocal finished
-                show(finished := finished + share)
-
-            done = work([items[i] for i in mine], advance)
-        parts = [dict(zip(mine, done, strict=True))] * ranks
+        part: Any
+        try:
+            with counting(label, total=1) as advance:
+                part = dict(zip(mine, work([items[i] for i in mine], advance), strict=True))
+        except (UserError, RuntimeError, MemoryError) as error:
+            if ranks == 1:
+                raise
+            part = error  # all ranks raise it, or the others would wait for this one
+        parts = [part] * ranks
         if ranks > 1:
-            dist.all_gather_object(parts, parts[0])
+            dist.all_gather_object(parts, part)
+        for part in parts:
+            if isinstance(part, Exception):
+                raise part
         return [parts[owner[key]][index] for index, key in enumerate(keys)]
 
-    def _encode(self, text: str, marked: bool = True) -> list[int]:
+    def _encode(self, text: str, marked: bool = True, document: bool = False) -> list[int]:
         """The text's ids; if `marked`, behind whatever marker the tokenizer starts a text with."""
+        if self._chat and not document:  # the template has written the markers
+            return self._chat.encode_rendered(text)
         marked = marked and not (self._start_text and text.startswith(self._start_text))
         try:
             encoding = self.tokenizer.encode(text, add_special_tokens=marked)

@@ -14,6 +14,7 @@ from torch import Tensor
 from freetf.data.batch import Windows
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
+from freetf.inference.footprint import require_room
 from freetf.inference.particles import particle_filter
 from freetf.model.latent import bit_kl, prior_codes, unpack_bits
 from freetf.model.losses import IGNORE
@@ -43,12 +44,15 @@ class Scorer:
 
     def metrics(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Metrics:
         """Metrics in nats per scored token, unless named otherwise. Sources count by their weights."""
-        return summarise({name: self._window_sums(windows) for name, windows in sources.items()}, weights)
+        return summarise({name: self.window_sums(windows) for name, windows in sources.items()}, weights)
 
     @torch.no_grad()
-    def _window_sums(self, windows: Windows) -> dict[str, Tensor]:
-        """Each quantity's sum in each window, (windows,) or (windows, H), in float64."""
-        rank, ranks = rank_and_size()
+    def window_sums(self, windows: Windows, alone: bool = False) -> dict[str, Tensor]:
+        """Each quantity's sum in each window, (windows,) or (windows, H), in float64.
+
+        The ranks share the windows, unless this one works `alone`.
+        """
+        rank, ranks = (0, 1) if alone else rank_and_size()
         sums: dict[str, Tensor] = {}
         for start in range(0, len(windows), self.batch_size * ranks):
             stop = min(start + self.batch_size * ranks, len(windows))
@@ -67,6 +71,7 @@ class Scorer:
     def score(self, batch: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Tensor]:
         """Each quantity's sum in each row, (B,) or (B, H), for the windows with these indices."""
         model, bits = self.model, self.model.config.latent_bits
+        require_room(model, read=batch["tokens"].numel())
         inputs = model_inputs(batch, model.device)
 
         def noise(stream: str) -> Tensor:
@@ -109,6 +114,7 @@ class Scorer:
         log_weights = []
         # Draws share the first half of the model, so several go into one pass.
         for draws in torch.arange(self.samples).split(4 * self.batch_size // rows):
+            require_room(self.model, read=inputs["tokens"].numel() * len(draws))
             stacked = torch.stack([noise(f"posterior {draw}") for draw in draws.tolist()], 1)
             out = self.model(**inputs, noise=stacked.flatten(0, 1), draws=len(draws))
             log_weights.append(_log_weight(out).view(rows, -1))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.inference.batches import sample_noise
+from freetf.inference.footprint import require_room
 from freetf.inference.resampling import Particles
 from freetf.model import ops
 from freetf.model.cache import KVCache
@@ -59,6 +60,8 @@ def particle_filter(
     targets = targets if mask is None else torch.where(mask, targets, IGNORE)
     costs = torch.zeros_like(tokens, dtype=torch.float64)
     size = _rows_at_once(model, tokens.shape[1], particles)
+    positions = min(size, len(tokens)) * particles * tokens.shape[1]
+    require_room(model, cached=positions // 2)  # only the second half's layers differ between particles
     for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
         own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
         logits, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")

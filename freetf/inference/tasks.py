@@ -1,15 +1,16 @@
 """Running tasks of lm-evaluation-harness by name."""
 
-import difflib
+import logging
 import math
 import os
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import KW_ONLY, dataclass
 from importlib.util import find_spec
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,17 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from freetf.errors import UserError
+from freetf.inference.pass_at_k import pass_rates
+from freetf.inference.task_index import PRESETS, find_tasks, runs_code
+from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
 
-PRESETS = {"paper": ("humaneval_plus", "mbpp", "gsm8k", "mmlu", "commonsense_qa")}
+log = logging.getLogger(__name__)
+
 HARNESS_SEED = 1234  # so that seed 0 picks the few-shot examples that the harness picks by default
 BOOTSTRAP_SAMPLES = 1000
+
+TaskMetrics = dict[str, dict[str, float]]
 
 
 def run_tasks(
@@ -38,121 +45,187 @@ def run_tasks(
     batch_size: int = 8,
     seed: int = 0,
     allow_code: bool = False,
-) -> dict[str, dict[str, float]]:
+    chat: bool = False,
+    repeats: int = 1,
+    temperature: float | None = None,
+) -> TaskMetrics:
     """Each task's and group's metrics, their standard errors (`acc_stderr`), and `samples`, the rows scored.
 
     `limit` is a number of rows for each task, or a share if below 1. `include_path` is a folder of task
-    files. Under torch.distributed every rank must call this, and all return the same metrics.
+    files. With `chat`, prompts go through the model's chat template. A task that generates gets `repeats`
+    tries at each row, for pass@k, at `temperature` if that is given. Under torch.distributed every rank
+    must call this, and all return the same metrics.
     """
-    if find_spec("lm_eval") is None:
-        raise UserError("tasks need lm-evaluation-harness: install freetf's `tasks` extra, freetf[tasks].")
-    names = list(dict.fromkeys(task for name in tasks for task in PRESETS.get(name, (name,))))
-    if not names:
-        raise UserError("there are no tasks to run: name at least one, such as tasks=[arc_easy].")
-    if num_fewshot is not None and num_fewshot < 0:
-        raise UserError(f"num_fewshot must be 0 or more, not {num_fewshot}.")
-    if limit is not None and not (0 < limit < 1 or (limit >= 1 and limit % 1 == 0)):
-        raise UserError(f"limit must be a number of rows, or a share between 0 and 1, not {limit}.")
-    from freetf.inference.harness import HarnessModel
+    suite = TaskSuite(
+        tasks,
+        num_fewshot=num_fewshot,
+        limit=limit,
+        include_path=include_path,
+        draws=draws,
+        particles=particles,
+        batch_size=batch_size,
+        seed=seed,
+        allow_code=allow_code,
+        chat=chat,
+        repeats=repeats,
+        temperature=temperature,
+    )
+    return suite.run(model, tokenizer)
 
-    adapter = HarnessModel(model, tokenizer, draws, batch_size, seed, particles)
-    manager = _find(names, include_path, allow_code)
-    # simple_evaluate would reseed torch, and return nothing wherever LOCAL_RANK is not 0.
-    from lm_eval.evaluator import evaluate
 
-    with _harness_state(seed, allow_code):
-        try:
-            loaded = manager.load(names)
-        except Exception as error:  # datasets, the hub's client and the tasks' own code share no base class
-            cure = "Check the task's file, and that its dataset can be reached or is cached."
-            raise UserError(f"cannot load {', '.join(names)} ({_reason(error)}). {cure}") from error
-        for name, task in loaded["tasks"].items():
-            if getattr(task, "UNSAFE_CODE", False) and not allow_code:  # a task class can hide it from _find
-                raise _runs_code([name])
-            _set_fewshot(task, num_fewshot, seed)
-        try:
-            results: Any = evaluate(
-                adapter,
-                loaded,
-                limit=limit,
-                bootstrap_iters=BOOTSTRAP_SAMPLES,
-                log_samples=False,
-                confirm_run_unsafe_code=allow_code,
+@dataclass
+class TaskSuite:
+    """`run_tasks` for many models: the tasks are found at once, and their data is loaded once."""
+
+    names: Sequence[str]
+    _: KW_ONLY
+    num_fewshot: int | None = None
+    limit: int | float | None = None
+    include_path: str | None = None
+    draws: int = 1
+    particles: int = 0
+    batch_size: int = 8
+    seed: int = 0
+    allow_code: bool = False
+    chat: bool = False
+    repeats: int = 1
+    temperature: float | None = None
+
+    def __post_init__(self) -> None:
+        if find_spec("lm_eval") is None:
+            raise UserError(
+                "tasks need lm-evaluation-harness: install freetf's `tasks` extra, freetf[tasks]."
             )
-        except UserError:
-            raise
-        except (TemplateError, AssertionError, ValueError) as error:  # the task does not suit its data
-            cure = "Check the task's file and num_fewshot."
-            raise UserError(f"cannot run {', '.join(names)} ({_reason(error)}). {cure}") from error
-    metrics = [{name: kept for name, found in results["results"].items() if (kept := _metrics(found))}]
-    if dist.is_initialized():  # generated code can time out on one rank and not on another
-        dist.broadcast_object_list(metrics, 0)
-    return metrics[0]
-
-
-def _find(names: list[str], include_path: str | None, allow_code: bool) -> Any:
-    """A TaskManager that knows all the names. It has downloaded nothing, and imported no task's code."""
-    from lm_eval.tasks import TaskManager
-
-    folder = None if include_path is None else Path(include_path).expanduser()
-    if folder is not None and not folder.is_dir():
-        raise UserError(f"task_dir={include_path} is not a folder: give one that holds task files.")
-    # Indexing the harness's own thousands of files is slow, so local tasks are tried alone first.
-    for built_in in (False, True):
-        manager = TaskManager(include_path=folder, include_defaults=built_in)
-        parts = {name: list(_parts(name, manager.task_index, ())) for name in names}
-        unknown = [part for found in parts.values() for part, config in found if config is None]
-        if not unknown:
-            break
-    else:
-        close = difflib.get_close_matches(unknown[0], [*manager.all_tasks, *PRESETS], n=3)
-        raise UserError(
-            f"there is no task {unknown[0]}{' (close: ' + ', '.join(close) + ')' if close else ''}: "
-            "name one of the harness's, or one that a valid .yaml file in task_dir defines."
+        given, limit = [self.names] if isinstance(self.names, str) else self.names, self.limit
+        self.names = names = list(
+            dict.fromkeys(task for name in given for task in PRESETS.get(name, (name,)))
         )
-    unsafe = [name for name in names if any(c and c.get("unsafe_code") for _, c in parts[name])]
-    if unsafe and not allow_code:
-        raise _runs_code(unsafe)
-    return manager
+        if not names:
+            raise UserError("there are no tasks to run: name at least one, such as tasks=[arc_easy].")
+        for name, least in (("num_fewshot", 0), ("repeats", 1), ("temperature", 0)):
+            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
+                raise UserError(f"{name} must be {least} or more, not {value}.")
+        if limit is not None and not (0 < limit < 1 or (limit >= 1 and limit % 1 == 0)):
+            raise UserError(f"limit must be a number of rows, or a share between 0 and 1, not {limit}.")
+        self.limit = int(limit) if limit is not None and limit >= 1 else limit
+        self._manager = find_tasks(names, self.include_path, self.allow_code)
+        self._loaded: dict[str, Any] = {}
+
+    def load(self) -> None:
+        """Reads the tasks' data and code, unless that is done. It makes no collective call."""
+        if self._loaded:
+            return
+        cure = "Check the task's file, and that its dataset can be reached or is cached."
+        with _harness_state(self.seed, self.allow_code):
+            try:
+                loaded = self._manager.load(self.names)
+            except Exception as error:  # datasets, the hub's client and the tasks' code share no base class
+                raise UserError(f"cannot load {', '.join(self.names)} ({_reason(error)}). {cure}") from error
+        for name, task in loaded["tasks"].items():
+            if (
+                getattr(task, "UNSAFE_CODE", False) and not self.allow_code
+            ):  # a class can hide it from the index
+                raise runs_code([name])
+            # As in the harness, a task that asks for no examples never gets any.
+            if self.num_fewshot is None or task.get_config("num_fewshot") == 0:
+                task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
+            else:
+                task.set_config("num_fewshot", self.num_fewshot)
+        self._set_generation(_generating(loaded))
+        self._loaded = loaded
+
+    def adapter(self, model: FreeTransformer, tokenizer: Tokenizer) -> Any:
+        """The model as the harness takes it. Raises if the options do not suit it."""
+        from freetf.inference.harness import HarnessModel
+
+        options = self.draws, self.batch_size, self.seed, self.particles
+        return HarnessModel(model, tokenizer, *options, chat=self.chat)
+
+    def run(self, model: FreeTransformer, tokenizer: Tokenizer) -> TaskMetrics:
+        adapter = self.adapter(model, tokenizer)
+        self.load()
+        first = self._evaluate(adapter, self._loaded)
+        metrics = [{name: kept for name, found in first["results"].items() if (kept := _metrics(found))}]
+        if self.repeats > 1:
+            for name, rates in self._repeat(adapter, first["samples"]).items():
+                metrics[0][name] = metrics[0].get(name, {}) | rates
+        if dist.is_initialized():  # generated code can time out on one rank and not on another
+            dist.broadcast_object_list(metrics, 0)
+        return metrics[0]
+
+    def _set_generation(self, tasks: Mapping[str, Any]) -> None:
+        if not tasks and (self.repeats > 1 or self.temperature is not None):
+            raise UserError(
+                f"repeats and temperature apply to tasks that generate text, and {', '.join(self.names)} "
+                "only scores it: leave them out."
+            )
+        for name, task in tasks.items():
+            if self.repeats > 1 and task.get_config("repeats") > 1:
+                raise UserError(f"{name} has repeats of its own: leave out repeats.")
+            if self.temperature is not None:
+                sampling = {"temperature": self.temperature, "do_sample": self.temperature > 0}
+                task.set_config("generation_kwargs", (task.get_config("generation_kwargs") or {}) | sampling)
+
+    def _evaluate(self, adapter: Any, loaded: Mapping[str, Any]) -> Any:
+        # simple_evaluate would reseed torch, and return nothing wherever LOCAL_RANK is not 0.
+        from lm_eval.evaluator import evaluate
+
+        for task in loaded["tasks"].values():
+            task.set_fewshot_seed(seed=HARNESS_SEED + self.seed)  # the same examples in every call
+        with _harness_state(self.seed, self.allow_code):
+            try:
+                return evaluate(
+                    adapter,
+                    loaded,
+                    limit=self.limit,
+                    bootstrap_iters=BOOTSTRAP_SAMPLES,
+                    log_samples=self.repeats > 1,
+                    apply_chat_template=self.chat,
+                    fewshot_as_multiturn=self.chat,
+                    confirm_run_unsafe_code=self.allow_code,
+                )
+            except UserError:
+                raise
+            except (TemplateError, AssertionError, ValueError) as error:  # the task does not suit its data
+                cure = "Check the task's file and num_fewshot."
+                raise UserError(f"cannot run {', '.join(self.names)} ({_reason(error)}). {cure}") from error
+
+    def _repeat(self, adapter: Any, first: Mapping[str, list[dict[str, Any]]]) -> TaskMetrics:
+        """pass@k of the tasks that generate. Each try goes through the task's own filters and metrics."""
+        tasks, samples = _generating(self._loaded), first
+        outcomes: dict[str, dict] = {name: defaultdict(lambda: defaultdict(list)) for name in tasks}
+        for repeat in range(self.repeats):
+            if repeat:
+                adapter.seed = stream_key(self.seed, "repeat", repeat)  # of its latents and its tokens
+                samples = self._evaluate(adapter, {"tasks": tasks})["samples"]
+            for name in tasks:
+                for sample in samples[name]:
+                    for metric in sample["metrics"]:
+                        outcomes[name][metric, sample["filter"]][sample["doc_id"]].append(sample[metric])
+        return {name: _pass_rates(name, task, outcomes[name]) for name, task in tasks.items()}
 
 
-def _parts(
-    item: str | dict[str, Any], index: Mapping[str, Any], above: tuple[str, ...]
-) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """The name and config of a task, tag or group and of all that it holds; None for an unknown name."""
-    inline = item if isinstance(item, dict) else {}
-    name = str(inline.get("group") or inline.get("task") if inline else item)
-    if name in above:
-        raise UserError(f"the group {name} contains itself: correct its task file.")
-    entry = index.get(name)
-    if entry is None and not inline.keys() & {"group", "include", "dataset_path", "custom_dataset"}:
-        yield name, None
-        return
-    config = {**(entry.cfg or {}), **inline} if entry else inline
-    yield name, config
-    members = sorted(entry.tags) if entry and entry.cfg is None else config.get("task")
-    if entry and entry.cfg and not isinstance(members, list):  # a group named by an inline `task` key
-        members = entry.cfg.get("task")
-    for member in members if isinstance(members, list) else ():
-        yield from _parts(member, index, (*above, name))
+def _generating(loaded: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: task for name, task in loaded["tasks"].items() if task.OUTPUT_TYPE == "generate_until"}
 
 
-def _set_fewshot(task: Any, num_fewshot: int | None, seed: int) -> None:
-    own = task.get_config("num_fewshot")
-    # As in the harness, a task that asks for no examples never gets any.
-    task.set_config(key="num_fewshot", value=(own or 0) if num_fewshot is None or own == 0 else num_fewshot)
-    task.set_fewshot_seed(seed=HARNESS_SEED + seed)
+def _pass_rates(
+    name: str, task: Any, outcomes: Mapping[tuple[str, str], dict[int, list]]
+) -> dict[str, float]:
+    """Of each metric that is a pass or a fail. `outcomes` has each row's tries, by metric and filter."""
+    rates, several = {}, len({metric for metric, _ in outcomes}) > 1
+    for (metric, cut), rows in outcomes.items():
+        binary = all(isinstance(x, Real | np.bool_) and x in (0, 1) for row in rows.values() for x in row)
+        if binary and task.higher_is_better().get(metric) is not False:
+            for key, rate in pass_rates(list(rows.values())).items():
+                rates[f"{f'{metric}_' * several}{key},{cut}".removesuffix(",none")] = rate
+    if not rates:
+        log.warning(f"{name} has no pass@k, since none of its metrics is 1 for a pass and 0 for a fail.")
+    return rates
 
 
 def _reason(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]
-
-
-def _runs_code(names: list[str]) -> UserError:
-    return UserError(
-        f"{', '.join(names)} would run code that the model writes, unsandboxed: "
-        "set allow_code=true, inside a container that you can throw away."
-    )
 
 
 @contextmanager

@@ -106,6 +106,12 @@ class Throughput(Callback):
 
     def __init__(self) -> None:
         self.seconds = 0.0  # in all steps so far
+        self.started = self.idle_since = 0.0
+
+    def leave_out(self, seconds: float) -> None:
+        """For a callback that has just spent so long on other work, before or after this one's turn."""
+        self.started += seconds
+        self.idle_since += seconds
 
     def on_train_start(self, *_: Any) -> None:
         self.idle_since = time.perf_counter()

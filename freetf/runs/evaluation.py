@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from tokenizers import Tokenizer
 
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.data.resuming import has_documents
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
+from freetf.inference.tasks import TaskSuite
 from freetf.lightning.dashboards import open_dashboard
 from freetf.lightning.loggers import scalars
+from freetf.memory import explaining_memory
 from freetf.model.config import uses_start_marker
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import progress
+from freetf.progress import counting
 from freetf.runs.folder import RunFolder
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
 from freetf.runs.moved import relocated
@@ -32,6 +33,8 @@ from freetf.weights.loading import load
 from freetf.weights.locating import find_run, resolve, stored_step
 
 log = logging.getLogger(__name__)
+
+_MODEL_CURE = "the model itself does not fit, so choose another trainer.accelerator or machine"
 
 
 class Evaluation:
@@ -59,6 +62,7 @@ class Evaluation:
         cluster = find_cluster(settings.trainer)
         with process_group(cluster), ExitStack() as stack:
             with failing_together():
+                suite = TaskSuite(settings.tasks, **settings.arguments()) if settings.tasks else None
                 text = self._choose_text(settings) if score_text else None
                 model_class = find_class(name, FreeTransformer) if (name := settings.model_class) else None
             device = _launch(cluster)
@@ -72,7 +76,7 @@ class Evaluation:
             # Ranks start seconds apart, and a live run may have saved in between.
             for source in on_first_rank(lambda: self.sources):
                 try:
-                    with failing_together():
+                    with failing_together(), explaining_memory(_MODEL_CURE):
                         model, tokenizer = load(source, device, model_class)
                 except UserError as error:
                     if len(self.sources) == 1:
@@ -80,9 +84,12 @@ class Evaluation:
                     log.warning(f"left out: {error}")
                     continue
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
-                with autocast(device, cluster.precision, cache=False):
+                with (
+                    autocast(device, cluster.precision, cache=False),
+                    explaining_memory(_memory_cure(settings)),
+                ):
                     metrics = _score(model, *text[:2], settings) if text else {}
-                    tasks = {"tasks": _run_tasks(model, tokenizer, settings)} if settings.tasks else {}
+                    tasks = {"tasks": suite.run(model, tokenizer)} if suite else {}
                 logged = scalars("eval", metrics | tasks)
                 if dashboard:
                     numbers = {k: v for k, v in logged.items() if isinstance(v, int | float)}
@@ -157,33 +164,13 @@ def _launch(cluster: Cluster) -> torch.device:
 
 def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: EvalConfig) -> Metrics:
     windows = corpus.validation(cap, settings.stride)
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        show(done := done + count)
-
-    with progress("Scoring", sum(map(len, windows.values()))) as show:
+    with counting("Scoring", sum(map(len, windows.values()))) as advance:
         samples = settings.samples if settings.samples > 1 else 0
         scorer = Scorer(model, settings.batch_size, settings.seed, samples, advance)
         scorer.particles = settings.particles
         return scorer.metrics(windows, corpus.weights)
 
 
-def _run_tasks(model: FreeTransformer, tokenizer: Tokenizer, settings: EvalConfig) -> dict[str, Any]:
-    from freetf.inference.tasks import run_tasks
-
-    limit = settings.limit
-    return run_tasks(
-        model,
-        tokenizer,
-        settings.tasks,
-        num_fewshot=settings.num_fewshot,
-        limit=int(limit) if limit is not None and limit >= 1 else limit,
-        include_path=settings.task_dir,
-        draws=settings.draws,
-        particles=settings.particles,
-        batch_size=settings.batch_size,
-        seed=settings.seed,
-        allow_code=settings.allow_code,
-    )
+def _memory_cure(settings: EvalConfig) -> str:
+    keys = [key for key in ("batch_size", "particles", "draws", "samples") if getattr(settings, key) > 1]
+    return "lower " + " or ".join(keys or ["num_fewshot" if settings.tasks else "data.seq_len"])

@@ -16,7 +16,7 @@ from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer, summarise
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import progress
+from freetf.progress import counting
 from freetf.runs.folder import MODEL, RunFolder, finite
 from freetf.storage import NewerFormatError, read_json, write_json, write_text
 from freetf.weights.card import model_card
@@ -59,7 +59,7 @@ def add_likelihood(
             if not header.items() <= stored.items():
                 model = load_model()
                 with autocast(model.device, precision):
-                    sums = _window_sums(Scorer(model, particles=particles), sources, batch_size)
+                    sums = _stored_sums(Scorer(model, batch_size, particles=particles), sources)
                 found = header | {"sources": {k: {"weight": corpus.weights[k]} | sums[k] for k in sources}}
             filtered = filtered_metrics(found)
             result = summary | {"pf_nll": filtered["pf_nll"], "filtered": filtered}
@@ -106,19 +106,13 @@ def filtered_metrics(stored: Mapping[str, Any]) -> Metrics:
     return finite({"particles": stored["particles"]} | metrics)
 
 
-@torch.no_grad()
-def _window_sums(scorer: Scorer, sources: Mapping[str, Windows], size: int) -> dict[str, dict[str, list]]:
-    found: dict[str, dict[str, list]] = {source: {name: [] for name in SUMS} for source in sources}
-    done = 0
-    with progress("Estimating the likelihood", sum(map(len, sources.values()))) as show:
-        for source, windows in sources.items():
-            for start in range(0, len(windows), size):
-                indices = range(start, min(start + size, len(windows)))
-                sums = scorer.score(windows.batch(indices), indices)
-                for name in SUMS:
-                    found[source][name] += sums[name].tolist()
-                show(done := done + len(indices))
-    return found
+def _stored_sums(scorer: Scorer, sources: Mapping[str, Windows]) -> dict[str, dict[str, list]]:
+    with counting("Estimating the likelihood", sum(map(len, sources.values()))) as scorer.on_batch:
+        found = {source: scorer.window_sums(windows, alone=True) for source, windows in sources.items()}
+    return {
+        source: {name: (sums[name] if "nll" in name else sums[name].long()).tolist() for name in SUMS}
+        for source, sums in found.items()
+    }
 
 
 def _digest(sources: Mapping[str, Windows]) -> str:

@@ -22,6 +22,7 @@ from freetf.lightning.callbacks import LatentWarnings, ProgressDisplay
 from freetf.lightning.dashboards import open_dashboard, tolerated
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.stopping import GracefulStop
+from freetf.lightning.tasks import Tasks
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
 from freetf.runs.checkpointing import RunCheckpoints
@@ -77,6 +78,7 @@ def train(
             callbacks, loggers = parts.with_configured(callbacks, loggers)
             if leader:
                 folder.refuse_if_different(parts.resolved())
+            tasks = _load_tasks(settings)
             locked = leader and folder.path.exists()
             if locked:  # a second job is turned away before it reads any data
                 stack.enter_context(folder.locked())
@@ -84,6 +86,8 @@ def train(
             source = parts.prepare_data(cluster.accelerator == "cuda", folder.begun())
             trainee, resolved = parts.build_module(cluster.accelerator == "cuda"), parts.resolved()
             refuse_checkpoint_hooks(trainee, callbacks)
+            if tasks:
+                tasks.tokenizer, callbacks = source.tokenizer, [tasks, *callbacks]
             settings, steps = parts.settings, parts.settings.train.steps
         with failing_together():
             if leader and not locked:
@@ -140,6 +144,15 @@ def train(
         url,
         steps,
     )
+
+
+def _load_tasks(settings: RunConfig) -> Tasks | None:
+    """Before the data is prepared, which may take hours."""
+    if not (config := settings.tasks).names:
+        return None
+    tasks = Tasks(config.names, config.every or settings.train.val_every, **config.arguments())
+    tasks.suite.load()
+    return tasks
 
 
 def _newest_described(run_dir: Path) -> Path | None:

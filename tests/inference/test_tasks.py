@@ -1,9 +1,13 @@
+import itertools
 import json
 import math
 import os
 import random
+import re
+import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,7 +17,9 @@ import freetf
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
-from freetf.inference.tasks import PRESETS, run_tasks
+from freetf.inference.pass_at_k import pass_rates
+from freetf.inference.tasks import PRESETS, TaskSuite, run_tasks
+from tests.tiny import tiny_model
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -172,6 +178,8 @@ def test_the_papers_tasks_exist_in_the_harness():
         (["choose"], {"num_fewshot": -1}, "num_fewshot"),
         (["choose"], {"num_fewshot": 50}, "cannot run choose"),
         (["choose"], {"draws": 0}, "draws"),
+        (["choose"], {"repeats": 2}, "tasks that generate"),
+        (["write"], {"temperature": -1}, "temperature"),
     ],
 )
 def test_mistakes_get_a_short_message(run, names, options, message):
@@ -205,3 +213,55 @@ def test_two_ranks_share_the_work_and_return_the_figures_of_one(run, folder):
     assert first == second
     assert first == {name: pytest.approx(figures, rel=1e-4) for name, figures in alone.items()}
     assert (rows, other_rows) == (3 * 4, 3 * 3)  # seven rows of each kind of request
+
+
+def test_a_task_file_that_is_nested_too_deep_is_named(tmp_path):
+    (tmp_path / "deep.yaml").write_text("[" * 100_000)
+    with pytest.raises(UserError, match=r"deep\.yaml.*nested"):
+        TaskSuite(["choose"], include_path=tmp_path)
+
+
+def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
+    rows = [[0, 1, 0, 0, 1], [0] * 5, [1, 0, 0, 0, 0]]
+    rates = pass_rates(rows)
+    assert [key for key in rates if "stderr" not in key] == ["pass@1", "pass@2", "pass@4", "pass@5"]
+    for k in (1, 2, 4, 5):
+        shares = [statistics.fmean(map(max, itertools.combinations(row, k))) for row in rows]
+        assert rates[f"pass@{k}"] == pytest.approx(statistics.fmean(shares))
+        assert rates[f"pass@{k}_stderr"] == pytest.approx(statistics.stdev(shares) / math.sqrt(3))
+
+
+@pytest.mark.parametrize("bits", [4, 0])
+def test_greedy_repeats_differ_by_their_latents_alone(folder, tmp_path, monkeypatch, bits):
+    from lm_eval.api.task import ConfigurableTask
+
+    tries = defaultdict(list)
+
+    def passes(task, doc, results):
+        tries[doc["question"]].append(results[0])
+        return {"exact_match": float(results[0] != tries[doc["question"]][0])}
+
+    monkeypatch.setattr(ConfigurableTask, "process_results", passes)
+    (tmp_path / "rows.jsonl").write_text((folder / "rows.jsonl").read_text())
+    sampled = {"until": [], "max_gen_toks": 4, "do_sample": True, "temperature": 5.0}
+    write_task(tmp_path, "write", **TASKS["write"] | {"generation_kwargs": sampled})
+    model = tiny_model(vocab_size=257, latent_bits=bits, eos_id=256)
+    options = {"include_path": tmp_path, "repeats": 4, "temperature": 0, "num_fewshot": 1}
+    found = run_tasks(model, byte_tokenizer(), ["write"], **options)["write"]
+    assert [len(texts) for texts in tries.values()] == [4] * 7 and found["exact_match"] == 0
+    assert found["pass@4"] == pytest.approx(statistics.fmean(len(set(t)) > 1 for t in tries.values()))
+    assert found["pass@1"] == pytest.approx(statistics.fmean(x != t[0] for t in tries.values() for x in t))
+    assert 0 < found["pass@1"] < found["pass@2"] <= found["pass@4"] if bits else found["pass@4"] == 0
+
+
+def test_chat_puts_the_examples_and_the_question_into_the_template(folder, monkeypatch):
+    model, tokenizer = freetf.load(folder / "model")
+    model.config.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{{ 'a:' if add_generation_prompt }}"
+    )
+    read = []
+    model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0].tolist()))
+    run_tasks(model, tokenizer, ["write"], include_path=folder, chat=True, num_fewshot=1, limit=1)
+    text = tokenizer.decode(read[0], skip_special_tokens=False).replace("<|endoftext|>", "$")
+    assert re.fullmatch(r"u:\d \+ 1 =\$a: ?\d\$u:0 \+ 1 =\$a:", text) and read[0].count(256) == 3

@@ -1,0 +1,111 @@
+"""Tasks of lm-evaluation-harness during training."""
+
+import io
+import logging
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from tokenizers import Tokenizer
+from torch.distributed.fsdp import FSDPModule
+
+from freetf.errors import UserError
+from freetf.inference.tasks import TaskMetrics, TaskSuite
+from freetf.lightning.callbacks import Throughput
+from freetf.lightning.dashboards import tolerated
+from freetf.settings import flatten
+from freetf.terminal import echo
+
+log = logging.getLogger(__name__)
+
+
+class Tasks(Callback):
+    """Runs `tasks` after every `every` steps and after the last, and logs them as tasks/TASK/METRIC.
+
+    `options` are those of `run_tasks`. The tokenizer is the data module's, unless one is given. A wrong
+    name fails here, and data that cannot be loaded before the first step. The newest results are `metrics`.
+    """
+
+    def __init__(
+        self, tasks: Sequence[str], every: int, tokenizer: Tokenizer | None = None, **options: Any
+    ) -> None:
+        if not (isinstance(every, int) and every > 0):
+            raise UserError(f"every must be a positive number of steps, not {every}.")
+        self.suite, self.every, self.tokenizer = TaskSuite(tasks, **options), every, tokenizer
+        self.metrics: TaskMetrics = {}
+        self._said: set[str] = set()
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        tokenizer = self.tokenizer or getattr(getattr(trainer, "datamodule", None), "tokenizer", None)
+        if tokenizer is None:
+            raise UserError("tasks need a tokenizer, and the data has none: give Tasks one, as tokenizer=.")
+        self.tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self.suite.adapter(module.model, self.tokenizer)
+        with torch.random.fork_rng(devices=[]):
+            self.suite.load()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        step, started = trainer.global_step, time.perf_counter()
+        if step % self.every and step != trainer.estimated_stepping_batches:
+            return
+        try:
+            with _evaluating(module.model), trainer.precision_plugin.forward_context(), self._no_bars():
+                self.metrics = self.suite.run(module.model, self.tokenizer)
+        except (UserError, RuntimeError, MemoryError, OSError) as error:  # this step has not been saved yet
+            if isinstance(module.model, FSDPModule) and not isinstance(error, UserError):
+                raise  # the other ranks would wait for this one's shards
+            log.warning(f"no task results at step {step}: {error}")
+        else:
+            self._log(trainer)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Throughput):
+                callback.leave_out(time.perf_counter() - started)
+
+    def _log(self, trainer: Trainer) -> None:
+        """Not by `self.log`, which drops what falls between two of `log_every_n_steps`."""
+        flat = flatten({"tasks": self.metrics}, "/")
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in flat.items()})
+        if not trainer.is_global_zero:
+            return
+        for logger in trainer.loggers:
+            with tolerated():
+                logger.log_metrics(flat, trainer.global_step)
+        # A group stands for its tasks, but a tag has no figures of its own.
+        names = self.suite.names if self.metrics.keys() >= set(self.suite.names) else self.metrics
+        for name in names:
+            found = [
+                f"{k} {v:.3f}" for k, v in self.metrics[name].items() if k != "samples" and "_stderr" not in k
+            ]
+            log.info("  ".join([f"step {trainer.global_step}", f"{name}:", *found]))
+
+    @contextmanager
+    def _no_bars(self) -> Iterator[None]:
+        """The harness's bars would tear the run's own, and flood its log. Its warnings pass, once each."""
+        try:
+            with redirect_stderr(held := io.StringIO()):
+                yield
+        finally:
+            for line in held.getvalue().split("\n"):
+                if line and "\r" not in line and line not in self._said:
+                    self._said.add(line)
+                    echo(line, file=sys.stderr)
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Leaves the modes, the generator and the shards as training had them."""
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    model.training = True  # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+        if isinstance(model, FSDPModule):
+            model.reshard()
