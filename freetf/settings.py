@@ -80,6 +80,8 @@ class TrainConfig:
     epochs: float | None = None  # passes over the data, in place of steps
     tokens: float | None = None  # tokens to train on, in place of steps
     milestone_every: int | None = None  # steps between checkpoints that are never deleted; None: no such ones
+    lora_rank: int | None = None  # freeze the decoder, and train LoRA adapters of this rank; None: no LoRA
+    lora_alpha: float | None = None  # an adapter's update is scaled by lora_alpha / lora_rank; None: by 1
 
     @property
     def length_key(self) -> str:
@@ -90,10 +92,12 @@ class TrainConfig:
         found = _positive(
             self, "train", "steps", "batch_size", "micro_batch_size", "val_every", "val_tokens",
             "checkpoint_every", "keep_checkpoints", "max_minutes", "stop_at", "max_skipped_steps",
-            "particle_tokens", "epochs", "tokens", "milestone_every",
+            "particle_tokens", "epochs", "tokens", "milestone_every", "lora_rank", "lora_alpha",
         ) + _within(self, "train", 0, math.inf, "sample_tokens", "final_free_bits", "particles")  # fmt: skip
         if self.epochs is not None and self.tokens is not None:
             found.append("train.epochs and train.tokens both give the run's length: set one to null")
+        if self.lora_alpha is not None and self.lora_rank is None:
+            found.append("train.lora_alpha needs train.lora_rank: give that too, or set it to null")
         return found
 
 

@@ -21,7 +21,7 @@ from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summari
 from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
-from freetf.lightning.optimizers import PEAK_LR, build_optimizer, freeze_lower_half, lr_factor
+from freetf.lightning.optimizers import PEAK_LR, build_optimizer, choose_trained, lr_factor
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
@@ -49,6 +49,8 @@ class FreeTransformerModule(LightningModule):
         micro_batch_size: int | None = None,
         final_free_bits: float | None = None,
         freeze_first_half: bool = False,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         compile: bool = False,
         activation_checkpointing: bool = False,
         shard_within_node: bool = False,
@@ -66,6 +68,8 @@ class FreeTransformerModule(LightningModule):
             "micro_batch_size": micro_batch_size,
             "final_free_bits": final_free_bits,
             "freeze_first_half": freeze_first_half,
+            "lora_rank": lora_rank,
+            "lora_alpha": lora_alpha,
             "compile": compile,
             "activation_checkpointing": activation_checkpointing,
             "shard_within_node": shard_within_node,
@@ -73,8 +77,7 @@ class FreeTransformerModule(LightningModule):
         }
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
-        if freeze_first_half:
-            freeze_lower_half(self.model)
+        choose_trained(self.model, freeze_first_half, lora_rank, lora_alpha, seed)
         self.tokens = 0  # trained on so far, over all ranks
         self.train_metrics: dict[str, float] = {}  # of the last step
         self.val_metrics: Metrics = {}  # of the last validation
@@ -251,7 +254,16 @@ class FreeTransformerModule(LightningModule):
             problems.append("optimizer must be an OptimizerConfig, or a function of the parameters")
         if not (self.scheduler is None or callable(self.scheduler)):
             problems.append("scheduler must be a function of the optimizer")
-        for name, least in (("clip", 1e-30), ("micro_batch_size", 1), ("final_free_bits", 0)):
+        if self.options["lora_alpha"] is not None and self.options["lora_rank"] is None:
+            problems.append("lora_alpha needs a lora_rank")
+        floors = {
+            "clip": 1e-30,
+            "micro_batch_size": 1,
+            "final_free_bits": 0,
+            "lora_rank": 1,
+            "lora_alpha": 1e-30,
+        }
+        for name, least in floors.items():
             if (value := self.options[name]) is not None and not value >= least:
                 problems.append(f"{name} must {'be positive' if least else 'not be negative'}, not {value}")
         if problems:

@@ -8,7 +8,8 @@ import torch
 from torch.optim import Optimizer
 
 from freetf.lightning.muon import MuonWithAdamW
-from freetf.model.transformer import FreeTransformer
+from freetf.model.lora import add_adapters
+from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.settings import OptimizerConfig
 
 PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
@@ -24,6 +25,19 @@ def freeze_lower_half(model: FreeTransformer) -> None:
         module.requires_grad_(False)
 
 
+def choose_trained(
+    model: FreeTransformer,
+    freeze_first_half: bool,
+    lora_rank: int | None,
+    lora_alpha: float | None,
+    seed: int,
+) -> None:
+    """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
+    add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * (model.config.n_layers // 2))
+    if freeze_first_half:
+        freeze_lower_half(model)
+
+
 def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerConfig) -> Optimizer:
     """For parameters under their names in the model."""
     alike = defaultdict(list)
@@ -32,7 +46,7 @@ def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerCon
             continue
         muon = config.name == "muon" and is_hidden_matrix(name, parameter)
         lr = (config.muon_lr if muon else None) or config.lr
-        if name.startswith(("encoder.", "mapper.", "table.")) or name.endswith("_focus"):
+        if is_latent(name):
             lr = config.latent_lr or lr
         if name.startswith("table."):
             lr = config.table_lr or lr

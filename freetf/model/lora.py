@@ -1,9 +1,13 @@
-"""LoRA (arXiv:2106.09685): a frozen decoder whose matrices each learn an update of low rank."""
+"""LoRA (arXiv:2106.09685): a frozen decoder whose matrices each learn an update of low rank.
+
+peft would rename each matrix that it wraps, and blocks are filled, sharded and stored by name. It also needs
+transformers and accelerate, and its adapters cannot be drawn again from the seed once they are sharded.
+"""
 
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from freetf.errors import UserError
 from freetf.model.initialisation import build
@@ -14,7 +18,7 @@ from freetf.model.transformer import FreeTransformer, is_latent
 def add_adapters(
     model: FreeTransformer, rank: int | None, alpha: float | None, seed: int, first_block: int = 0
 ) -> None:
-    """Freezes the decoder, and gives each matrix from `first_block` on an adapter. With no rank, does nothing.
+    """Freezes the decoder, and adapts each matrix from `first_block` on. With no rank, it does nothing.
 
     The latent goes on training, and so does whatever a subclass adds. The logits stay as they were.
     """
@@ -28,6 +32,10 @@ def add_adapters(
         return
     if rank is None:
         return
+    if not isinstance(rank, int) or rank > model.config.d_model:
+        raise UserError(
+            f"lora_rank must be a whole number up to d_model ({model.config.d_model}), not {rank}."
+        )
     decoder = decoder_names(model)
     for name, parameter in model.named_parameters():
         if name in decoder:
@@ -60,8 +68,3 @@ def adapted(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     """Among a model's tensors, each matrix that has an adapter, with the names of its `up` and `down`."""
     layers = [name.removesuffix(".lora.up") for name in names if name.endswith(".lora.up")]
     return {f"{layer}.weight": (f"{layer}.lora.up", f"{layer}.lora.down") for layer in layers}
-
-
-def merge(weight: Tensor, up: Tensor, down: Tensor, scale: float) -> Tensor:
-    """The matrix (outputs, inputs) that does the work of `weight` and its adapter."""
-    return torch.addmm(weight, up, down, alpha=scale)

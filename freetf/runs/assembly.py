@@ -31,7 +31,8 @@ from freetf.runs.overrides import find_class, instantiate
 from freetf.runs.spec import make_spec
 from freetf.settings import TARGET, OptimizerConfig, RunConfig
 
-_MODULE_KEYS = ("micro_batch_size", "final_free_bits", "freeze_first_half")  # of the `train` settings
+# Those of the `train` settings, and of the `trainer` settings, that the module takes.
+_MODULE_KEYS = ("micro_batch_size", "final_free_bits", "freeze_first_half", "lora_rank", "lora_alpha")
 _TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node")
 
 
@@ -56,6 +57,10 @@ class Parts:
             if settings.init_from is not None:
                 raise UserError("a model that is already built has its weights: leave out init_from.")
             settings = replace(settings, model=asdict(model.config))
+        elif settings.train.lora_rank is not None and settings.init_from is None:
+            raise UserError(
+                "train.lora_rank would freeze an untrained decoder: give init_from a trained one."
+            )
         if isinstance(data, CorpusDataModule):
             train = replace(settings.train, batch_size=data.batch_size, val_tokens=data.val_tokens)
             settings = replace(settings, data=data.config, train=train)
@@ -129,7 +134,9 @@ class Parts:
             stock = all(inspect.isclass(maker) and maker.__init__ is base.__init__ for maker, base in makers)
             with torch.device("meta" if stock else "cpu"), seeded(settings.seed, ""):
                 model = model(self.spec.model)
-        arguments = {key: getattr(settings.train, key) for key in _MODULE_KEYS} | {
+        # A subclass that lists the released arguments need not know of LoRA's.
+        keys = [key for key in _MODULE_KEYS if settings.train.lora_rank or not key.startswith("lora_")]
+        arguments = {key: getattr(settings.train, key) for key in keys} | {
             "optimizer": settings.optimizer,
             "compile": gpu if settings.trainer.compile is None else settings.trainer.compile,
             "activation_checkpointing": settings.trainer.activation_checkpointing,

@@ -16,12 +16,14 @@ from freetf.data.corpus import Corpus
 from freetf.errors import SharedError
 from freetf.lightning.callbacks import BetweenSteps, Samples, Throughput
 from freetf.lightning.stopping import GracefulStop
+from freetf.model.lora import adapters
 from freetf.model.noise import stream_key
 from freetf.runs import saving
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
 from freetf.runs.launch import failing_together, on_first_rank
 from freetf.settings import TrainConfig
 from freetf.weights.checkpoint import list_checkpoints
+from freetf.weights.lazy import Weights
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ class RunCheckpoints(BetweenSteps):
         corpus: Corpus,
         stop: GracefulStop,
         resume_from: Path | None,
-        starting_weights: Callable[[], dict[str, Tensor]] | None,
+        starting_weights: Callable[[Any, Path], tuple[Weights, dict[str, Any] | None]] | None,
     ) -> None:
         self.folder, self.config, self.seed, self.tokenizer = folder, config, seed, corpus.tokenizer
         self.stop, length, prompt = stop, config.sample_tokens, corpus.sample_prompt
@@ -88,11 +90,15 @@ class RunCheckpoints(BetweenSteps):
         module.tokens, self.throughput.seconds = state.tokens, state.seconds
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        base = (self.state.lora or {}).get("base")
         with failing_together():
             if self.resume_from is not None:
                 saving.restore(self.resume_from, trainer)
             elif self.starting_weights is not None:
-                saving.assign_weights(module.model, self.starting_weights())
+                weights, base = self.starting_weights(module.model, self.folder.path)
+                saving.assign_weights(module.model, weights)
+        if found := adapters(module.model):
+            self.state.lora = {"scale": found[0].scale, "base": base}
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
         super().on_train_batch_start(trainer, module)

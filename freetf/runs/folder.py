@@ -55,6 +55,7 @@ class RunState:
     summary: dict[str, Any] = field(default_factory=dict)  # of the last validation
     sample: str = ""
     milestones: list[int] = field(default_factory=list)  # steps whose checkpoints are never deleted
+    lora: dict[str, Any] | None = None  # the adapters' `scale`, and the `base` that has the frozen tensors
 
 
 def read_state(path: Path) -> RunState:

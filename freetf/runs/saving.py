@@ -30,6 +30,8 @@ from freetf.runs.launch import on_every_rank, on_first_rank
 from freetf.storage import replacing, sync, write_error, writing
 from freetf.weights import checkpoint
 from freetf.weights.folder import class_name, stored_class, weights_to_store, write_description
+from freetf.weights.lazy import Weights
+from freetf.weights.reading import open_base
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState)
     partial = on_first_rank(begin)
     try:
         try:
-            checkpoint.write_tensors(partial / checkpoint.MODEL, weights_to_store(model))
+            checkpoint.write_tensors(partial / checkpoint.MODEL, _own_weights(model, state))
             checkpoint.write_tensors(partial / checkpoint.OPTIMIZER, _training_tensors(trainer))
         except CheckpointException as error:  # raised on every rank
             cause, _ = next(iter(error.failures.values()))
@@ -73,6 +75,12 @@ def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState)
     except UserError:
         shutil.rmtree(partial, ignore_errors=True)
         raise
+
+
+def _own_weights(model: Any, state: RunState) -> dict[str, Tensor]:
+    """All but those that a LoRA run's base model has."""
+    base = (state.lora or {}).get("base") or {"checksums": ()}
+    return {name: x for name, x in weights_to_store(model).items() if name not in base["checksums"]}
 
 
 def _fingerprint_share(folder: Path) -> dict[str, dict[str, int]]:
@@ -101,8 +109,10 @@ def restore(path: Path, trainer: Trainer) -> None:
     if (custom := stored_class(path)) and not class_name(model):
         raise UserError(f"{path} holds a {custom}: pass such a model to freetf.train again.")
     weights, stored = model.state_dict(), checkpoint.stored_tensors(path / checkpoint.MODEL)
-    _require_fit({name: w.shape for name, w in weights.items()}, stored, [*weights, *stored])
-    checkpoint.fill_tensors(path / checkpoint.MODEL, weights)
+    frozen = open_base(path)
+    _require_fit({name: w.shape for name, w in weights.items()}, stored | frozen, [*weights, *stored])
+    assign_weights(model, frozen)
+    checkpoint.fill_tensors(path / checkpoint.MODEL, {name: weights[name] for name in stored})
 
     parameters, own = _parameters(trainer), _training_tensors(trainer)
     for key, like in checkpoint.stored_tensors(path / checkpoint.OPTIMIZER).items():
@@ -128,15 +138,15 @@ def restore(path: Path, trainer: Trainer) -> None:
 
 
 @torch.no_grad()
-def assign_weights(model: torch.nn.Module, weights: dict[str, Tensor]) -> None:
-    """What a subclass adds to the starting model stays as it was initialised."""
+def assign_weights(model: torch.nn.Module, weights: Weights) -> None:
+    """Reads one at a time. What a subclass or LoRA adds to the starting model stays as it was."""
     targets = model.state_dict()
     _require_fit({name: w.shape for name, w in targets.items()}, weights, list(weights))
-    for name in list(weights):
-        assign(targets[name], weights.pop(name))
+    for name, weight in weights.items():
+        assign(targets[name], weight.read().to(targets[name].dtype))
 
 
-def _require_fit(shapes: Mapping[str, torch.Size], stored: Mapping[str, Tensor], names: list[str]) -> None:
+def _require_fit(shapes: Mapping[str, torch.Size], stored: Mapping[str, Any], names: list[str]) -> None:
     for name in names:
         if name not in stored or shapes.get(name) != stored[name].shape:
             raise UserError(

@@ -1,23 +1,25 @@
 """From settings to the model that they mean."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
+from freetf.model.lora import adapters, decoder_names
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.length import count_steps
 from freetf.settings import RunConfig
 from freetf.weights import folder
-from freetf.weights.loading import load
+from freetf.weights.lazy import Weights
 from freetf.weights.locating import resolve
-from freetf.weights.pretrained import describe_pretrained, from_pretrained
+from freetf.weights.pretrained import describe_pretrained, open_pretrained
+from freetf.weights.reading import as_base, open_weights
 
 # A GPU multiplies faster when the head's rows are a multiple of 64. Small vocabularies stay as they are.
 VOCAB_MULTIPLE, SMALL_VOCAB = 64, 1024
@@ -58,16 +60,30 @@ class RunSpec:
             )
         self.model = replace(self.model, vocab_size=rows, eos_id=eos_id)
 
-    def starting_weights(self, model_class: Callable[..., FreeTransformer]) -> dict[str, Tensor]:
+    def starting_weights(
+        self, model: FreeTransformer, run_dir: Path
+    ) -> tuple[Weights, dict[str, Any] | None]:
+        """Those of `init_from`, unread. With LoRA, also what checkpoints say in place of the frozen ones."""
         name = str(self.settings.init_from)
-        if folder.is_ours(origin := resolve(name, weights=False)):
-            custom = folder.stored_class(origin) and model_class is not FreeTransformer
-            return load(name, model_class=model_class if custom else None)[0].state_dict()
-        return from_pretrained(name, seed=self.settings.seed, **self.settings.model_fields)[0].state_dict()
+        if folder.is_ours(origin := resolve(name)):
+            if (custom := folder.stored_class(origin)) and not folder.class_name(model):
+                raise folder.custom_class_error(name, custom)
+            weights = open_weights(origin)
+            if not custom:
+                with torch.device("meta"):
+                    folder.require_fit(FreeTransformer(self.model), weights, origin)
+            elif lacking := [key for key in model.state_dict() if key not in weights and ".lora." not in key]:
+                raise UserError(f"{origin} lacks {lacking[0]}: use the classes that it was saved with.")
+        else:
+            weights = open_pretrained(name, self.settings.seed, self.settings.model_fields)[1]
+        if not adapters(model):
+            return weights, None
+        frozen = decoder_names(model) - {key for key, p in model.named_parameters() if p.requires_grad}
+        return as_base(name, origin, weights, frozen, run_dir)
 
 
 def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
-    """Reads no data and no weights. A run with a checkpoint, `resumed`, no longer needs its `init_from`."""
+    """Reads no data and no weights. A run's checkpoint, `resumed`, takes the place of its `init_from`."""
     if settings.init_from is None:
         spec = RunSpec(
             settings,

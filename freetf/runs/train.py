@@ -3,7 +3,7 @@
 import logging
 import signal
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from freetf.lightning.dashboards import open_dashboard, tolerated
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.stopping import GracefulStop
 from freetf.lightning.tasks import Tasks
+from freetf.model.lora import adapters, drop_adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
 from freetf.runs.checkpointing import RunCheckpoints
@@ -34,8 +35,9 @@ from freetf.runs.overrides import as_settings
 from freetf.runs.saving import assign_weights
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.folder import WEIGHTS, read_description, read_model_file, stored_class, write_folder
-from freetf.weights.loading import load
+from freetf.weights.folder import WEIGHTS, open_model_file, read_description, stored_class, write_folder
+from freetf.weights.loading import load, read_weights
+from freetf.weights.reading import open_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -96,10 +98,15 @@ def train(
             late = newest and not leader and not torch.distributed.is_initialized()
             resume_from, state = None, read_state(newest) if newest and late else RunState()
             if leader:
-                parameters = sum(parameter.numel() for parameter in trainee.model.parameters())
+                parameters = _count(trainee.model.parameters()) - _count(
+                    *(a.parameters() for a in adapters(trainee.model))
+                )
                 resume_from, state = folder.resume_point(resolved, source.fingerprint)
                 log.info(source.describe())
                 log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
+                if rank := trainee.options["lora_rank"]:
+                    trained = _count(p for p in trainee.model.parameters() if p.requires_grad)
+                    log.info(f"LoRA of rank {rank}: {trained:,} parameters train, the latent's included")
                 _announce(folder, resume_from, state.step, settings, source)
                 folder.begin(resolved, source.fingerprint, parameters, state)
         resume_from, state = on_first_rank(lambda: (resume_from, state))
@@ -115,7 +122,7 @@ def train(
                 for logger in loggers:
                     with tolerated():  # MLflow, for one, refuses a value that has changed since the last job
                         logger.log_hyperparams(resolved)
-            starting = partial(parts.spec.starting_weights, parts.model) if settings.init_from else None
+            starting = parts.spec.starting_weights if settings.init_from else None
             keeper = RunCheckpoints(
                 folder, settings.train, settings.seed, source, stop, resume_from, starting
             )
@@ -125,9 +132,7 @@ def train(
             state = keeper.state
         elif isinstance(parts.model, FreeTransformer):
             # The caller goes on with it, as if it had been trained now.
-            assign_weights(
-                parts.model, checkpoint.read_weights(checkpoint.checkpoint_path(folder.path, steps))
-            )
+            assign_weights(parts.model, open_checkpoint(checkpoint.checkpoint_path(folder.path, steps)))
         if state.step == steps and (leader or torch.distributed.is_initialized()):
             on_first_rank(partial(_export, folder, state))
     # Only now, with all else closed and signals as they were, so that one can end this at no cost.
@@ -153,6 +158,10 @@ def _load_tasks(settings: RunConfig) -> Tasks | None:
     tasks = Tasks(config.names, config.every or settings.train.val_every, **config.arguments())
     tasks.suite.load()
     return tasks
+
+
+def _count(*groups: Iterable[torch.Tensor]) -> int:
+    return sum(parameter.numel() for group in groups for parameter in group)
 
 
 def _newest_described(run_dir: Path) -> Path | None:
@@ -237,7 +246,7 @@ def _export(folder: RunFolder, state: RunState) -> None:
     target, source = folder.path / MODEL, checkpoint.checkpoint_path(folder.path, state.step)
     if folder.model_step() != state.step or not (target / WEIGHTS).exists():
         config, tokenizer = read_description(source)
-        weights = checkpoint.read_weights(source)
+        weights = read_weights(source)
         write_folder(target, config, weights, tokenizer, state.summary, stored_class(source))
 
 
@@ -251,7 +260,8 @@ def _with_likelihood(folder: RunFolder, summary: dict, parts: Parts, cluster: Cl
         if not isinstance(parts.model, FreeTransformer):
             return load(folder.path / MODEL, cluster.accelerator, parts.model)[0]
         model = deepcopy(parts.model)  # which has not been trained, if the run had already finished
-        model.load_state_dict(read_model_file(folder.path / MODEL))
+        drop_adapters(model)
+        assign_weights(model, open_model_file(folder.path / MODEL))
         return model.to(cluster.accelerator).eval()
 
     trained = config.steps * config.batch_size * parts.settings.data.seq_len

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT_VERSION = 1
+LORA_VERSION = 2  # only with adapters, which a reader of version 1 would not merge
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "weights", "optimizer"
 
 
@@ -56,11 +57,12 @@ def fingerprint_file(path: Path) -> dict[str, int]:
 
 
 def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **state, "files": files})
+    version = LORA_VERSION if state["state"].get("lora") else FORMAT_VERSION
+    write_json(folder / MANIFEST, {"format_version": version, **state, "files": files})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    return read_json(folder / MANIFEST, FORMAT_VERSION)
+    return read_json(folder / MANIFEST, LORA_VERSION)
 
 
 def verify(folder: Path, prefix: str = "") -> None:
@@ -97,12 +99,12 @@ def write_tensors(folder: Path, tensors: dict[str, "Tensor"]) -> None:
         dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
 
-def fill_tensors(folder: Path, tensors: dict[str, "Tensor"]) -> None:
+def fill_tensors(folder: Path, tensors: dict[str, "Tensor"], reader: Any = None) -> None:
     """Reads into `tensors`, which may be sharded otherwise than those that were written."""
     import torch.distributed.checkpoint as dcp
 
     with _quiet():
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+        dcp.load(tensors, storage_reader=reader or dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
 
 
 def stored_tensors(folder: Path) -> dict[str, "Tensor"]:
@@ -112,15 +114,3 @@ def stored_tensors(folder: Path) -> dict[str, "Tensor"]:
 
     entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
     return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
-
-
-def read_weights(checkpoint: Path) -> dict[str, "Tensor"]:
-    """The model's whole tensors, on the CPU."""
-    import torch
-
-    verify(checkpoint, MODEL)
-    weights = {
-        name: torch.empty_like(t, device="cpu") for name, t in stored_tensors(checkpoint / MODEL).items()
-    }
-    fill_tensors(checkpoint / MODEL, weights)
-    return weights

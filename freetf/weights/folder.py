@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.initialisation import own_class, seeded
+from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import read_json, replacing, write_error, write_json, write_text
 from freetf.weights.card import model_card
+from freetf.weights.lazy import Weights, in_file, in_memory, merged, read_all
 from freetf.weights.locating import CONFIG
 
 FORMAT_VERSION = 1
@@ -34,7 +36,7 @@ def save(
     path: str | PathLike,
     figures: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a model folder. `figures`, such as a run's summary, go on its model card."""
+    """Writes a model folder, with any LoRA adapters merged. `figures`, such as a summary, go on its card."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
     tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
     folder = Path(path).expanduser()
@@ -44,7 +46,10 @@ def save(
         raise UserError(
             f"{folder} is no model folder, and its {found[0]} would be lost: choose another folder."
         )
-    write_folder(folder, model.config, weights_to_store(model), tokenizer, figures or {}, class_name(model))
+    weights = weights_to_store(model)
+    if found := adapters(model):
+        weights = {name: w.read().cpu() for name, w in merged(in_memory(weights), found[0].scale).items()}
+    write_folder(folder, model.config, weights, tokenizer, figures or {}, class_name(model))
 
 
 def weights_to_store(model: FreeTransformer) -> dict[str, Tensor]:
@@ -146,29 +151,36 @@ def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
         raise UserError(f"cannot read {folder / TOKENIZER}: {error}. Restore it from a copy.") from error
 
 
-def read_model_file(folder: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(folder / WEIGHTS)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read {folder / WEIGHTS}: {error}. Restore it from a copy.") from error
+def open_model_file(folder: Path) -> Weights:
+    return in_file(folder / WEIGHTS, "Restore it from a copy.")
 
 
 def assemble(
     config: FreeTransformerConfig,
-    weights: Mapping[str, Tensor],
+    weights: Weights,
     origin: object,
     model_class: ModelClass | None = None,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
 ) -> FreeTransformer:
-    """A model in eval mode with `weights`; `origin` names them in errors. The stock model takes them over."""
+    """A model in eval mode with `weights`, which go to `device` one by one. `origin` names them in errors."""
     # Another class is built in earnest, for what it does not store, such as non-persistent buffers.
-    with torch.device("meta" if model_class is None else "cpu"), seeded(0, ""):
+    with torch.device("meta" if model_class is None else device), seeded(0, ""):
         model = (model_class or FreeTransformer)(config)
-    wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    require_fit(model, weights, origin)
+    if model_class is None:
+        model.load_state_dict(read_all(weights, device, dtype), assign=True)
+    else:
+        for name, target in model.to(device, dtype).state_dict().items():
+            target.copy_(weights[name].read())
+    return model.eval()
+
+
+def require_fit(model: FreeTransformer, weights: Weights, origin: object) -> None:
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     found = {name: weight.shape for name, weight in weights.items()}
     if wrong := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
         raise UserError(
             f"the weights in {origin} do not fit the config: {len(wrong)} differ, such as {wrong[0]}. "
             "Use the config and the model_class that they were saved with."
         )
-    model.load_state_dict(weights, assign=model_class is None)
-    return model.eval()

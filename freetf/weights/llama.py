@@ -1,12 +1,11 @@
 """Reading a Llama or Qwen2 model: its config.json as our config, and its tensors under our names."""
 
 import math
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from freetf.model.config import ROPE_SCALINGS, FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import read_json
 from freetf.weights.folder import CONFIG, WEIGHTS
+from freetf.weights.lazy import LazyTensor, Weights, in_file
 
 # The context that transformers assumes where a config names none.
 _CONTEXTS = {"llama": 2048, "qwen2": 32768}
@@ -162,40 +162,38 @@ def weight_files(folder: Path, name: str) -> list[Path]:
     return files
 
 
-def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied: bool) -> dict[str, Tensor]:
+def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied: bool) -> Weights:
     """Float32 weights for `plain`, which has no latent and a full embedding. `tied` describes the files."""
-    with ExitStack() as stack:
-        stored: dict[str, tuple[Any, str]] = {}
-        for path in weight_files(folder, name):
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"cannot read {path}: {error}. Download the model again.") from error
-            keys = file.keys()
-            # Old files hold RoPE's frequencies, which follow from the config.
-            stored |= {key.removeprefix("model."): (file, key) for key in keys if "inv_freq" not in key}
+    stored = {
+        key.removeprefix("model."): tensor
+        for path in weight_files(folder, name)
+        for key, tensor in in_file(path, "Download the model again.").items()
+        if "inv_freq" not in key  # old files hold RoPE's frequencies, which follow from the config
+    }
+    if tied and (either := stored.get(_EMBEDDING) or stored.get(_HEAD)):
+        stored = {_EMBEDDING: either, _HEAD: either} | stored
+        if plain.tie_embeddings:
+            head = stored.pop(_HEAD)
+            if head is not either and not torch.equal(head.read(), either.read()):
+                raise UserError(
+                    f"{name} claims a tied head but stores one of its own: set tie_embeddings to false."
+                )
+    with torch.device("meta"):
+        sources = {ours: _foreign_names(ours) for ours in FreeTransformer(plain).state_dict()}
+    if odd := sorted(stored.keys() ^ {part for parts in sources.values() for part in parts}):
+        fault = "holds the unknown" if odd[0] in stored else "lacks the"
+        raise UserError(f"{name} {fault} tensor {odd[0]}: use a Llama or Qwen2 causal language model.")
 
-        def read(foreign: str) -> Tensor:
-            file, key = stored[foreign]
-            return file.get_tensor(key)
-
-        if tied and (either := stored.get(_EMBEDDING) or stored.get(_HEAD)):
-            stored = {_EMBEDDING: either, _HEAD: either} | stored
-            if plain.tie_embeddings:
-                if stored[_HEAD] != either and not torch.equal(read(_HEAD), read(_EMBEDDING)):
-                    raise UserError(
-                        f"{name} claims a tied head but stores one of its own: set tie_embeddings to false."
-                    )
-                del stored[_HEAD]
-        with torch.device("meta"):
-            sources = {ours: _foreign_names(ours) for ours in FreeTransformer(plain).state_dict()}
-        if odd := sorted(stored.keys() ^ {part for parts in sources.values() for part in parts}):
-            fault = "holds the unknown" if odd[0] in stored else "lacks the"
-            raise UserError(f"{name} {fault} tensor {odd[0]}: use a Llama or Qwen2 causal language model.")
+    def read(parts: list[str]) -> Tensor:
         try:
-            return {ours: torch.cat([read(p).float() for p in parts]) for ours, parts in sources.items()}
+            return torch.cat([stored[part].read() for part in parts]).float()
         except RuntimeError as error:
             raise UserError(f"cannot convert the weights of {name}: {error}") from error
+
+    def shape(parts: list[str]) -> tuple[int, ...]:
+        return sum(math.prod(stored[part].shape[:1]) for part in parts), *stored[parts[0]].shape[1:]
+
+    return {ours: LazyTensor(shape(parts), partial(read, parts)) for ours, parts in sources.items()}
 
 
 def _foreign_names(ours: str) -> list[str]:

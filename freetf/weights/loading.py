@@ -5,11 +5,14 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
-from freetf.weights import checkpoint, folder
+from freetf.weights import folder
+from freetf.weights.lazy import read_all
 from freetf.weights.locating import resolve
+from freetf.weights.reading import open_weights
 
 
 def load(
@@ -20,12 +23,7 @@ def load(
     A model that was saved from a subclass needs `model_class`: that class, or anything else that builds
     the model from its config, such as a `functools.partial`.
     """
-    config, tokenizer = folder.read_description(source := resolve(path, weights=False))
-    if model_class is None and (name := folder.stored_class(source)):
-        raise folder.custom_class_error(path, name)
-    source = source if Path(path).expanduser().exists() else resolve(path)
-    read = checkpoint.read_weights if (source / checkpoint.MANIFEST).exists() else folder.read_model_file
-    return folder.assemble(config, read(source), source, model_class).to(device), tokenizer
+    return _load(path, model_class, device, None)
 
 
 def load_for_sampling(
@@ -33,6 +31,23 @@ def load_for_sampling(
 ) -> tuple[FreeTransformer, Tokenizer]:
     """On a GPU, if one is wanted and present, in that device's usual precision."""
     device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
-    model, tokenizer = load(path, model_class=model_class)
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
-    return model.to(device, dtype), tokenizer
+    return _load(path, model_class, device, dtype)
+
+
+def read_weights(source: Path) -> dict[str, Tensor]:
+    """All that a model folder would hold of a resolved checkpoint or model folder, on the CPU."""
+    return read_all(open_weights(source))
+
+
+def _load(
+    path: str | PathLike,
+    model_class: folder.ModelClass | None,
+    device: str | torch.device,
+    dtype: torch.dtype | None,
+) -> tuple[FreeTransformer, Tokenizer]:
+    config, tokenizer = folder.read_description(source := resolve(path, weights=False))
+    if model_class is None and (name := folder.stored_class(source)):
+        raise folder.custom_class_error(path, name)
+    source = source if Path(path).expanduser().exists() else resolve(path)
+    return folder.assemble(config, open_weights(source), source, model_class, device, dtype), tokenizer

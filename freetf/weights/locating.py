@@ -26,7 +26,7 @@ def resolve(name: str | PathLike, weights: bool = True) -> Path:
         if not path.exists():
             if path.name == BEST and (path.parent / RUN_CONFIG).is_file():
                 return _best(path.parent)
-            return _download(str(name), weights)
+            return download(str(name), weights)
         if (path / CONFIG).is_file():
             return path
     except OSError as error:
@@ -80,7 +80,8 @@ def _best(run: Path) -> Path:
     return saved[step]
 
 
-def _download(name: str, weights: bool) -> Path:
+def download(name: str, weights: bool = True, revision: str | None = None) -> Path:
+    """The folder of a hub repository in the hub's cache."""
     missing = f"{name} does not exist"
     cure = "Give a run folder, a checkpoint, a model folder or a hub name."
     # A missing runs/a is a typing mistake, and is not to be sent to the hub.
@@ -91,10 +92,18 @@ def _download(name: str, weights: bool) -> Path:
     ):
         raise UserError(f"{missing}. {cure}")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         patterns = ["*.json", "model*.safetensors"] if weights else ["*.json"]
-        path = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        path = Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+    except GatedRepoError as error:
+        raise UserError(
+            f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
+            "then log in with `hf auth login` or set HF_TOKEN."
+        ) from error
     except Exception as error:  # the hub's client and its HTTP library share no base class
         raise UserError(
             f"{missing}, and the hub did not serve it ({type(error).__name__}). {cure}"

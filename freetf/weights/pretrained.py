@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
+from torch.func import functional_call
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.context import Positions
 from freetf.model.embedding import tied_head_scale
 from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder, llama
+from freetf.weights.lazy import Weights, in_memory
 from freetf.weights.locating import resolve
 
 log = logging.getLogger(__name__)
@@ -46,25 +49,29 @@ def from_pretrained(
     By default the latent has 16 bits behind a closed gate, so the logits are the original's for any codes.
     `seed` decides the new parameters. `embedding_rank=k` keeps the embedding's k leading directions.
     """
-    original, config, tokenizer = _describe(name, config_overrides)
+    config, weights, tokenizer = open_pretrained(name, seed, config_overrides)
+    return folder.assemble(config, weights, name), tokenizer
+
+
+def open_pretrained(
+    name: str | PathLike, seed: int, overrides: dict[str, Any]
+) -> tuple[FreeTransformerConfig, Weights, Tokenizer]:
+    """What `from_pretrained` assembles. Only the new parameters are in memory yet."""
+    original, config, tokenizer = _describe(name, overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
     weights = llama.convert_weights(resolve(name), str(name), plain, original.tie_embeddings)
-    decoder = folder.assemble(plain, weights, name)
+    with torch.device("meta"):
+        folder.require_fit(FreeTransformer(plain), weights, name)
+        empty = FreeTransformer(config)
     if config.embedding_rank is not None:
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
-        decoder = folder.assemble(replace(config, latent_bits=0), weights, name)
-    if not config.latent_bits:
-        return decoder, tokenizer
-    with torch.device("meta"):
-        empty = FreeTransformer(config)
-    # The injection block is among the new parts for the two biases that aim its attention.
-    for part in ("encoder", "mapper", "table", f"blocks.{config.injection_layer}"):
-        weights = (
-            rebuild(empty.get_submodule(part), seed, part, "cpu").state_dict(prefix=f"{part}.") | weights
-        )
-    model = folder.assemble(config, weights, name)
-    _calibrate(model, tokenizer)
-    return model, tokenizer
+    if config.latent_bits:
+        # The injection block is among the new parts for the two biases that aim its attention.
+        for part in (f"blocks.{config.injection_layer}", "encoder", "mapper", "table"):
+            new = rebuild(empty.get_submodule(part), seed, part, "cpu").state_dict(prefix=f"{part}.")
+            weights = in_memory(new, computed=True) | weights
+        _calibrate(empty, weights, tokenizer)
+    return config, weights, tokenizer
 
 
 def describe_pretrained(
@@ -133,9 +140,9 @@ def _read_tokenizer(source: Path, name: str, vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
-def _factorise(weights: dict[str, Tensor], rank: int, tied: bool) -> None:
+def _factorise(weights: Weights, rank: int, tied: bool) -> None:
     """Replaces the embedding by the two factors of its truncated SVD."""
-    table = weights.pop("embedding.weight")
+    table = weights.pop("embedding.weight").read()
     d_model = table.shape[1]
     # The Gram matrix has the same right singular vectors, and is only d_model x d_model.
     gram = torch.zeros(d_model, d_model, dtype=torch.float64)
@@ -146,30 +153,45 @@ def _factorise(weights: dict[str, Tensor], rank: int, tied: bool) -> None:
     a, b = table @ basis, basis / math.sqrt(d_model)
     # At equal RMS, one learning rate suits both factors.
     balance = (a.square().mean() / b.square().mean()) ** 0.25
-    weights["embedding.A.weight"], weights["embedding.B.weight"] = a / balance, (b * balance).contiguous()
+    new = {"embedding.A.weight": a / balance, "embedding.B.weight": (b * balance).contiguous()}
     if tied:
-        weights["norm.weight"] *= math.sqrt(d_model) / tied_head_scale(d_model, rank)
+        gain = math.sqrt(d_model) / tied_head_scale(d_model, rank)
+        new["norm.weight"] = weights["norm.weight"].read() * gain
+    weights |= in_memory(new, computed=True)
     error = float(energies[:-rank].clamp(min=0).sum() / energies.sum()) ** 0.5
     log.warning("The embedding at rank %d of %d has a relative error of %.4f.", rank, d_model, error)
 
 
 @torch.no_grad()
-def _calibrate(model: FreeTransformer, tokenizer: Tokenizer) -> None:
-    """Fits the new parameters to the pretrained stream, as it is on a short text."""
+def _calibrate(empty: FreeTransformer, weights: Weights, tokenizer: Tokenizer) -> None:
+    """Fits the new parameters, in place, to the pretrained stream as it is on a short text.
+
+    `empty` is the model on the meta device. Its parts get their weights one after another.
+    """
+    config = empty.config
+
+    def run(name: str, *inputs: Any) -> Tensor:
+        part = empty.get_submodule(name)
+        return functional_call(
+            part, {key: weights[f"{name}.{key}"].read() for key in part.state_dict()}, inputs
+        )
+
     try:
         ids = tokenizer.encode(_PROBE).ids
     except Exception:  # a tokenizer for some other alphabet; tokenizers raises a bare Exception
         ids = []
-    ids = ids if len(ids) > 1 else list(range(model.config.vocab_size))
-    tokens = torch.tensor([ids[: min(64, model.config.max_seq_len)]], device=model.device)
+    ids = ids if len(ids) > 1 else list(range(config.vocab_size))
+    x = run("embedding", torch.tensor([ids[: min(64, config.max_seq_len)]], device="cpu"))
+    positions = Positions(config, x, None, None, None)
+    for index in range(config.injection_layer or 0):
+        x = run(f"blocks.{index}", x, positions.decoder())
     # At a fine-tune's learning rate, what the encoder reads would never outgrow its constant query.
-    model.encoder.block.attention.out.weight.mul_(4 * math.sqrt(2 * model.config.n_layers))
-    seen: list[Tensor] = []
-    with model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-        noise = torch.zeros(*tokens.shape, model.config.latent_bits, device=model.device)
-        logits = model(tokens, noise=noise, last=1).bit_logits[0]
+    weights["encoder.block.attention.out.weight"].read().mul_(4 * math.sqrt(2 * config.n_layers))
+    logits = run("mapper.logit_projection", run("encoder", x, positions.encoder()))[0]
     # A pretrained stream has a large constant part, on which the bits would spend their budget.
-    model.mapper.logit_projection.bias.sub_(logits.mean(0))
-    rms = seen[0].square().mean(-1).sqrt()
+    weights["mapper.logit_projection.bias"].read().sub_(logits.mean(0))
+    rms = x[0].square().mean(-1).sqrt()
     # The first position is an attention sink, with a norm far above the others'.
-    model.table.weight.mul_(_TABLE_SHARE * (rms[1:] if len(rms) > 1 else rms).median() / TABLE_RMS)
+    weights["table.weight"].read().mul_(
+        _TABLE_SHARE * (rms[1:] if len(rms) > 1 else rms).median() / TABLE_RMS
+    )

@@ -1,0 +1,151 @@
+import json
+import shutil
+
+import lightning as L
+import pytest
+import torch
+
+import freetf
+from freetf import FreeTransformerModule
+from freetf.cli import evaluation, generate
+from freetf.data.tokenizer import byte_tokenizer
+from freetf.errors import UserError
+from freetf.model.transformer import is_latent
+from freetf.weights.checkpoint import checkpoint_path, stored_tensors
+from freetf.weights.lazy import in_shards
+from tests.tiny import tiny_model
+from tests.training.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train
+
+LORA = ["train.lora_rank=2", "train.lora_alpha=6", "train.steps=4", "train.val_every=2", "train.particles=2"]
+
+
+@pytest.fixture(scope="module")
+def tuning(tiny, unbroken):
+    return [*tiny, *LORA, "train.checkpoint_every=2", f"init_from={unbroken().run}"]
+
+
+@pytest.fixture(scope="module")
+def tuned(tuning, tmp_path_factory):
+    run = tmp_path_factory.mktemp("lora") / "run"
+    train(*tuning, f"run_dir={run}")
+    return run
+
+
+def test_checkpoints_hold_what_trains_and_the_model_is_merged(tuned, unbroken):
+    before, after = (freetf.load(run)[0].state_dict() for run in (unbroken().run, tuned))
+    last = checkpoint_path(tuned, 4)
+    stored = {name: tensor.read() for name, tensor in in_shards(last / "weights").items()}
+    adapters = {name for name in stored if ".lora." in name}
+    assert len(adapters) == 2 * 5 * 2 and stored.keys() - adapters == set(filter(is_latent, before))
+    assert {name.rpartition(".")[0] for name in stored_tensors(last / "optimizer")} == stored.keys()
+    assert after.keys() == before.keys()
+    for name, weight in before.items():
+        if (up := stored.get(name.replace(".weight", ".lora.up"))) is not None and not is_latent(name):
+            assert up.any()
+            torch.testing.assert_close(
+                after[name], weight + 3 * up @ stored[name.replace("weight", "lora.down")]
+            )
+        else:
+            assert torch.equal(after[name], weight) != is_latent(name), name
+    assert_same_weights(last, tuned / "model")
+    assert json.loads((tuned / "run.json").read_text())["parameters"] == sum(map(torch.numel, after.values()))
+    assert json.loads((last / "checkpoint.json").read_text())["format_version"] == 2
+
+
+def test_the_commands_take_such_a_checkpoint(tuned, tuning, run, tmp_path, capsys):
+    middle, output = checkpoint_path(tuned, 2), tmp_path / "figures.json"
+    evaluation.run([f"checkpoint={middle}", f"output={output}", "trainer.accelerator=cpu"])
+    assert json.loads(output.read_text())["nll"] == pytest.approx(column(tuned, "val/nll")[0], abs=1e-5)
+    capsys.readouterr()
+    generate.run([str(middle), "--prompt=a", "--max-new-tokens=5", "--ignore-eos", "--json", "--device=cpu"])
+    assert len(json.loads(capsys.readouterr().out)["codes"]) >= 5
+    train(*tuning, f"init_from={middle}", f"run_dir={run}", "train.steps=1", "optimizer.lr=1e-30")
+    assert_same_weights(checkpoint_path(run, 1), middle)
+
+
+def test_a_resume_is_exact_and_keeps_the_rank(tuned, tuning, run):
+    train(*tuning, f"run_dir={run}", "train.stop_at=2")
+    with pytest.raises(UserError, match=r"train.lora_rank \(2, now 4\)"):
+        freetf.train([*tuning, "train.lora_rank=4"], run)
+    train(*tuning, f"run_dir={run}")
+    assert_identical(run, tuned)
+
+
+def test_ranks_agree_with_one_process_across_layouts(tuned, tuning, run):
+    fsdp = ["trainer=fsdp", "trainer.activation_checkpointing=true"]
+    for stop, layout in [(1, fsdp), (3, ["trainer=ddp"]), (4, fsdp)]:
+        launch([*tuning, *layout, f"run_dir={run}", f"train.stop_at={stop}"], ranks=2).succeeded()
+    assert_agrees(run, tuned)
+    torch.testing.assert_close(*(freetf.load(x)[0].state_dict() for x in (run, tuned)), rtol=0, atol=1e-4)
+
+
+def test_a_base_may_move_with_the_run_but_not_change_or_vanish(tuning, unbroken, tmp_path):
+    base = shutil.copytree(unbroken().run / "model", tmp_path / "old/base")
+    settings = [*tuning, f"init_from={base}", "train.stop_at=1"]
+    freetf.train(settings, tmp_path / "old/run")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    freetf.load(new / "run")
+
+    model, tokenizer = freetf.load(new / "base")
+    model.norm.weight.data[0] += 1e-6
+    freetf.save(model, tokenizer, new / "base")
+    for fault in (r"has changed \(norm.weight", "is missing"):
+        with pytest.raises(UserError, match=f"base model {base} {fault}"):
+            freetf.load(new / "run")
+        with pytest.raises(UserError, match=f"base model {base} {fault}"):
+            freetf.train([*settings, "train.stop_at=2"], new / "run")
+        shutil.rmtree(new / "base", ignore_errors=True)
+    assert [path.name for path in (new / "run/checkpoints").iterdir()] == ["step_000001"]
+
+    shutil.copytree(checkpoint_path(new / "run", 1), new / "base")
+    with pytest.raises(UserError, match="base model"):
+        freetf.load(new / "run")
+
+
+def test_a_model_that_the_caller_built_is_stored_whole(tiny, tuned, unbroken, run):
+    for _ in range(2):  # the second time, the run has finished
+        model = freetf.load(unbroken().run)[0]
+        assert freetf.train([*tiny, *LORA], run, model=model).metrics["pf_nll"] > 0
+        freetf.save(model, byte_tokenizer(), run / "saved")
+        assert_same_weights(run / "saved", tuned)
+    assert "norm.weight" in stored_tensors(checkpoint_path(run, 4) / "weights")
+    assert_same_weights(checkpoint_path(run, 4), tuned)
+
+
+@pytest.mark.parametrize(("optimizer", "half"), [("adamw", False), ("muon", True)])
+def test_lora_on_a_stock_trainer(tmp_path, optimizer, half):
+    model, ids = tiny_model().float(), torch.randint(40, (4, 9))
+    codes = torch.zeros_like(ids)
+    before = model(ids, codes=codes).logits
+    config = freetf.OptimizerConfig(name=optimizer, lr=1e-2)
+    module = FreeTransformerModule(model, config, lora_rank=2, lora_alpha=4, freeze_first_half=half)
+    assert torch.equal(model(ids, codes=codes).logits, before)
+    assert (model.blocks[0].attention.out.lora is None) == half
+    trainer = L.Trainer(accelerator="cpu", max_steps=3, barebones=True)
+    trainer.fit(module, torch.utils.data.DataLoader(ids, 2))
+    after = model(ids, codes=codes).logits
+    assert model.blocks[2].attention.out.lora.up.any() and not torch.allclose(after, before)
+
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert torch.equal(
+        FreeTransformerModule.load_from_checkpoint(tmp_path / "a.ckpt")(ids, codes=codes).logits, after
+    )
+    freetf.save(model, byte_tokenizer(), tmp_path / "merged")
+    torch.testing.assert_close(
+        freetf.load(tmp_path / "merged")[0](ids, codes=codes).logits, after, atol=1e-4, rtol=0
+    )
+    with pytest.raises(UserError, match="adapters of rank 2"):
+        FreeTransformerModule(model)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("init_from=null", "untrained decoder"),
+        ("train.lora_rank=null", "needs"),
+        ("train.lora_rank=17", "up to"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused(tuning, run, mistake, named):
+    with pytest.raises(UserError, match=named):
+        freetf.train([*tuning, mistake], run)
