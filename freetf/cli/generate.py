@@ -1,18 +1,29 @@
 """`freetf generate`."""
 
 import argparse
-import json
 import logging
 import re
-from dataclasses import asdict
+import sys
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from freetf.cli.flags import Parser, positive
+from freetf.cli.prompts import Prompt, read_prompts, stdin_state
 from freetf.errors import UserError
-from freetf.terminal import echo
+from freetf.memory import explaining_memory
+from freetf.settings import MAX_DRAWS
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from freetf.inference.steering import Steering
+    from freetf.model.transformer import FreeTransformer
 
 log = logging.getLogger(__name__)
+
+LISTED_BATCH = 32
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 def _pin(text: str) -> tuple[int, int]:
@@ -29,13 +40,41 @@ def _ranges(text: str) -> list[range]:
     return ranges
 
 
+def _stop(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError(r"must not be empty; a line end is '\n'")
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
+
+
 def _parser() -> Parser:
-    parser = Parser("generate", "Continues prompts. A single sample is printed as it is written.")
+    parser = Parser(
+        "generate",
+        "Continues prompts, or answers them. A single sample is printed as it is written. "
+        "With no prompt, it takes those that are piped in, or else starts a new document.",
+    )
     add = parser.add_argument
     add("checkpoint", help="a run folder, a checkpoint, a model folder or a hub name")
-    add("--prompt", action="append", metavar="TEXT", help="repeat it for a batch; none starts a new document")
+    add("--prompt", action="append", metavar="TEXT", help="repeat it for a batch")
+    add("--prompts", metavar="FILE", help="one a line, or JSON lines; - is standard input. Prints JSON lines")
+    add("--chat", action="store_true", help="answer the prompts, through the model's chat template")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("-i", "--interactive", action="store_true", help="answer each line as it is typed")
     add("--num-samples", type=positive, default=1, metavar="N", help="for each prompt")
-    add("--max-new-tokens", type=positive, default=100, metavar="N")
+    add("--max-new-tokens", type=positive, metavar="N", help="100 by default, and 512 in a chat")
+    add(
+        "--stop",
+        type=_stop,
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help=r"end before this; \n is a line end",
+    )
+    add(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help=f"samples at once; all of --prompt's, else {LISTED_BATCH}",
+    )
     add("--temperature", type=float, default=1.0, help="0 takes the likeliest token")
     add("--top-k", type=positive, metavar="K")
     add("--top-p", type=float, metavar="P")
@@ -61,7 +100,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _check(options: argparse.Namespace) -> None:
+def _check_steering(options: argparse.Namespace) -> None:
     if options.latents and options.latents_from is not None:
         raise UserError("--latents and --latents-from both set the latents: give one of them.")
     if options.mix is not None and options.toward is None:
@@ -72,19 +111,61 @@ def _check(options: argparse.Namespace) -> None:
             raise UserError(f"{flag} applies to given latents: add --latents or --latents-from.")
 
 
+def _check_mode(options: argparse.Namespace) -> None:
+    if options.num_samples > MAX_DRAWS:
+        raise UserError(f"--num-samples must be at most {MAX_DRAWS:,}, not {options.num_samples:,}.")
+    if options.prompt and options.prompts:
+        raise UserError("--prompt and --prompts both give the prompts: use one of them.")
+    if options.interactive and (options.prompts or options.save_latents or options.num_samples > 1):
+        raise UserError(
+            "an interactive session answers each typed line once: "
+            "leave out --prompts, --num-samples and --save-latents, or give --prompt and no --interactive."
+        )
+
+
 def run(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    _check(options)
+    options.chat |= options.system is not None
+    unprompted = not (options.prompt or options.prompts or options.interactive)
+    if unprompted and options.chat:  # there is no new document to start, so it waits for a prompt
+        options.interactive = stdin_state() == "terminal"
+        options.prompts, unprompted = None if options.interactive else "-", False
+    _check_mode(options)
+    _check_steering(options)
+    listed = read_prompts(options.prompts) if options.prompts else []
+    if options.prompts and not listed:
+        where = "standard input" if options.prompts == "-" else options.prompts
+        raise UserError(f"there is no prompt in {where}: give one a line, or use --prompt.")
+    if options.prompt and not options.interactive and sys.stderr.isatty() and stdin_state() == "ready":
+        log.warning('standard input is not read beside --prompt; --prompt "$(cat)" would take it.')
+    model, tokenizer, steering = _load(options)
+    from freetf.cli.completing import Completer
+
+    listed = _piped() if unprompted else listed
+    prompts = listed or [Prompt({"prompt": text}) for text in options.prompt or [""]]
+    chat = not all(isinstance(prompt.content(options.chat, options.system), str) for prompt in prompts)
+    completer = Completer(model, tokenizer, options, steering, chat)
+    if options.interactive:
+        completer.interactively()
+    else:
+        size = options.batch_size or (LISTED_BATCH if listed else None)
+        completer.in_batches(prompts, size, as_json=options.json or bool(listed))
+    return 0
+
+
+def _piped() -> list[Prompt]:
+    """What has come while the model loaded. Many programs leave a pipe open that they never write to."""
+    if (state := stdin_state()) == "silent":
+        log.warning(
+            "nothing has come from standard input, so this is a new document; --prompts - waits for it."
+        )
+    return read_prompts("-") if state == "ready" else []
+
+
+def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", "Steering"]:
     import torch
 
-    from freetf.inference.generation import generate
-    from freetf.inference.steering import (
-        Steering,
-        encode_latents,
-        interpolate_latents,
-        load_latents,
-        save_latents,
-    )
+    from freetf.inference.steering import Steering, encode_latents, interpolate_latents, load_latents
     from freetf.storage import check_output
     from freetf.weights.loading import load_for_sampling
 
@@ -107,7 +188,8 @@ def run(arguments: list[str]) -> int:
         from freetf.runs.overrides import find_class
 
         model_class = find_class(options.model_class, FreeTransformer)
-    model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
+    with explaining_memory("the model itself does not fit, so choose another --device or machine"):
+        model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
     if not model.config.latent_bits and (steering != Steering() or options.save_latents):
         raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
     seed = options.latent_seed or 0
@@ -124,36 +206,4 @@ def run(arguments: list[str]) -> int:
         ]
     if spans := options.keep_bits:  # cut short, so that a vast range gets its error at once
         steering.keep_bits = [bit for span in spans for bit in span[: model.config.latent_bits + 1]]
-
-    prompts = [prompt for prompt in options.prompt or [""] for _ in range(options.num_samples)]
-    streaming = len(prompts) == 1 and not options.json
-    unprinted = list(prompts)  # the prompt waits for the first piece, so that an error prints alone
-
-    def stream(row: int, piece: str) -> None:
-        echo(unprinted.pop() if unprinted else "", piece, sep="", end="")
-
-    completions = generate(
-        model,
-        tokenizer,
-        prompts,
-        max_new_tokens=options.max_new_tokens,
-        temperature=options.temperature,
-        top_k=options.top_k,
-        top_p=options.top_p,
-        seed=options.seed,
-        stop_at_eos=not options.ignore_eos,
-        steering=steering,
-        on_text=stream if streaming else None,
-    )
-    for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
-        if options.json:
-            echo(json.dumps({"prompt": prompt} | asdict(completion)))
-        elif streaming:
-            stream(0, "\n")
-        else:
-            echo(f"--- {number} ---\n{prompt}{completion.text}")
-    if any(completion.finish == "context" for completion in completions):
-        log.warning(f"stopped early: the model's context of {model.config.max_seq_len} tokens is full.")
-    if options.save_latents:
-        save_latents(options.save_latents, [completion.codes for completion in completions])
-    return 0
+    return model, tokenizer, steering

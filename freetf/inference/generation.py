@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
+from freetf.data.chat import ChatTemplate
 from freetf.errors import UserError
 from freetf.inference.decoding import Decoder
 from freetf.inference.footprint import require_room
@@ -56,8 +57,6 @@ def generate(
     prompts = [prompts] if isinstance(prompts, str) else prompts
     ends = model.config.end_ids
     if any(map(_is_conversation, prompts)):
-        from freetf.data.chat import ChatTemplate
-
         chat = ChatTemplate.of(model.config, tokenizer)
         prompts, ends = [chat.prompt(p) if _is_conversation(p) else p for p in prompts], chat.end_ids
     ids = [encode_prompt(model, tokenizer, p) if isinstance(p, str) else list(p) for p in prompts]

@@ -12,6 +12,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
 
+from freetf.data.chat import ChatTemplate
 from freetf.data.tokenizer import plain_copy, split_at_join
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
@@ -69,11 +70,7 @@ class HarnessModel(LM):
         self._start = next(iter(self.tokenizer.encode("").ids), model.config.eos_id)
         self._start_text = None if self._start is None else self.tokenizer.id_to_token(self._start)
         self._ignored: set[str] = set()
-        self._chat = None
-        if chat:
-            from freetf.data.chat import ChatTemplate
-
-            self._chat = ChatTemplate.of(model.config, tokenizer)
+        self._chat = ChatTemplate.of(model.config, tokenizer) if chat else None
 
     @property
     def tokenizer_name(self) -> str:

@@ -1,0 +1,130 @@
+"""The prompts of `freetf generate`, from a file or from standard input."""
+
+import json
+import os
+import re
+import select
+import stat
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from freetf.errors import UserError
+from freetf.parsing import parse_json
+
+MAX_BYTES, MAX_PROMPTS = 1 << 26, 1_000_000
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'\s*(\{|\[\s*\{?)\s*"')
+_FORMS = 'Give one prompt a line, or JSON lines such as {"prompt": "..."} or {"messages": [...]}.'
+
+
+@dataclass
+class Prompt:
+    """A `row` has a `prompt` or `messages`. All of it is repeated beside each of its samples."""
+
+    row: dict[str, Any]
+    place: str = ""  # for an error message
+
+    def content(self, chat: bool, system: str | None) -> str | list[dict[str, Any]]:
+        """The text to continue, or the conversation to answer."""
+        content, system = self.row.get("messages") or self.row["prompt"], self.row.get("system") or system
+        if isinstance(content, str):
+            if not (chat or system or self.row.get("tools")):
+                return content
+            content = [{"role": "user", "content": content}]
+        if system is not None and content[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *content]
+        return content
+
+
+def stdin_state() -> str:
+    """One of "terminal", "ready", "silent" (a pipe that nobody has written to yet) and "none"."""
+    try:
+        mode = os.fstat(descriptor := sys.stdin.fileno()).st_mode
+    except (AttributeError, OSError, ValueError):  # it is closed, or a program has replaced it
+        return "none"
+    if os.isatty(descriptor):
+        return "terminal"
+    if stat.S_ISREG(mode):  # one that is partly read belongs to the caller, as in a `while read` loop
+        return "none" if os.lseek(descriptor, 0, os.SEEK_CUR) else "ready"
+    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        return "ready" if select.select([descriptor], [], [], 0)[0] else "silent"
+    return "none"
+
+
+def read_prompts(name: str) -> list[Prompt]:
+    """From the file `name`, or from standard input for "-"."""
+    where, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
+    if suffix in (".csv", ".tsv", ".parquet", ".xlsx"):
+        raise UserError(f"{name} is a table, which --prompts does not read. {_FORMS}")
+    text = _read_text(name, where)
+    if text.count("\n") > MAX_PROMPTS:
+        raise UserError(f"{where} has more than {MAX_PROMPTS:,} lines: split it.")
+    lines = [(f"{where}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not (suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(text))):
+        return [Prompt({"prompt": line}, place) for place, line in lines]
+    if text.lstrip().startswith("[") or (lines and lines[0][1].strip() == "{"):  # one value on many lines
+        whole = _parse(where, text)
+        rows = whole if isinstance(whole, list) else [whole]
+        return [_checked(f"{where}, row {number}", row) for number, row in enumerate(rows, 1)]
+    return [_checked(place, _parse(place, line)) for place, line in lines]
+
+
+def _read_text(name: str, where: str) -> str:
+    try:
+        source = sys.stdin.fileno() if name == "-" else Path(name).expanduser()
+        with open(source, "rb", closefd=name != "-") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (AttributeError, OSError) as error:
+        reason = getattr(error, "strerror", None) or "it is closed"
+        raise UserError(
+            f"cannot read {where}: {reason}. Give --prompts a file, or --prompt a text."
+        ) from error
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{where} has more than {MAX_BYTES >> 20} MB of prompts: split it.")
+    try:
+        text = data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32, with or without a mark
+    except UnicodeError as error:
+        raise UserError(f"{where} is not UTF-8 text: save it as that.") from error
+    # Joining files leaves their byte order marks at the start of a line.
+    return re.sub("(?:\r\n?|\n)\ufeff?", "\n", text)
+
+
+def _parse(place: str, text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise UserError(
+            f"{place} is not valid JSON ({error}). A .txt file is read as plain lines."
+        ) from error
+
+
+def _checked(place: str, row: Any) -> Prompt:
+    row = {"prompt": row} if isinstance(row, str) else row
+    if not isinstance(row, dict):
+        raise UserError(f"{place} is {row!r:.40}. {_FORMS}")
+    given = [name for name in ("prompt", "messages") if row.get(name) is not None]
+    if len(given) != 1:
+        raise UserError(f"{place} needs either prompt or messages, and has {list(row)!r:.200}. {_FORMS}")
+    if not isinstance(row.get("system"), str | None):
+        raise UserError(f"{place}: system must be a text.")
+    if isinstance(content := row[given[0]], str) and given == ["prompt"]:
+        return Prompt(row, place)
+    if not (isinstance(content, list) and content and all(map(_is_message, content))):
+        raise UserError(
+            f'{place}: cannot read {given[0]}. A message is {{"role": "user", "content": "..."}}.'
+        )
+    if content[-1]["role"] == "assistant":
+        raise UserError(
+            f"{place} ends with the assistant's turn, so there is nothing to answer: remove that."
+        )
+    return Prompt(row, place)
+
+
+def _is_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("role"), str)
+        and (isinstance(value.get("content"), str) or bool(value.get("tool_calls")))
+    )

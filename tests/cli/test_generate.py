@@ -1,0 +1,198 @@
+"""Where `freetf generate` takes its prompts from, and what a terminal gets to see."""
+
+import io
+import json
+import os
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+import freetf
+from freetf.cli import generate
+from freetf.cli.output import print_table
+from freetf.cli.prompts import read_prompts
+from freetf.data.tokenizer import byte_tokenizer
+from freetf.errors import UserError
+from freetf.inference import footprint
+from freetf.inference.generation import Writer
+from tests.cli.test_commands import call
+from tests.tiny import tiny_model
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'a:' if add_generation_prompt }}"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    model = tiny_model(vocab_size=257, eos_id=256, max_seq_len=64, chat_template=TEMPLATE).float()
+    freetf.save(model, byte_tokenizer(), folder := tmp_path_factory.mktemp("generate") / "model")
+    return folder
+
+
+@pytest.fixture
+def run(folder, capsys):
+    def run(*flags):
+        assert call("generate", folder, "--device=cpu", "--seed=0", "--max-new-tokens=4", *flags) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """Makes standard input a pipe that holds a text, and that may stay open."""
+    with ExitStack() as stack:
+
+        def pipe(text, closed=True):
+            reading, writing = os.pipe()
+            os.write(writing, text.encode())
+            os.close(writing) if closed else stack.callback(os.close, writing)
+            monkeypatch.setattr(sys, "stdin", stack.enter_context(os.fdopen(reading)))
+
+        yield pipe
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The prompts that reach the model, with $ for the end marker."""
+    texts, complete = [], Writer.complete
+
+    def spy(writer, prompts, *others):
+        texts.extend(bytes(ord("$") if i == 256 else i for i in ids).decode() for ids in prompts)
+        return complete(writer, prompts, *others)
+
+    monkeypatch.setattr(Writer, "complete", spy)
+    return texts
+
+
+def rows(printed):
+    return [
+        {k: v for k, v in json.loads(line).items() if k != "log_probs"} for line in printed.out.splitlines()
+    ]
+
+
+def test_a_file_a_pipe_and_flags_give_the_same_samples_in_any_batches(run, pipe, tmp_path):
+    expected = rows(run("--prompt=a ", "--prompt=é", "--prompt=a ", "--num-samples=2", "--json"))
+    assert len({str(row["tokens"]) for row in expected}) == 6
+    (tmp_path / "p.txt").write_text("a \r\n\r\né\r\na ", encoding="utf-16")
+    assert rows(run("--prompts", tmp_path / "p.txt", "--num-samples=2", "--batch-size=1")) == expected
+    pipe('{"prompt": "a "}\n"é"\n{"prompt": "a ", "id": 7}\n')
+    piped = rows(run("--num-samples=2", "--batch-size=4"))
+    assert piped == expected[:4] + [row | {"id": 7} for row in expected[4:]]
+
+
+def test_saved_latents_follow_their_samples_across_batches(run, tmp_path):
+    flags = "--prompt=a", "--num-samples=3", "--batch-size=2", "--json"
+    first = rows(run(*flags, "--save-latents", tmp_path / "z.json"))
+    assert rows(run(*flags, "--latent-seed=5", "--latents", tmp_path / "z.json")) == first
+
+
+def test_standard_input_that_is_not_for_it_is_left_alone(run, pipe, tmp_path, monkeypatch):
+    document, prompted = run().out, run("--prompt=a")
+    pipe("next\n", closed=False)
+    assert run("--prompt=a") == prompted and sys.stdin.readline() == "next\n"
+    printed = run()  # nobody writes to the pipe, or closes it
+    assert printed.out == document and "--prompts -" in printed.err
+    pipe("")
+    assert run() == (document, "")
+    (tmp_path / "seeds").write_text("1\n2\n")
+    with (tmp_path / "seeds").open("rb", buffering=0) as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert file.read(2) and run().out == document and file.read() == b"2\n"
+
+
+def test_a_stop_text_ends_the_sample_before_it(run):
+    (whole,) = rows(run("--prompt=a", "--json", "--max-new-tokens=30"))
+    stop = next(char for char in whole["text"][3:] if char.isascii() and char.isalnum())
+    assert (
+        run("--prompt=a", "--max-new-tokens=30", "--stop", stop).out == f"a{whole['text'].split(stop)[0]}\n"
+    )
+    assert generate._parser().parse_args(["RUN", r"--stop=\n\\n\d"]).stop == ["\n\\n\\d"]
+
+
+def test_a_chat_goes_through_the_template_and_prints_only_the_answer(run, read, pipe, folder):
+    answer = run("--chat", "--prompt=hi").out
+    pipe('{"messages": [{"role": "user", "content": "hi"}]}\n{"prompt": "yo", "system": "own"}\n')
+    run("--system=be")
+    turns = [{"role": "user", "content": "hi"}]
+    assert freetf.generate(*freetf.load(folder), [turns], max_new_tokens=4, seed=0)[0].text + "\n" == answer
+    assert read == ["u:hi$a:", "s:be$u:hi$a:", "s:own$u:yo$a:", "u:hi$a:"]
+
+
+def test_an_interactive_chat_remembers_as_much_as_fits(run, read, pipe):
+    pipe(f"one\n\ntwo\n{'x' * 45}\n/clear\nfour\n")
+    printed = run("--system=be", "-i", "--json", "--max-new-tokens=1")
+    first = rows(printed)[0]["text"]
+    assert read[:2] == ["s:be$u:one$a:", f"s:be$u:one$a:{first}$u:two$a:"]
+    assert read[2:] == [f"s:be$u:{'x' * 45}$a:", "s:be$u:four$a:"] and printed.err.count("forgets") == 1
+    pipe("one\ntwo\n")
+    assert run("-i").out == run("--prompt=one").out + run("--prompt=two").out
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2 is not valid JSON"),
+        ("a", '{"instruction": "a", "input": "b"}', "instruction"),
+        ("a", '{"messages": [{"from": "human", "value": "a"}]}', "A message is"),
+        ("a.json", '[{"messages": [{"role": "assistant", "content": "a"}]}]', "row 1 ends with"),
+        ("a.jsonl", '{"prompt": 3}', "cannot read prompt"),
+        ("a.jsonl", "[" * 100_000, "nested"),
+        ("a.csv", "prompt\na", "table"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_that_is_not_clear_is_refused(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=words):
+        read_prompts(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("generate MODEL --num-samples 10000000", "--num-samples must be at most 100,000"),
+        ("generate MODEL --prompt a --num-samples 100000", "lower --num-samples or --batch-size"),
+        ("generate MODEL --prompts p.txt", "p.txt, line 2: the text has 65 tokens"),
+        ("generate MODEL -i --num-samples 2", "interactive"),
+        ("eval MODEL samples=10000000", "samples must be at most"),
+        ("eval MODEL particles=100000 data=files data.path=p.txt", "lower batch_size or particles"),
+        ("eval MODEL tasks=[a] repeats=10000000", "repeats must be at most"),
+        ("eval MODEL other", "name one model"),
+        ("eval runs/seed=1", "runs/seed=1 does not exist"),
+        ("train trainer.workers=100000", "trainer.workers must be at most"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_any_output(
+    arguments, words, folder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(footprint, "device_memory", lambda kind: 10**8)
+    (tmp_path / "p.txt").write_text("a\n" + "b" * 65)
+    assert call(*arguments.replace("MODEL", str(folder)).split()) == 1
+    printed = capsys.readouterr()
+    assert words in printed.err and not printed.out
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_terminal_is_shown_escapes_and_a_pipe_gets_the_text(run, folder, monkeypatch):
+    text, escaped = "a\x1b]0;b\x07\x9b\r\tc", r"a\x1b]0;b\x07\x9b\r" + "\tc"
+    assert run("--prompt", text).out.startswith(text)
+    with monkeypatch.context() as patch:
+        for name in ("stdout", "stderr"):
+            patch.setattr(sys, name, Terminal())
+        call("generate", folder, "--prompt", text, "--max-new-tokens=1")
+        call("generate", f"runs/{text}")
+        print_table("runs", ["name"], [[text]])
+        out, err = sys.stdout.getvalue(), sys.stderr.getvalue()
+    assert out.startswith(escaped) and out.count(escaped[:-2]) == 2 and escaped in err
+    assert not {"\x07", "\x9b", "\r"} & set(out + err)
