@@ -18,7 +18,7 @@ from freetf.model.losses import IGNORE, charged_positions
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.storage import read_json
-from freetf.weights.folder import CONFIG, FORMAT_VERSION, TOKENIZER, custom_class_error
+from freetf.weights.folder import ATTENTION_VERSION, CONFIG, FORMAT_VERSION, TOKENIZER, custom_class_error
 
 try:
     import transformers
@@ -44,14 +44,15 @@ class FreetfConfig(transformers.PretrainedConfig):
     def __init__(self, format_version: int = FORMAT_VERSION, **kwargs: Any) -> None:
         if name := kwargs.get("model_class"):
             raise custom_class_error("the folder", name)
-        if format_version > FORMAT_VERSION:
+        if format_version > ATTENTION_VERSION:
             raise UserError(f"the model has format {format_version}, which is too new: upgrade freetf.")
         ours = FreeTransformerConfig(**{name: kwargs.pop(name) for name in _FIELDS if name in kwargs})
         kwargs.setdefault("eos_token_id", ours.end_ids if ours.stop_ids else ours.eos_id)
         for marker in ("bos_token_id", "pad_token_id"):
             kwargs.setdefault(marker, ours.eos_id)
         super().__init__(**kwargs)
-        self.format_version, self.freetf = format_version, asdict(ours)
+        self.format_version = ATTENTION_VERSION if ours.qk_norm or ours.nope_layers else format_version
+        self.freetf = asdict(ours)
         self.vocab_size, self.hidden_size = ours.vocab_size, ours.d_model
         self.num_hidden_layers, self.max_position_embeddings = ours.n_layers, ours.max_seq_len
 

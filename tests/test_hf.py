@@ -35,6 +35,7 @@ def seeded(call, *arguments, **options):
         {},
         {"latent_bits": 0},
         {"embedding_rank": 8, "tie_embeddings": True, "rope_scaling": YARN, "rope_theta": 50.0},
+        {"qk_norm": True, "nope_layers": [1]},
     ],
 )
 def test_logits_equal_the_models_and_survive_save_pretrained(tmp_path, settings):

@@ -53,6 +53,8 @@ class FreeTransformerConfig:
     stop_ids: list[int] | None = None  # these end generation too, as a chat model's end of turn does
     chat_template: str | None = None  # in Jinja; None: the starting model's, or else a plain default
     chat_variables: dict[str, Any] | None = None  # for the template; None: only the starting model's markers
+    qk_norm: bool = False  # an RMSNorm on each head's queries and keys, before RoPE
+    nope_layers: list[int] | None = None  # the blocks, from 0, that have no RoPE; None: all have it
 
     def __post_init__(self) -> None:
         problems = self._size_problems() or self._shape_problems() + self._latent_problems()
@@ -104,6 +106,8 @@ class FreeTransformerConfig:
             problems.append(f"eos_id ({self.eos_id}) must be below vocab_size ({self.vocab_size})")
         if not all(0 <= i < self.vocab_size for i in self.stop_ids or ()):
             problems.append(f"stop_ids ({self.stop_ids}) must be below vocab_size ({self.vocab_size})")
+        if not all(layer in range(self.n_layers) for layer in self.nope_layers or ()):
+            problems.append(f"nope_layers ({self.nope_layers}) must be from 0 to {self.n_layers - 1}")
         if self.rope_scaling is not None:
             kind = self.rope_scaling.get("rope_type")
             if kind not in ROPE_SCALINGS:

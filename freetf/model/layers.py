@@ -54,6 +54,19 @@ class RMSNorm(nn.Module):
         return ops.rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
+class HeadNorm(nn.Module):
+    """QK-norm: an RMSNorm on each head of (..., heads * head size), with one `weight` for all heads."""
+
+    def __init__(self, config: FreeTransformerConfig, gain: float) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = nn.Parameter(torch.full((config.head_size,), gain))
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = x.unflatten(-1, (-1, len(self.weight)))
+        return ops.rms_norm(heads, self.weight.to(x.dtype), self.eps).flatten(-2).to(x.dtype)
+
+
 class Attention(nn.Module):
     """Grouped-query attention with RoPE. Where the latent is read or written, two biases aim it."""
 
@@ -65,6 +78,12 @@ class Attention(nn.Module):
         self.query = Linear(f"{name}.query", c.d_model, width, c.qkv_bias)
         self.key_value = Linear(f"{name}.key_value", c.d_model, 2 * kv_width, c.qkv_bias)
         self.out = Linear(f"{name}.out", width, c.d_model, c.out_bias, shares=2 * c.n_layers)
+        self.rotates = layer not in (c.nope_layers or ())
+        self.query_norm = self.key_norm = None
+        if c.qk_norm:  # the encoder's queries and keys keep their first size, or they would drown its aim
+            self.query_norm, self.key_norm = (
+                HeadNorm(c, GAIN if layer == ENCODER else 1.0) for _ in range(2)
+            )
         self.query_focus = self.key_focus = None
         if layer in (ENCODER, c.injection_layer) and c.latent_init != "plain":
             ahead = [1 + c.latent_look_ahead * head if layer == ENCODER else 0 for head in range(c.n_heads)]
@@ -75,12 +94,15 @@ class Attention(nn.Module):
         """Queries from x (B, T, d), or (1, 1, d) for one query everywhere; the rest from source (B, T, d)."""
         q = self.query(x)
         k, v = self.key_value(source).chunk(2, -1)
+        if self.query_norm is not None and self.key_norm is not None:
+            q, k = self.query_norm(q), self.key_norm(k)
         if self.query_focus is not None and self.key_focus is not None:
             q, k = q + self.query_focus.to(q.dtype), k + self.key_focus.to(k.dtype)
         if x is not source:
             q = q.expand(*source.shape[:2], -1)
-        q = ops.split_heads(q, self.size, context.rotation)
-        k = ops.split_heads(k, self.size, context.rotation)
+        rotation = context.rotation if self.rotates else None
+        q = ops.split_heads(q, self.size, rotation)
+        k = ops.split_heads(k, self.size, rotation)
         v = ops.split_heads(v, self.size)
         if context.cache is not None:
             k, v = context.cache.extend(self.layer, k, v)

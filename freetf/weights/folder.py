@@ -25,6 +25,8 @@ from freetf.weights.locating import CONFIG
 FORMAT_VERSION = 1
 # Only for a folder that names a class, which a reader of version 1 would open as the stock model.
 CUSTOM_VERSION = 2
+# Only for a model with `qk_norm` or `nope_layers`, which an earlier reader would not heed.
+ATTENTION_VERSION = 3
 WEIGHTS, TOKENIZER, CARD = "model.safetensors", "tokenizer.json", "README.md"
 
 ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
@@ -120,6 +122,8 @@ def write_description(
     header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     if model_class is not None:
         header |= {"format_version": CUSTOM_VERSION, "model_class": model_class}
+    if config.qk_norm or config.nope_layers:
+        header["format_version"] = ATTENTION_VERSION
     write_json(folder / CONFIG, header | asdict(config))
 
 
@@ -131,10 +135,10 @@ def is_ours(folder: Path) -> bool:
 def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
     if not is_ours(folder):
         raise UserError(
-            f"{folder} is not a freetf model. For a Llama or Qwen2 model, train with init_from, "
+            f"{folder} is not a freetf model. For a model of transformers, train with init_from, "
             "or call freetf.from_pretrained."
         )
-    stored = read_json(folder / CONFIG, CUSTOM_VERSION)
+    stored = read_json(folder / CONFIG, ATTENTION_VERSION)
     try:
         config = FreeTransformerConfig(
             **{

@@ -1,4 +1,4 @@
-"""Reading a Llama or Qwen2 model: its config.json as our config, and its tensors under our names."""
+"""Reading a model of the Llama kind: its config.json as our config, and its tensors under our names."""
 
 import math
 from functools import partial
@@ -16,8 +16,20 @@ from freetf.storage import read_json
 from freetf.weights.folder import CONFIG, WEIGHTS
 from freetf.weights.lazy import LazyTensor, Weights, in_file
 
-# The context that transformers assumes where a config names none.
-_CONTEXTS = {"llama": 2048, "qwen2": 32768}
+# Each `model_type`, with what transformers assumes where its config.json is silent.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+        "no_rope_layer_interval": 4,
+    },
+}
 _SIZES = {
     "vocab_size": "vocab_size",
     "d_model": "hidden_size",
@@ -34,6 +46,8 @@ _BLOCK = {
     "attention_norm": ("input_layernorm",),
     "attention.query": ("self_attn.q_proj",),
     "attention.key_value": ("self_attn.k_proj", "self_attn.v_proj"),
+    "attention.query_norm": ("self_attn.q_norm",),
+    "attention.key_norm": ("self_attn.k_norm",),
     "attention.out": ("self_attn.o_proj",),
     "feed_forward_norm": ("post_attention_layernorm",),
     "feed_forward.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
@@ -47,8 +61,11 @@ def read_fields(folder: Path, name: str) -> dict[str, Any]:
     family = stored.get("model_type")
     if family == "freetf":
         raise UserError(f"{name} is a freetf model already: open it with freetf.load.")
-    if not isinstance(family, str) or family not in _CONTEXTS:
-        raise UserError(f"{name} is a {family} model, which cannot be imported: use a Llama or Qwen2 one.")
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise UserError(
+            f"{name} is a {family} model, which cannot be imported: use one of {', '.join(_FAMILIES)}."
+        )
+    stored = _FAMILIES[family] | stored
     try:
         if features := _unsupported(stored):
             raise UserError(
@@ -59,8 +76,19 @@ def read_fields(folder: Path, name: str) -> dict[str, Any]:
         raise
     except KeyError as error:
         raise UserError(f"{folder / CONFIG} lacks {error}. Restore it from a copy.") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise UserError(f"{folder / CONFIG} has a value of the wrong type ({error}). Restore it.") from error
+
+
+def require_no_window(folder: Path, name: str, max_seq_len: int) -> None:
+    """A Mistral model's sliding window changes nothing only as long as no input outgrows it."""
+    stored = read_json(folder / CONFIG)
+    window = (_FAMILIES["mistral"] | stored)["sliding_window"] if stored["model_type"] == "mistral" else None
+    if window is not None and not (isinstance(window, int) and window >= max_seq_len):
+        raise UserError(
+            f"{name} uses a sliding window of {window} tokens, which freetf cannot reproduce: "
+            f"set max_seq_len to {window} or less, so that no input is longer."
+        )
 
 
 def read_end_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
@@ -89,20 +117,25 @@ def _unsupported(stored: dict[str, Any]) -> list[str]:
 
 
 def _slides(stored: dict[str, Any]) -> bool:
-    """Qwen2 configs name a window even when no layer uses it."""
-    if stored["model_type"] != "qwen2":
+    """Qwen and SmolLM3 configs name a window even when no layer uses it."""
+    if stored["model_type"] in ("llama", "mistral"):
         return False
     if stored.get("layer_types"):
         return any(kind != "full_attention" for kind in stored["layer_types"])
+    if stored["model_type"] == "smollm3":
+        return bool(
+            stored.get("use_sliding_window") and stored.get("sliding_window") and _nope_layers(stored)
+        )
     windowed = stored.get("use_sliding_window") and stored.get("sliding_window", 4096) is not None
     return bool(windowed) and stored.get("max_window_layers", 28) < stored["num_hidden_layers"]
 
 
 def _fields(stored: dict[str, Any]) -> dict[str, Any]:
-    llama, rope = stored["model_type"] == "llama", _rope(stored)
+    family, rope = stored["model_type"], _rope(stored)
+    biased = bool(stored.get("attention_bias")) and family not in ("mistral", "qwen2")
     fields: dict[str, Any] = {ours: int(stored[theirs]) for ours, theirs in _SIZES.items()}
     eos = stored.get("eos_token_id")
-    context = int(stored.get("max_position_embeddings") or _CONTEXTS[stored["model_type"]])
+    context = int(stored.get("max_position_embeddings") or _FAMILIES[family]["max_position_embeddings"])
     return fields | {
         "n_kv_heads": int(stored.get("num_key_value_heads") or fields["n_heads"]),
         "head_dim": stored.get("head_dim"),
@@ -111,12 +144,21 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
         "norm_eps": float(stored.get("rms_norm_eps", 1e-6)),
         "rope_theta": float(rope["rope_theta"]),
         "rope_scaling": _scaling(rope, context),
-        "qkv_bias": bool(stored.get("attention_bias")) or not llama,
-        "out_bias": bool(stored.get("attention_bias")) and llama,
-        "mlp_bias": bool(stored.get("mlp_bias")) and llama,
+        "qkv_bias": biased or family == "qwen2",
+        "out_bias": biased,
+        "mlp_bias": bool(stored.get("mlp_bias")) and family in ("llama", "smollm3"),
+        "qk_norm": family == "qwen3",
+        "nope_layers": _nope_layers(stored) if family == "smollm3" else None,
         # Chat models list their end-of-turn markers after the end-of-text one.
         "eos_id": next(iter(eos), None) if isinstance(eos, list) else eos,
     }
+
+
+def _nope_layers(stored: dict[str, Any]) -> list[int] | None:
+    """Despite its name, SmolLM3's `no_rope_layers` has a 1 for each layer that does have RoPE."""
+    layers = range(int(stored["num_hidden_layers"]))
+    rotates = stored.get("no_rope_layers") or [(i + 1) % stored["no_rope_layer_interval"] for i in layers]
+    return [i for i in layers if not rotates[i]] or None
 
 
 def _rope(stored: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +224,7 @@ def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied:
         sources = {ours: _foreign_names(ours) for ours in FreeTransformer(plain).state_dict()}
     if odd := sorted(stored.keys() ^ {part for parts in sources.values() for part in parts}):
         fault = "holds the unknown" if odd[0] in stored else "lacks the"
-        raise UserError(f"{name} {fault} tensor {odd[0]}: use a Llama or Qwen2 causal language model.")
+        raise UserError(f"{name} {fault} tensor {odd[0]}: use a causal language model.")
 
     def read(parts: list[str]) -> Tensor:
         try:

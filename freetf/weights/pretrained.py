@@ -1,4 +1,4 @@
-"""Turning a pretrained Llama or Qwen2 decoder into a Free Transformer."""
+"""Turning a pretrained decoder into a Free Transformer."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ _FIXED = {
     "n_kv_heads": "kv_heads",
     "head_dim": "head_size",
     **{name: name for name in ("vocab_size", "d_model", "n_layers", "n_heads", "d_ff")},
-    **{name: name for name in ("qkv_bias", "out_bias", "mlp_bias")},
+    **{name: name for name in ("qkv_bias", "out_bias", "mlp_bias", "qk_norm")},
 }
 # The table's RMS over the stream's. At this size, one learning rate suits both the rows and the gate.
 _TABLE_SHARE = 1 / 3
@@ -91,6 +91,7 @@ def _describe(
         raise UserError(f"a model has no setting {', '.join(unknown)}: use one of {', '.join(known)}.")
     original = FreeTransformerConfig(**llama.read_fields(source, name) | _LATENT)
     config = _override(original, name, overrides)
+    llama.require_no_window(source, name, config.max_seq_len)
     if Path(name).expanduser().exists():
         llama.weight_files(source, name)
     tokenizer = _read_tokenizer(source, name, config.vocab_size)

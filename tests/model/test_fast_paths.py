@@ -134,6 +134,7 @@ def test_decoding_kernels_equal_the_plain_formulas(monkeypatch, rows, draws):
         {},
         {"latent_groups": 2, "embedding_rank": 8, "tie_embeddings": True},
         {"qkv_bias": True, "out_bias": True, "mlp_bias": True},
+        {"qk_norm": True, "nope_layers": [2]},
     ],
 )
 def test_onednn_gives_the_loss_and_gradient_of_float64(monkeypatch, onednn, variant):

@@ -20,6 +20,7 @@ VARIANTS = [
     {"latent_init": "plain", "n_layers": 1},
     {"latent_groups": 2, "embedding_rank": 8, "tie_embeddings": True, "free_bits_scope": "sequence"},
     {"latent_init": "gated", "embedding_rank": 8, "qkv_bias": True, "out_bias": True, "mlp_bias": True},
+    {"qk_norm": True, "nope_layers": [0, 2]},
 ]
 
 

@@ -67,6 +67,12 @@ def assert_same_logits(model, original, **arguments):
         ("Llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rms_norm_eps": 0.01}),
         ("Qwen2", {}),
         ("Qwen2", {"tie_word_embeddings": True, "use_sliding_window": True, "max_window_layers": 3}),
+        ("Qwen3", {"head_dim": 16, "tie_word_embeddings": True, "rms_norm_eps": 0.01}),
+        ("Qwen3", {"head_dim": 8, "attention_bias": True}),
+        ("Mistral", {"sliding_window": None, "head_dim": 16}),
+        ("Mistral", {"sliding_window": 128}),
+        ("SmolLM3", {"pad_token_id": None, "no_rope_layer_interval": 2}),
+        ("SmolLM3", {"pad_token_id": None, "no_rope_layers": [0, 1, 0], "mlp_bias": True}),
     ],
 )
 def test_logits_equal_the_originals_for_any_codes(tmp_path, family, settings):
@@ -76,6 +82,35 @@ def test_logits_equal_the_originals_for_any_codes(tmp_path, family, settings):
     assert_same_logits(model, original)
     assert_same_logits(model, original, codes=torch.randint(2**16, TOKENS.shape))
     assert tokenizer.encode("ab").ids == [97, 98]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "left_out"),
+    [
+        ("Qwen3", {}, ["head_dim"]),
+        (
+            "SmolLM3",
+            {"pad_token_id": None, "num_hidden_layers": 4},
+            ["no_rope_layers", "tie_word_embeddings"],
+        ),
+    ],
+)
+def test_a_terse_config_and_a_cache_give_what_transformers_does(tmp_path, family, settings, left_out):
+    original = write(tmp_path, family, **settings)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    terse = {key: stored[key] for key in stored.keys() - {*left_out, "rope_parameters", "layer_types"}}
+    (tmp_path / "config.json").write_text(json.dumps(terse))
+    model, tokenizer = from_pretrained(tmp_path, latent_bits=4)
+    assert_same_logits(model, original)
+    (ours,) = freetf.generate(model, tokenizer, "abc", temperature=0, max_new_tokens=8)
+    assert ours.tokens == original.generate(torch.tensor([[*b"abc"]]), max_new_tokens=8)[0, 3:].tolist()
+
+
+def test_a_sliding_window_is_refused_unless_no_input_outgrows_it(tmp_path):
+    original = write(tmp_path, "Mistral", sliding_window=48)
+    with pytest.raises(UserError, match=r"window of 48 tokens.*max_seq_len"):
+        from_pretrained(tmp_path, max_seq_len=49)
+    assert_same_logits(from_pretrained(tmp_path, max_seq_len=48, latent_bits=0)[0], original)
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
@@ -166,6 +201,20 @@ def test_describing_reads_no_weights(tmp_path):
         ({"quantization_config": {"bits": 4}}, {}, "quantised"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, {}, "sliding"),
         ({"model_type": "qwen2", "layer_types": ["full_attention", "sliding_attention"]}, {}, "sliding"),
+        ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 1}, {}, "sliding"),
+        (
+            {
+                "model_type": "smollm3",
+                "use_sliding_window": True,
+                "sliding_window": 8,
+                "no_rope_layers": [0] * 3,
+            },
+            {},
+            "sliding",
+        ),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, {}, "wrong type"),
+        ({}, {"qk_norm": True}, "qk_norm=False"),
+        ({}, {"nope_layers": [3]}, "from 0 to 2"),
         ({"hidden_size": None}, {}, "wrong type"),
         ({"vocab_size": 200, "eos_token_id": 0}, {}, "257 tokens"),
         ({"intermediate_size": 64}, {}, "do not fit"),
