@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
 from freetf.data.corpus import Corpus
-from freetf.errors import SharedError
+from freetf.errors import SharedError, UserError
 from freetf.lightning.callbacks import BetweenSteps, Samples, Throughput
 from freetf.lightning.stopping import GracefulStop
 from freetf.model.lora import adapters
@@ -21,6 +22,7 @@ from freetf.model.noise import stream_key
 from freetf.runs import saving
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
 from freetf.runs.launch import failing_together, on_first_rank
+from freetf.runs.writer import CheckpointWriter, prune
 from freetf.settings import TrainConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.lazy import Weights
@@ -82,6 +84,7 @@ class RunCheckpoints(BetweenSteps):
         if every := self.config.milestone_every:  # those that a job without the key has left count too
             saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
             state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
+        self.writer = CheckpointWriter()
         loop = trainer.fit_loop.epoch_loop
         loop.manual_optimization.optim_step_progress.total.ready = state.step
         loop.manual_optimization.optim_step_progress.total.completed = state.step
@@ -124,9 +127,23 @@ class RunCheckpoints(BetweenSteps):
         spared = {state.best_step, *state.milestones}
         if last or state.step % config.checkpoint_every == 0 or state.step in spared:
             on_first_rank(self.folder.flush)
-            saving.save(self.folder.path, trainer, self.tokenizer, state)
-            if not state.skipped_in_a_row:  # these weights may be beyond repair, unlike the older ones
-                on_first_rank(lambda: saving.prune(self.folder.path, config.keep_checkpoints, spared))
+            # After a skipped step these weights may be beyond repair, unlike the older ones.
+            pruning = partial(prune, self.folder.path, config.keep_checkpoints, spared)
+            then = (lambda: None) if state.skipped_in_a_row else pruning
+            saving.save(self.writer, self.folder.path, trainer, self.tokenizer, state, then)
+        if last:
+            self.writer.close()
+        elif self.writer.has_failed():  # the save at the stop raises that, on all ranks at once
+            self.stop.wanted = True
+
+    def on_exception(self, *_: Any) -> None:
+        """The folder must stay locked until the save that has begun is over."""
+        if hasattr(self, "writer"):
+            try:
+                self.writer.close()
+            except (UserError, RuntimeError) as error:  # the second if a rank has died
+                reason = f" ({error})" if isinstance(error, UserError) else ""
+                log.warning(f"the last save did not finish{reason}.")
 
     def _update_state(self, step: int, module: Any) -> None:
         state = self.state

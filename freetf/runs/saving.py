@@ -5,9 +5,7 @@ Lightning's checkpoints are pickles, are not atomic when sharded, and differ fro
 
 import json
 import logging
-import shutil
-import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,16 +16,14 @@ from safetensors import safe_open
 from safetensors.torch import save as to_safetensors
 from tokenizers import Tokenizer
 from torch import Tensor
-from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor
 
-from freetf.errors import SharedError, UserError
+from freetf.errors import UserError
 from freetf.lightning.optimizers import PEAK_LR
 from freetf.lightning.parallel import assign
-from freetf.ranks import rank_and_size
 from freetf.runs.folder import RunState
-from freetf.runs.launch import on_every_rank, on_first_rank
-from freetf.storage import replacing, sync, write_error, writing
+from freetf.runs.writer import CheckpointWriter
+from freetf.storage import replacing
 from freetf.weights import checkpoint
 from freetf.weights.folder import class_name, stored_class, weights_to_store, write_description
 from freetf.weights.lazy import Weights
@@ -38,68 +34,33 @@ log = logging.getLogger(__name__)
 EXTRAS = "extras.safetensors"  # the state of the user's own optimizer, scheduler and callbacks
 
 
-def save(run_dir: Path, trainer: Trainer, tokenizer: Tokenizer, state: RunState) -> None:
-    """All ranks call this. The checkpoint gets its name only once all of it is on the disk."""
-    target, module = checkpoint.checkpoint_path(run_dir, state.step), trainer.lightning_module
-    model: Any = module.model
+def save(
+    writer: CheckpointWriter,
+    run_dir: Path,
+    trainer: Trainer,
+    tokenizer: Tokenizer,
+    state: RunState,
+    then: Callable[[], None],
+) -> None:
+    """All ranks call this. It returns once all is copied; rank 0 calls `then` when that is on the disk."""
+    model: Any = trainer.lightning_module.model
+    config, step, model_class = model.config, state.step, class_name(model)
+    extras = _pack_extras(trainer) if trainer.is_global_zero else None
 
-    @writing(target)
-    def begin() -> Path:
-        partial = _scratch_name(target)
-        for part in (checkpoint.MODEL, checkpoint.OPTIMIZER):
-            (partial / part).mkdir(parents=True)
-        return partial
+    def describe(folder: Path) -> None:
+        write_description(folder, config, tokenizer, step, model_class)
+        if extras:
+            with replacing(folder / EXTRAS) as partial:
+                partial.write_bytes(extras)
 
-    @writing(target)
-    def publish() -> None:
-        write_description(partial, model.config, tokenizer, state.step, class_name(model))
-        _write_extras(partial / EXTRAS, trainer)
-        files = {name: found for share in shares for name, found in share.items()}
-        files |= {path.name: checkpoint.fingerprint_file(path) for path in partial.glob("*.*")}
-        checkpoint.write_manifest(partial, {"state": asdict(state)}, files)
-        for part in (checkpoint.MODEL, checkpoint.OPTIMIZER):
-            sync(partial / part)
-        partial.rename(target)
-        sync(target.parent)
-
-    partial = on_first_rank(begin)
-    try:
-        try:
-            checkpoint.write_tensors(partial / checkpoint.MODEL, _own_weights(model, state))
-            checkpoint.write_tensors(partial / checkpoint.OPTIMIZER, _training_tensors(trainer))
-        except CheckpointException as error:  # raised on every rank
-            cause, _ = next(iter(error.failures.values()))
-            raise SharedError(str(write_error(target, cause))) from None
-        shares = on_every_rank(writing(target)(lambda: _fingerprint_share(partial)))
-        on_first_rank(publish)
-    except UserError:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
+    parts = {checkpoint.MODEL: _own_weights(model, state), checkpoint.OPTIMIZER: _training_tensors(trainer)}
+    writer.start(checkpoint.checkpoint_path(run_dir, step), parts, describe, asdict(state), then)
 
 
 def _own_weights(model: Any, state: RunState) -> dict[str, Tensor]:
     """All but those that a LoRA run's base model has."""
     base = (state.lora or {}).get("base") or {"checksums": ()}
     return {name: x for name, x in weights_to_store(model).items() if name not in base["checksums"]}
-
-
-def _fingerprint_share(folder: Path) -> dict[str, dict[str, int]]:
-    """Of the shards that this rank wrote: another node's may not be visible here yet."""
-    paths = folder.glob(f"*/shard-{rank_and_size()[0] + 1:05d}-*.safetensors")
-    return {path.relative_to(folder).as_posix(): checkpoint.fingerprint_file(path) for path in paths}
-
-
-def _scratch_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-
-
-def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
-    """Keeps the newest and the `spared` steps. A checkpoint loses its name first, so none is half deleted."""
-    for step, path in list(checkpoint.list_checkpoints(run_dir).items())[:-keep]:
-        if step not in spared:
-            with writing(path):
-                doomed = path.rename(_scratch_name(path))
-            shutil.rmtree(doomed, ignore_errors=True)
 
 
 def restore(path: Path, trainer: Trainer) -> None:
@@ -175,7 +136,7 @@ def _stateful(trainer: Trainer) -> dict[str, Any]:
     return callbacks | {f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)}
 
 
-def _write_extras(path: Path, trainer: Trainer) -> None:
+def _pack_extras(trainer: Trainer) -> bytes | None:
     """As JSON in the header of a file that holds their tensors."""
     (optimizer,) = trainer.optimizers
     tensors: dict[str, Tensor] = {}
@@ -207,9 +168,7 @@ def _write_extras(path: Path, trainer: Trainer) -> None:
             log.warning(
                 f"the state of the {name} is not saved: it holds a {error}, not only numbers and tensors."
             )
-    if packed:
-        with replacing(path) as partial:
-            partial.write_bytes(to_safetensors(tensors, {"states": json.dumps(packed)}))
+    return to_safetensors(tensors, {"states": json.dumps(packed)}) if packed else None
 
 
 def _read_extras(path: Path) -> dict[str, Any]:

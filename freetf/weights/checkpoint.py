@@ -1,9 +1,10 @@
-"""The checkpoint format: safetensors shards, written by torch.distributed.checkpoint, and a manifest.
+"""The checkpoint format: safetensors shards, which torch.distributed.checkpoint reads, and a manifest.
 
 The default storage of torch.distributed.checkpoint keeps its index in a pickle, which can run code.
 Importing this does not load torch, so that a command can check a folder first.
 """
 
+import json
 import re
 import warnings
 import zlib
@@ -58,14 +59,25 @@ def fingerprint_file(path: Path) -> dict[str, int]:
 
 def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
     version = LORA_VERSION if state["state"].get("lora") else FORMAT_VERSION
-    write_json(folder / MANIFEST, {"format_version": version, **state, "files": files})
+    write_json(
+        folder / MANIFEST,
+        {"format_version": version, **state, "state_crc32": _crc(state["state"]), "files": files},
+    )
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    return read_json(folder / MANIFEST, LORA_VERSION)
+    manifest = read_json(folder / MANIFEST, LORA_VERSION)
+    if manifest.get("state_crc32") not in (None, _crc(manifest.get("state"))):  # the first release has none
+        raise UserError(f"{folder / MANIFEST} is damaged. Use another checkpoint.")
+    return manifest
 
 
-def verify(folder: Path, prefix: str = "") -> None:
+def _crc(value: Any) -> int:
+    """Of what JSON keeps of it, however that is laid out."""
+    return zlib.crc32(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode())
+
+
+def verify(folder: Path, prefix: str | tuple[str, ...] = "") -> None:
     """Raises a UserError unless every file whose name starts with `prefix` is as it was written."""
     manifest = read_manifest(folder)
     listed = manifest.get("files")
@@ -89,14 +101,6 @@ def _quiet() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         yield
-
-
-def write_tensors(folder: Path, tensors: dict[str, "Tensor"]) -> None:
-    """All ranks call this. Each writes its shards, and its share of the tensors that all of them hold."""
-    import torch.distributed.checkpoint as dcp
-
-    with _quiet():
-        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
 
 
 def fill_tensors(folder: Path, tensors: dict[str, "Tensor"], reader: Any = None) -> None:

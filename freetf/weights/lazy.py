@@ -51,7 +51,7 @@ def in_file(path: Path, cure: str) -> Weights:
 
 
 def in_shards(folder: Path) -> Weights:
-    """The whole tensors of what `checkpoint.write_tensors` wrote."""
+    """The whole tensors of a checkpoint's subfolder."""
     import torch.distributed.checkpoint as dcp
 
     reader: Any = dcp.HuggingFaceStorageReader(str(folder))

@@ -6,9 +6,10 @@ are replaced together, and a program that saves the weights anew leaves no outda
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,42 +17,34 @@ from safetensors.torch import save
 from torch import Tensor
 
 from freetf.errors import UserError
+from freetf.weights.lazy import Weights
 
 CHECKSUM = "freetf_crc32"  # of all bytes after the header, as 8 hexadecimal digits
 _LENGTH_BYTES = 8  # a file begins with the length of its JSON header
+_ALIGNMENT = 8  # bytes of the widest type
 
 
 def write(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    metadata: Mapping[str, str] | None = None,
-    *,
-    like: Mapping[str, Tensor] | None = None,
-    checksum: bool = True,
+    path: Path, weights: Weights, metadata: Mapping[str, str] | None = None, checksum: bool = True
 ) -> None:
-    """With their shapes and types in `like`, each of `tensors` is looked up once, and then let go."""
-    like = tensors if like is None else like
-    entries, end = {}, 0
-    for name in sorted(like, key=lambda name: (-like[name].itemsize, name)):  # which aligns each tensor
-        start, end = end, end + like[name].nbytes
-        dtype, shape = _type_name(like[name].dtype), list(like[name].shape)
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    """The header comes first in the file but is known last, so it gets room for the longest possible."""
 
-    def header(crc: int) -> bytes:
+    def header(entries: Mapping[str, Any], crc: int) -> bytes:
         notes = {"format": "pt", **(metadata or {})} | ({CHECKSUM: f"{crc:08x}"} if checksum else {})
-        text = json.dumps({"__metadata__": notes} | entries, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % _LENGTH_BYTES)
-        return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        return json.dumps({"__metadata__": notes, **entries}, separators=(",", ":")).encode()
 
+    longest = {name: _entry("F8_E4M3FNUZ", w.shape, 2**48, 2**48) for name, w in weights.items()}
+    room = -(-len(header(longest, 0)) // _ALIGNMENT) * _ALIGNMENT
+    entries, end, crc = {}, 0, 0
     with path.open("wb") as file:
-        file.write(header(crc := 0))
-        for name in entries:
-            tensor = tensors[name].detach().to("cpu", like[name].dtype)
-            data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+        file.seek(_LENGTH_BYTES + room)
+        for name, tensor in _aligned(weights):
+            data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+            entries[name] = _entry(_type_name(tensor.dtype), tensor.shape, end, end := end + len(data))
             crc = zlib.crc32(data, crc) if checksum else 0
             file.write(data)
         file.seek(0)
-        file.write(header(crc))
+        file.write(room.to_bytes(_LENGTH_BYTES, "little") + header(entries, crc).ljust(room))
 
 
 def verify(path: Path) -> bool:
@@ -75,6 +68,21 @@ def verify(path: Path) -> bool:
             f"If you changed the weights on purpose, save them without the metadata key {CHECKSUM}."
         )
     return True
+
+
+def _aligned(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """In an order that starts each tensor at a multiple of its item size. The format allows no gaps."""
+    odd = []
+    for name in sorted(weights):
+        if (tensor := weights[name].read()).nbytes % _ALIGNMENT:
+            odd.append((-tensor.itemsize, name))
+        else:
+            yield name, tensor
+    yield from ((name, weights[name].read()) for _, name in sorted(odd))
+
+
+def _entry(dtype: str, shape: Sequence[int], start: int, end: int) -> dict[str, Any]:
+    return {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
 
 
 @cache

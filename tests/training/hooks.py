@@ -4,17 +4,20 @@ import os
 import resource
 import signal
 import time
+from datetime import timedelta
 from functools import partial, wraps
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import Strategy
 
+from freetf.lightning import parallel
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.parallel import gather
 from freetf.model.transformer import FreeTransformer
 from freetf.runs import folder as run_folder
 from freetf.runs import train as run
-from freetf.weights import checkpoint
+from freetf.weights import tensor_file
 
 
 def hook(function):
@@ -161,13 +164,31 @@ def poison(steps, rank=0, part="loss"):
 
 @hook
 def die_while_saving(step):
-    """After the weights, and before the optimizer's state."""
+    """After one file of tensors, and before the other."""
 
-    def check(folder, tensors):
-        if folder.name == checkpoint.OPTIMIZER and f"step_{step:06d}" in folder.parent.name:
+    def check(path, *args, **kwargs):
+        if f"step_{step:06d}" in str(path) and list(path.parent.parent.glob("*/shard-*")):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _before(checkpoint, "write_tensors", check)
+    _before(tensor_file, "write", check)
+
+
+@hook
+def forbid_the_move_to_the_host():
+    del Strategy.teardown
+
+
+@hook
+def record_group_timeouts(path, minutes):
+    """Those of the groups that FSDP uses, if ours were so long. gloo's default is the same as ours."""
+
+    def save(owner, model, mesh, bf16):
+        backends = [group._get_backend(torch.device("cpu")) for group in mesh.get_all_groups()]
+        if _rank() == 0:
+            path.write_text(" ".join(str(backend.options._timeout) for backend in backends))
+
+    parallel.TIMEOUT = timedelta(minutes=minutes)
+    _before(parallel, "shard", save)
 
 
 @hook

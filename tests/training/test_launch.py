@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from freetf import ranks
 from freetf.cli import evaluation
@@ -52,9 +53,14 @@ def test_two_torchrun_nodes(job, run, unbroken):
     assert_agrees(run, unbroken().run)
 
 
-def test_shards_within_nodes_are_saved_once_and_resume(job, run, unbroken):
+def test_shards_within_nodes_are_saved_once_and_resume(job, run, unbroken, tmp_path):
     arguments = ["train", *job, *HYBRID, "train.stop_at=3"]
-    finish(*(Job(arguments, env=env) for env in rank_environments(4, nodes=2))).succeeded()
+    spy = hooks.record_group_timeouts(tmp_path / "timeouts", minutes=17)
+    finish(*(Job(arguments, [spy], env) for env in rank_environments(4, nodes=2))).succeeded()
+    assert (tmp_path / "timeouts").read_text() == "0:17:00 0:17:00"
+    shards = [load_file(path) for path in run.glob("checkpoints/step_000003/weights/*")]
+    stored = sum(tensor.numel() for shard in shards for tensor in shard.values())
+    assert len(shards) == 4 and stored == RunFolder(run).record()["parameters"]
     finish(*(Job([*arguments, "train.stop_at=6"], env=env) for env in rank_environments(4, 2))).succeeded()
     train(*job)
     assert_agrees(run, unbroken().run)

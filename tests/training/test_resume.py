@@ -132,7 +132,7 @@ def test_a_live_job_holds_the_folder_and_a_dead_one_does_not(job, run, unbroken,
     reached = tmp_path / "reached"
     first = Job(["train", *job, "trainer.workers=1"], [hooks.pause(13, reached, tmp_path / "never")])
     try:
-        while not reached.exists():
+        while not (reached.exists() and saved_steps(run)):
             first.process.join(0.05)
             assert first.process.is_alive()
         before = contents(run)
