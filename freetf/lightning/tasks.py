@@ -17,10 +17,13 @@ from freetf.errors import UserError
 from freetf.inference.tasks import TaskMetrics, TaskSuite
 from freetf.lightning.callbacks import Throughput
 from freetf.lightning.dashboards import tolerated
+from freetf.memory import explaining_memory, is_out_of_memory
 from freetf.settings import flatten
 from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
+
+_MEMORY_CURE = "lower tasks.batch_size, tasks.draws or tasks.particles"
 
 
 class Tasks(Callback):
@@ -55,10 +58,12 @@ class Tasks(Callback):
         try:
             with _evaluating(module.model), trainer.precision_plugin.forward_context(), self._no_bars():
                 self.metrics = self.suite.run(module.model, self.tokenizer)
-        except (UserError, RuntimeError, MemoryError, OSError) as error:  # this step has not been saved yet
-            if isinstance(module.model, FSDPModule) and not isinstance(error, UserError):
-                raise  # the other ranks would wait for this one's shards
-            log.warning(f"no task results at step {step}: {error}")
+        except Exception as error:  # a task is a program too, and this step has not been saved yet
+            if isinstance(module.model, FSDPModule) and isinstance(error, RuntimeError):
+                with explaining_memory(_MEMORY_CURE):
+                    raise  # in mid-pass, where the other ranks wait for this one's shards
+            cure = f"; {_MEMORY_CURE}." * is_out_of_memory(error)
+            log.warning(f"no task results at step {step}: {error}{cure}")
         else:
             self._log(trainer)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
