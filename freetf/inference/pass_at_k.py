@@ -1,4 +1,4 @@
-"""pass@k: the chance that at least one of k tries solves a row (Chen et al. 2021, arXiv:2107.03374)."""
+"""pass@k: the chance that at least one of k tries solves a row."""
 
 import math
 import statistics

@@ -28,9 +28,10 @@ from freetf.runs.moved import relocated
 from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
-from freetf.weights.folder import read_description
-from freetf.weights.loading import load
+from freetf.weights.folder import is_ours, read_description
+from freetf.weights.loading import load_or_import
 from freetf.weights.locating import find_run, resolve, stored_step
+from freetf.weights.pretrained import describe_pretrained
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ _MODEL_CURE = "the model itself does not fit, so choose another trainer.accelera
 class Evaluation:
     def __init__(self, name: str, all_checkpoints: bool = False) -> None:
         source = resolve(name)
-        self.config, self.tokenizer = read_description(source)
+        self.config, self.tokenizer = (read_description if is_ours(source) else describe_pretrained)(source)
         self.run = RunFolder(folder) if (folder := find_run(source)) else None
         self.sources = [source]
         self.has_data = self.run is not None and self.run.names_its_data()
@@ -77,7 +78,7 @@ class Evaluation:
             for source in on_first_rank(lambda: self.sources):
                 try:
                     with failing_together(), explaining_memory(_MODEL_CURE):
-                        model, tokenizer = load(source, device, model_class)
+                        model, tokenizer = load_or_import(source, model_class, device)
                 except UserError as error:
                     if len(self.sources) == 1:
                         raise

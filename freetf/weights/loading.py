@@ -12,6 +12,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder
 from freetf.weights.lazy import read_all
 from freetf.weights.locating import resolve
+from freetf.weights.pretrained import open_pretrained
 from freetf.weights.reading import open_weights
 
 
@@ -32,7 +33,20 @@ def load_for_sampling(
     """On a GPU, if one is wanted and present, in that device's usual precision."""
     device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
-    return _load(path, model_class, device, dtype)
+    return load_or_import(path, model_class, device, dtype)
+
+
+def load_or_import(
+    path: str | PathLike,
+    model_class: folder.ModelClass | None,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+) -> tuple[FreeTransformer, Tokenizer]:
+    """A freetf model, or a model of transformers as the plain decoder that it is."""
+    if folder.is_ours(resolve(path, weights=False)):
+        return _load(path, model_class, device, dtype)
+    config, weights, tokenizer = open_pretrained(path, 0, {"latent_bits": 0})
+    return folder.assemble(config, weights, path, model_class, device, dtype), tokenizer
 
 
 def read_weights(source: Path) -> dict[str, Tensor]:

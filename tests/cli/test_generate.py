@@ -124,6 +124,26 @@ def test_a_chat_goes_through_the_template_and_prints_only_the_answer(run, read, 
     assert read == ["u:hi$a:", "s:be$u:hi$a:", "s:own$u:yo$a:", "u:hi$a:"]
 
 
+def test_a_model_of_transformers_is_run_and_scored_as_it_is(tmp_path, capsys):
+    from tests.weights.test_pretrained import write
+
+    original, ids = write(tmp_path / "llama"), torch.tensor([list(b"abc")])
+    assert (
+        call(
+            "generate", tmp_path / "llama", "--prompt=abc", "--temperature=0", "--json", "--max-new-tokens=1"
+        )
+        == 0
+    )
+    assert rows(capsys.readouterr())[0]["tokens"] == [original(ids).logits[0, -1, :257].argmax().item()]
+    (tmp_path / "a.txt").write_text("abc")
+    keys = "data=files", f"data.path={tmp_path}/a.txt", f"output={tmp_path}/a.json"
+    assert call("eval", tmp_path / "llama", *keys) == 0
+    ids = torch.tensor([[end := original.config.eos_token_id, *b"abc", end]])
+    assert json.loads((tmp_path / "a.json").read_text())["nll"] == pytest.approx(
+        original(ids, labels=ids).loss.item(), abs=1e-4
+    )
+
+
 def test_an_interactive_chat_remembers_as_much_as_fits(run, read, pipe):
     pipe(f"one\n\ntwo\n{'x' * 45}\n/clear\nfour\n")
     printed = run("--system=be", "-i", "--json", "--max-new-tokens=1")
