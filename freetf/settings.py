@@ -64,7 +64,8 @@ def _one_of(value: str, key: str, *choices: str) -> list[str]:
 class TrainConfig:
     steps: int = 300  # optimizer steps; the schedules span them
     batch_size: int = 8  # sequences per step, over all devices
-    micro_batch_size: int | None = None  # sequences per forward pass; None: a device's whole share
+    # sequences per forward pass; auto: as many as fit the memory; None: a device's whole share
+    micro_batch_size: int | str | None = None
     val_every: int = 100  # steps between validations
     val_tokens: int | None = 32768  # held-out tokens in a validation, per source; None: all
     checkpoint_every: int = 100  # steps between checkpoints
@@ -80,6 +81,8 @@ class TrainConfig:
     epochs: float | None = None  # passes over the data, in place of steps
     tokens: float | None = None  # tokens to train on, in place of steps
     milestone_every: int | None = None  # steps between checkpoints that are never deleted; None: no such ones
+    z_loss: float = 0.0  # weight of a penalty on the logits' squared log-sum-exp, such as 1e-4
+    norms_every: int | None = None  # steps between logs of each block's norms; None: never
     lora_rank: int | None = None  # freeze the decoder, and train LoRA adapters of this rank; None: no LoRA
     lora_alpha: float | None = None  # an adapter's update is scaled by lora_alpha / lora_rank; None: by 1
 
@@ -90,10 +93,15 @@ class TrainConfig:
 
     def problems(self) -> list[str]:
         found = _positive(
-            self, "train", "steps", "batch_size", "micro_batch_size", "val_every", "val_tokens",
+            self, "train", "steps", "batch_size", "norms_every", "val_every", "val_tokens",
             "checkpoint_every", "keep_checkpoints", "max_minutes", "stop_at", "max_skipped_steps",
             "particle_tokens", "epochs", "tokens", "milestone_every", "lora_rank", "lora_alpha",
         ) + _within(self, "train", 0, math.inf, "sample_tokens", "final_free_bits", "particles")  # fmt: skip
+        size = self.micro_batch_size
+        if size not in (None, "auto") and (isinstance(size, str) or size < 1):
+            found.append(f"train.micro_batch_size must be positive or auto, not {size}")
+        if not 0 <= self.z_loss < math.inf:
+            found.append(f"train.z_loss must be finite and not negative, not {self.z_loss}")
         if self.epochs is not None and self.tokens is not None:
             found.append("train.epochs and train.tokens both give the run's length: set one to null")
         if self.lora_alpha is not None and self.lora_rank is None:
@@ -170,6 +178,7 @@ class TrainerConfig(DeviceConfig):
     activation_checkpointing: bool = False  # recompute each block in the backward pass
     compile: bool | None = None  # torch.compile each block; None: on a GPU
     workers: int | None = None  # loader processes per device; None: 2 on a GPU, else 0
+    profiler: bool = False  # write a trace of a few of this job's steps to profile/ in the run folder
 
     def problems(self) -> list[str]:
         return (

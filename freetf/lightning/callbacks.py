@@ -4,8 +4,9 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import asdict, is_dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -14,54 +15,58 @@ from lightning.pytorch import Callback, Trainer
 from tokenizers import Tokenizer
 from torch.distributed.fsdp import FSDPModule
 
+from freetf.advice import Course
 from freetf.inference.batches import as_batch
 from freetf.inference.generation import generate
 from freetf.inference.steering import encode_prompt
-from freetf.lightning.loggers import log_exactly, log_sample
+from freetf.lightning.loggers import log_exactly, log_sample, scalars
 from freetf.model.cost import flops_per_token, peak_flops
 from freetf.progress import progress
+from freetf.settings import flatten
 from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 
-IGNORED_GAIN = 0.02  # nats per token
 PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
 LINE_EVERY = 20  # seconds
 
-IGNORED = (
-    "The decoder ignores the latent: latent_gain is {latent_gain:.3f} nats at a KL of {kl_bits:.2f} bits. "
-    "Try model.latent_init=live, a higher model.free_bits, model.free_bits_scope=sequence, or more steps."
-)
-AUTOENCODER = (
-    "The model has become an autoencoder: the latent carries the text (ce {ce:.2f} nats with the encoder, "
-    "{prior_ce:.2f} without), so samples will fall apart. Lower model.free_bits."
-)
 
-
-def diagnose(metrics: Mapping[str, Any]) -> str | None:
-    """The template of the warning that the metrics of a model with a latent call for, if any."""
-    ce, gain = metrics["ce"], metrics["latent_gain"]
-    if gain < IGNORED_GAIN:
-        return IGNORED
-    if ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2):
-        return AUTOENCODER
-    return None
+def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
+    """What `freetf.advice` needs to know, under the keys of the command."""
+    optimizer = asdict(module.optimizer) if is_dataclass(module.optimizer) else {}  # type: ignore[arg-type]
+    optimizer |= {"clip": module.options["clip"]} if module.options["clip"] else {}
+    train = module.options | {"steps": trainer.estimated_stepping_batches}
+    sections = {"model": asdict(module.model.config), "optimizer": optimizer, "train": train}
+    return flatten(sections) | {"trainer.precision": trainer.precision.removesuffix("-mixed")}
 
 
 class LatentWarnings(Callback):
-    """Warns after a validation if the decoder ignores the latent, or has become an autoencoder."""
+    """Warns after a validation if training is unstable or overfits, or if the latent has gone wrong."""
 
-    warned: str | None = None
+    course: Course | None = None  # of the fit so far
+    warned: Collection[str] = ()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.course = self.course or Course(module.model.config.vocab_size)
+        self.course.add({"step": trainer.global_step} | module.train_metrics)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or not module.model.config.latent_bits:
+        if (
+            trainer.state.fn != "fit"
+            or trainer.sanity_checking
+            or not (trainer.is_global_zero and self.course)
+        ):
             return
         step, steps = trainer.global_step, trainer.estimated_stepping_batches
-        if step >= PATIENCE * steps and trainer.is_global_zero:
-            warning = diagnose(module.val_metrics)
-            if warning and (warning != self.warned or step == steps):
-                log.warning(warning.format(**module.val_metrics))
-            self.warned = warning
+        self.course.add({"step": step} | scalars("val", module.val_metrics))
+        found = self.course.warnings(advice_settings(trainer, module), judge_latent=step >= PATIENCE * steps)
+        for kind, warning in found.items():
+            if kind not in self.warned or step == steps:
+                log.warning(warning)
+        self.warned = found
+
+    def on_fit_end(self, *_: Any) -> None:
+        self.course, self.warned = None, ()
 
 
 class Samples(Callback):

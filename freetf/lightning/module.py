@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from freetf.errors import UserError
-from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
+from freetf.inference.batches import as_batch, model_inputs, sample_noise
 from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summarise
 from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
+from freetf.lightning.micro_batches import MicroBatches
 from freetf.lightning.optimizers import PEAK_LR, build_optimizer, choose_trained, lr_factor
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.losses import IGNORE
@@ -46,7 +48,7 @@ class FreeTransformerModule(LightningModule):
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         *,
         clip: float | None = None,
-        micro_batch_size: int | None = None,
+        micro_batch_size: int | str | None = None,
         final_free_bits: float | None = None,
         freeze_first_half: bool = False,
         lora_rank: int | None = None,
@@ -55,6 +57,7 @@ class FreeTransformerModule(LightningModule):
         activation_checkpointing: bool = False,
         shard_within_node: bool = False,
         seed: int = 0,
+        z_loss: float = 0.0,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -74,21 +77,23 @@ class FreeTransformerModule(LightningModule):
             "activation_checkpointing": activation_checkpointing,
             "shard_within_node": shard_within_node,
             "seed": seed,
+            "z_loss": z_loss,
         }
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
         choose_trained(self.model, freeze_first_half, lora_rank, lora_alpha, seed)
+        size: Any = micro_batch_size
+        self.micro_batches = MicroBatches(None if size == "auto" else size, automatic=size == "auto")
         self.tokens = 0  # trained on so far, over all ranks
         self.train_metrics: dict[str, float] = {}  # of the last step
         self.val_metrics: Metrics = {}  # of the last validation
 
     def forward(self, tokens: Tensor | Mapping[str, Any], *args: Any, **kwargs: Any) -> Output:
-        """The model's own arguments, or a batch as `loss` gets it. Training uses the step's KL budget."""
-        if (
-            self._trainer is not None
-            and self.trainer.training
-            and (final := self.options["final_free_bits"]) is not None
-        ):
+        """The model's own arguments, or a batch as `loss` gets it. Training adds its KL budget and z-loss."""
+        training = self._trainer is not None and self.trainer.training
+        if training and self.options["z_loss"]:
+            kwargs.setdefault("z_loss", self.options["z_loss"])
+        if training and (final := self.options["final_free_bits"]) is not None:
             first, step = self.model.config.free_bits, self.global_step + 1
             kwargs.setdefault("free_bits", free_bits_at(first, final, step, self._total_steps()))
         if isinstance(tokens, Mapping):
@@ -134,10 +139,13 @@ class FreeTransformerModule(LightningModule):
         if "val_index" not in batch:
             seen = sum(len(part["index"]) for part in parts)
             batch["val_index"] = [(seen + row) * ranks + rank for row in range(len(batch["tokens"]))]
-        for part in split_rows(batch, self.options["micro_batch_size"]):
+
+        def score(part: dict[str, Any]) -> dict[str, Tensor]:
             sums = Scorer(self.model, reach=True).score(part, part["val_index"])
             sums["index"] = torch.tensor(part["val_index"])
-            parts.append({name: value.cpu() for name, value in sums.items()})
+            return {name: value.cpu() for name, value in sums.items()}
+
+        parts += self.micro_batches.run(lambda split: list(map(score, split)), batch, self._sharded)
 
     def on_validation_epoch_start(self) -> None:
         self._scored: dict[tuple[str, float], list[dict[str, Tensor]]] = defaultdict(list)
@@ -263,11 +271,17 @@ class FreeTransformerModule(LightningModule):
             "lora_rank": 1,
             "lora_alpha": 1e-30,
         }
-        for name, least in floors.items():
-            if (value := self.options[name]) is not None and not value >= least:
+        for name, least in (floors | {"z_loss": 0}).items():
+            if (value := self.options[name]) is None or (name, value) == ("micro_batch_size", "auto"):
+                continue
+            if isinstance(value, str) or not value >= least:
                 problems.append(f"{name} must {'be positive' if least else 'not be negative'}, not {value}")
         if problems:
             raise UserError("; ".join(problems) + ".")
+
+    @property
+    def _sharded(self) -> bool:
+        return isinstance(self.model, FSDPModule)
 
     def _total_steps(self) -> int:
         if not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
@@ -301,33 +315,11 @@ class FreeTransformerModule(LightningModule):
     def _compute_gradient(self, batch: dict[str, Any], optimizer: Optimizer) -> dict[str, float]:
         """Leaves the clipped gradient of the mean loss over all ranks' targets; none if not finite."""
         ranks = self.trainer.world_size
-        # DDP's gradients are views of its buckets; new ones would take the memory twice.
-        optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
         scored = batch["targets"] != IGNORE
         real = scored.any(1, keepdim=True) & batch.get("mask", torch.ones_like(scored))
         counts = parallel.sum_over_ranks(torch.stack([scored.sum(), real.sum()]).double())
         total = counts[0].clamp(min=1)
-        sums = total.new_zeros(3)  # of the loss, ce and KL
-        parts = split_rows(batch, self.options["micro_batch_size"])
-        passes = len(parts)
-        if isinstance(self.model, FSDPModule) and "sample_index" not in batch:
-            # Each pass needs every rank, and another loader may have given this one fewer rows.
-            passes = int(
-                self.trainer.strategy.reduce(torch.tensor(passes, device=self.device), reduce_op="max")
-            )
-        outputs: list[Output] = []
-        with self.model.register_forward_hook(lambda model, inputs, out: outputs.append(out)):
-            for index in range(passes):
-                part, counted = parts[index % len(parts)], index < len(parts)
-                with self._gradient_sync(index == passes - 1):
-                    with self.trainer.precision_plugin.forward_context():
-                        loss = self.loss(part)
-                    targets = (part["targets"] != IGNORE).sum() * counted
-                    self.manual_backward(
-                        loss * (targets * ranks / total)
-                    )  # the ranks' gradients are averaged
-                sums += torch.stack([loss.detach().double() * targets, *_ce_and_kl(outputs, sums)]) * counted
-                outputs.clear()
+        sums = self.micro_batches.run(partial(self._accumulate, optimizer, total), batch, self._sharded)
 
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
         norm = parallel.gather(torch.nn.utils.get_total_norm(gradients, foreach=self.device.type == "cuda"))
@@ -352,6 +344,34 @@ class FreeTransformerModule(LightningModule):
             "train/grad_norm": grad_norm,
             "train/skipped": int(not finite),
         }
+
+    def _accumulate(self, optimizer: Optimizer, total: Tensor, parts: list[dict[str, Any]]) -> Tensor:
+        """Backpropagates each part by its share of `total` targets. Returns the sums of loss, ce and KL."""
+        # DDP's gradients are views of its buckets; new ones would take the memory twice.
+        optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
+        sums = total.new_zeros(3)
+        passes = len(parts)
+        if self._sharded and "sample_index" not in parts[0]:
+            # Each pass needs every rank, and another loader may have given this one fewer rows.
+            passes = int(
+                self.trainer.strategy.reduce(torch.tensor(passes, device=self.device), reduce_op="max")
+            )
+        outputs: list[Output] = []
+        with self.model.register_forward_hook(lambda model, inputs, out: outputs.append(out)):
+            for index in range(passes):
+                part, counted = parts[index % len(parts)], index < len(parts)
+                with self._gradient_sync(index == passes - 1):
+                    with self.trainer.precision_plugin.forward_context():
+                        loss = self.loss(part)
+                    targets = (part["targets"] != IGNORE).sum() * counted
+                    if index == passes - 1 and isinstance(self.trainer.strategy, DDPStrategy):
+                        self.micro_batches.committed = True
+                    self.manual_backward(
+                        loss * (targets * self.trainer.world_size / total)
+                    )  # the ranks' gradients are averaged
+                sums += torch.stack([loss.detach().double() * targets, *_ce_and_kl(outputs, sums)]) * counted
+                outputs.clear()
+        return sums
 
     @contextmanager
     def _gradient_sync(self, wanted: bool) -> Iterator[None]:

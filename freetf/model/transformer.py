@@ -72,6 +72,7 @@ class FreeTransformer(Rebuildable):
         draws: int = 1,
         last: int | None = None,
         free_bits: float | None = None,
+        z_loss: float = 0.0,
     ) -> Output:
         """Runs tokens (B, T) through the model.
 
@@ -86,6 +87,7 @@ class FreeTransformer(Rebuildable):
                 the outputs then have B * draws rows, with a row's draws side by side.
             last: compute logits for only so many final positions.
             free_bits: a budget to use in place of the config's.
+            z_loss: the weight of the logits' squared log-sum-exp, which `loss` has and `ce` has not.
         """
         self._check(tokens, targets, codes, cache, draws)
         mask = None if mask is None else mask.bool()
@@ -111,7 +113,7 @@ class FreeTransformer(Rebuildable):
 
         targets = repeat_rows(targets if mask is None else torch.where(mask, targets, IGNORE), draws)
         segments = repeat_rows(positions.segments, draws)
-        total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss)
+        total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss, z_loss)
         out.charged = charged_positions(targets, segments)
         if bit_logits is not None:
             budget = self.config.free_bits if free_bits is None else free_bits

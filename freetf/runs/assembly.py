@@ -26,13 +26,22 @@ from freetf.model.config import uses_start_marker
 from freetf.model.initialisation import seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.ranks import rank_and_size
+from freetf.runs.capacity import Capacity
 from freetf.runs.identity import resolved_settings
+from freetf.runs.launch import Cluster
 from freetf.runs.overrides import find_class, instantiate
 from freetf.runs.spec import make_spec
 from freetf.settings import TARGET, OptimizerConfig, RunConfig
 
 # Those of the `train` settings, and of the `trainer` settings, that the module takes.
-_MODULE_KEYS = ("micro_batch_size", "final_free_bits", "freeze_first_half", "lora_rank", "lora_alpha")
+_MODULE_KEYS = (
+    "micro_batch_size",
+    "z_loss",
+    "final_free_bits",
+    "freeze_first_half",
+    "lora_rank",
+    "lora_alpha",
+)
 _TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node")
 
 
@@ -121,6 +130,11 @@ class Parts:
             data.corpus.fingerprint["order"] = str(data.seed)
         return data.corpus
 
+    def capacity(self, cluster: Cluster) -> Capacity | None:
+        """None with a loader of the caller's, whose batches the settings do not describe."""
+        known = self.data is None or isinstance(self.data, CorpusDataModule)
+        return Capacity.on(cluster, self.spec) if known else None
+
     def build_module(self, gpu: bool) -> FreeTransformerModule:
         if isinstance(self.module, FreeTransformerModule):
             return self.module
@@ -143,6 +157,8 @@ class Parts:
             "shard_within_node": settings.trainer.shard_within_node,
             "seed": settings.seed,
         }
+        if not arguments["z_loss"]:  # a subclass may list the arguments that it knows
+            del arguments["z_loss"]
         arguments |= getattr(self.module, "keywords", {})
         if callable(arguments["optimizer"]):
             arguments.setdefault("clip", settings.optimizer.clip)

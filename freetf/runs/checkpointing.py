@@ -13,9 +13,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
+from freetf.advice import Course, non_finite_cure
 from freetf.data.corpus import Corpus
 from freetf.errors import SharedError, UserError
-from freetf.lightning.callbacks import BetweenSteps, Samples, Throughput
+from freetf.lightning.callbacks import BetweenSteps, LatentWarnings, Samples, Throughput, advice_settings
 from freetf.lightning.stopping import GracefulStop
 from freetf.model.lora import adapters
 from freetf.model.noise import stream_key
@@ -26,6 +27,7 @@ from freetf.runs.writer import CheckpointWriter, prune
 from freetf.settings import TrainConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.lazy import Weights
+from freetf.weights.locating import BEST
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class MetricsLogger(Logger):
 
 
 class RunCheckpoints(BetweenSteps):
-    """The Trainer needs its `throughput`, `stop` and `samples` as earlier callbacks, and its `logger`."""
+    """The Trainer needs its `throughput`, `stop`, `samples` and `warnings` before it, and its `logger`."""
 
     def __init__(
         self,
@@ -74,6 +76,7 @@ class RunCheckpoints(BetweenSteps):
         self.samples = Samples(corpus.tokenizer, prompt, length) if length and prompt else None
         self.resume_from, self.starting_weights = resume_from, starting_weights
         self.logger, self.throughput, self.state = MetricsLogger(folder.path), Throughput(), RunState()
+        self.warnings = LatentWarnings()
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         """Sets the loop's counters here, since each strategy would load a checkpoint in its own way."""
@@ -85,6 +88,8 @@ class RunCheckpoints(BetweenSteps):
             saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
             state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
         self.writer = CheckpointWriter()
+        if trainer.is_global_zero:
+            self.warnings.course = Course(module.model.config.vocab_size, self.folder.stream_metrics())
         loop = trainer.fit_loop.epoch_loop
         loop.manual_optimization.optim_step_progress.total.ready = state.step
         loop.manual_optimization.optim_step_progress.total.completed = state.step
@@ -119,10 +124,11 @@ class RunCheckpoints(BetweenSteps):
                 self.stop.wanted = True
         line.clear()
         if state.skipped_in_a_row >= min(config.max_skipped_steps, config.steps):
+            cure = non_finite_cure(advice_settings(trainer, module), state.skipped_in_a_row < state.step)
+            best = f" fork={self.folder.path / BEST} starts from step {state.best_step}."
             raise SharedError(
                 f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
-                f"{state.step}. None of them changed the weights. Start again in another run_dir with a "
-                "lower optimizer.lr; init_from can take one of this run's checkpoints."
+                f"{state.step}. None of them changed the weights. {cure}{best if state.best_step else ''}"
             )
         spared = {state.best_step, *state.milestones}
         if last or state.step % config.checkpoint_every == 0 or state.step in spared:

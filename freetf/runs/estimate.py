@@ -1,8 +1,10 @@
 """The memory that training will take on each device, without allocating any."""
 
+from dataclasses import replace
+
 import torch
 
-from freetf.lightning.optimizers import freeze_lower_half, is_hidden_matrix
+from freetf.lightning.optimizers import choose_trained, is_hidden_matrix
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.ops import attention as short_attention
@@ -16,14 +18,14 @@ def estimate_memory(
 ) -> dict[str, float]:
     """Bytes of tensors at the peak of a step, by kind. The runtime and the allocator's slack come on top."""
     c, trainer, train = config, settings.trainer, settings.train
-    with torch.device("meta"):
-        model = FreeTransformer(c)
-    if train.freeze_first_half:
-        freeze_lower_half(model)
+    with torch.device("meta"):  # four blocks have every kind, and a million would take an hour
+        model = FreeTransformer(replace(c, n_layers=min(c.n_layers, 4)))
+    choose_trained(model, train.freeze_first_half, train.lora_rank, train.lora_alpha, settings.seed)
     named = dict(model.named_parameters())
-    total = sum(p.numel() for p in named.values())
-    trained = sum(p.numel() for p in named.values() if p.requires_grad)
-    hidden = sum(p.numel() for name, p in named.items() if p.requires_grad and is_hidden_matrix(name, p))
+    sizes = {name: p.numel() * _copies(name, c.n_layers) for name, p in named.items()}
+    total = sum(sizes.values())
+    trained = sum(sizes[name] for name, p in named.items() if p.requires_grad)
+    hidden = sum(sizes[name] for name, p in named.items() if p.requires_grad and is_hidden_matrix(name, p))
     blocks = c.n_layers + bool(c.latent_bits)
     block = sum(p.numel() for p in model.blocks[0].parameters())
     table = model.table.weight.numel() if c.latent_bits else 0
@@ -33,7 +35,7 @@ def estimate_memory(
     sharded = trainer.strategy == "fsdp"
     shards = (devices if trainer.shard_within_node else devices * nodes) if sharded else 1
     share = -(-train.batch_size // (devices * nodes))
-    rows = min(train.micro_batch_size or share, share)
+    rows = min(train.micro_batch_size, share) if isinstance(train.micro_batch_size, int) else share
     tokens, accumulates = rows * settings.data.seq_len, rows < share
 
     width, kv_width = c.n_heads * c.head_size, c.kv_heads * c.head_size
@@ -65,3 +67,10 @@ def estimate_memory(
         "activations": activations,
         "scratch": scratch,
     }
+
+
+def _copies(name: str, layers: int) -> int:
+    """For how many of a model's parameters this one of its four-block twin stands."""
+    if layers > 4 and name.startswith("blocks.0."):
+        return layers // 2 - 1
+    return layers - layers // 2 - 1 if layers > 4 and name.startswith("blocks.3.") else 1

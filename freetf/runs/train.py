@@ -5,7 +5,6 @@ import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -18,24 +17,27 @@ from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from freetf.errors import UserError
-from freetf.lightning.callbacks import LatentWarnings, ProgressDisplay
+from freetf.lightning.callbacks import ProgressDisplay
 from freetf.lightning.dashboards import open_dashboard, tolerated
 from freetf.lightning.datamodule import CorpusDataModule
+from freetf.lightning.norms import BlockNorms
 from freetf.lightning.stopping import GracefulStop
 from freetf.lightning.tasks import Tasks
-from freetf.model.lora import adapters, drop_adapters
+from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
+from freetf.runs.capacity import Capacity, within_memory
 from freetf.runs.checkpointing import RunCheckpoints
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
 from freetf.runs.length import describe_length, schedule_warning
 from freetf.runs.likelihood import add_likelihood, affordable_tokens
 from freetf.runs.overrides import as_settings
+from freetf.runs.profiling import step_profiler
 from freetf.runs.saving import assign_weights
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.folder import WEIGHTS, open_model_file, read_description, stored_class, write_folder
+from freetf.weights.folder import WEIGHTS, read_description, stored_class, write_folder
 from freetf.weights.loading import load, read_weights
 from freetf.weights.reading import open_checkpoint
 
@@ -80,6 +82,8 @@ def train(
             callbacks, loggers = parts.with_configured(callbacks, loggers)
             if leader:
                 folder.refuse_if_different(parts.resolved())
+            if not newest and (capacity := parts.capacity(cluster)):  # a finished run needs no memory
+                capacity.checked_rows()
             tasks = _load_tasks(settings)
             locked = leader and folder.path.exists()
             if locked:  # a second job is turned away before it reads any data
@@ -126,8 +130,9 @@ def train(
             keeper = RunCheckpoints(
                 folder, settings.train, settings.seed, source, stop, resume_from, starting
             )
-            trainer = _trainer(cluster, settings.trainer.strategy, keeper, callbacks, [dashboard, *loggers])
-            with parts.data_module() as data_module, _contained():
+            trainer = _trainer(cluster, settings, state.step, keeper, callbacks, [dashboard, *loggers])
+            memory = within_memory(parts.capacity(cluster), trainee.micro_batches)
+            with memory, parts.data_module() as data_module, _contained():
                 trainer.fit(trainee, datamodule=data_module)
             state = keeper.state
         elif isinstance(parts.model, FreeTransformer):
@@ -204,17 +209,23 @@ def _announce(
 
 
 def _trainer(
-    cluster: Cluster, strategy: str, keeper: RunCheckpoints, callbacks: Sequence[Callback], loggers: list
+    cluster: Cluster,
+    settings: RunConfig,
+    step: int,
+    keeper: RunCheckpoints,
+    callbacks: Sequence[Callback],
+    loggers: list,
 ) -> Trainer:
     def given(kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in callbacks)
 
     # The display comes after the save: Ctrl-C also ends a `| tee`, and the next line printed then fails.
     display = ProgressDisplay() if cluster.rank == 0 and not given(ProgressBar) else None
-    ours = [keeper.throughput, keeper.stop, keeper.samples, LatentWarnings(), keeper, display]
+    norms = BlockNorms(every) if (every := settings.train.norms_every) else None
+    ours = [keeper.throughput, keeper.stop, keeper.samples, keeper.warnings, norms, keeper, display]
     with _contained():
         return Trainer(
-            **cluster.trainer_arguments(strategy),
+            **cluster.trainer_arguments(settings.trainer.strategy),
             max_steps=keeper.config.steps,
             val_check_interval=keeper.config.val_every,
             check_val_every_n_epoch=None,
@@ -226,6 +237,7 @@ def _trainer(
             enable_progress_bar=given(ProgressBar),
             enable_model_summary=given(ModelSummary),
             enable_autolog_hparams=False,
+            profiler=step_profiler(keeper.folder.path, cluster.rank, settings, step),
         )
 
 
@@ -259,14 +271,13 @@ def _with_likelihood(folder: RunFolder, summary: dict, parts: Parts, cluster: Cl
     def exported() -> FreeTransformer:
         if not isinstance(parts.model, FreeTransformer):
             return load(folder.path / MODEL, cluster.accelerator, parts.model)[0]
-        model = deepcopy(parts.model)  # which has not been trained, if the run had already finished
-        drop_adapters(model)
-        assign_weights(model, open_model_file(folder.path / MODEL))
-        return model.to(cluster.accelerator).eval()
+        afterwards.callback(parts.model.to, parts.model.device)  # it is the caller's, with the final weights
+        afterwards.callback(parts.model.train, parts.model.training)
+        return parts.model.to(cluster.accelerator).eval()
 
     trained = config.steps * config.batch_size * parts.settings.data.seq_len
     tokens = affordable_tokens(trained, config.particles, len(corpus.weights), config.val_tokens)
-    with _contained():
+    with _contained(), ExitStack() as afterwards:
         return add_likelihood(
             folder,
             summary,
@@ -275,6 +286,6 @@ def _with_likelihood(folder: RunFolder, summary: dict, parts: Parts, cluster: Cl
             particles=config.particles,
             tokens=config.particle_tokens or tokens,
             # With no gradients, there is room for more rows than in training.
-            batch_size=4 * (config.micro_batch_size or -(-config.batch_size // cluster.size)),
+            batch_size=4 * Capacity.on(cluster, parts.spec).rows(),
             precision=cluster.precision,
         )

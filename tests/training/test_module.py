@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from freetf import FreeTransformer, load
+from freetf.advice import AUTOENCODER, IGNORED, diagnose
 from freetf.cli import train
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.lightning import callbacks
-from freetf.lightning.callbacks import AUTOENCODER, IGNORED, diagnose
 from freetf.runs.overrides import read_run_config
 from freetf.runs.spec import make_spec
 
