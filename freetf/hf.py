@@ -18,7 +18,15 @@ from freetf.model.losses import IGNORE, charged_positions
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.storage import read_json
-from freetf.weights.folder import ATTENTION_VERSION, CONFIG, FORMAT_VERSION, TOKENIZER, custom_class_error
+from freetf.weights import tensor_file
+from freetf.weights.folder import (
+    ATTENTION_VERSION,
+    CONFIG,
+    FORMAT_VERSION,
+    TOKENIZER,
+    WEIGHTS,
+    custom_class_error,
+)
 
 try:
     import transformers
@@ -131,6 +139,8 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
 
     @classmethod
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if path := _fetch(name, WEIGHTS, kwargs):
+            tensor_file.verify(path)
         loaded: Any = super().from_pretrained(name, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         # transformers reads these from the raw config.json, where they have other names.

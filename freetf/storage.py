@@ -67,16 +67,18 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+def read_json(
+    path: Path, version: int | None = None, cure: str = "Restore it from a copy."
+) -> dict[str, Any]:
     """A JSON object. With `version`, its `format_version` must be at most that."""
     try:
         value = parse_json(path.read_bytes())
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+        raise UserError(f"{path} is not valid JSON ({error}). {cure}") from error
     if not isinstance(value, dict):
-        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
+        raise UserError(f"{path} does not hold a JSON object. {cure}")
     if version is not None:
         found = value.get("format_version")
         if not isinstance(found, int):

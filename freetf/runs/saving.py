@@ -25,7 +25,7 @@ from freetf.runs.folder import RunState
 from freetf.runs.writer import CheckpointWriter
 from freetf.storage import replacing
 from freetf.weights import checkpoint
-from freetf.weights.folder import class_name, stored_class, weights_to_store, write_description
+from freetf.weights.folder import class_name, stored_class, write_description
 from freetf.weights.lazy import Weights
 from freetf.weights.reading import open_base
 
@@ -60,7 +60,7 @@ def save(
 def _own_weights(model: Any, state: RunState) -> dict[str, Tensor]:
     """All but those that a LoRA run's base model has."""
     base = (state.lora or {}).get("base") or {"checksums": ()}
-    return {name: x for name, x in weights_to_store(model).items() if name not in base["checksums"]}
+    return {name: x for name, x in model.state_dict().items() if name not in base["checksums"]}
 
 
 def restore(path: Path, trainer: Trainer) -> None:

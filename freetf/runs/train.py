@@ -22,12 +22,14 @@ from freetf.lightning.dashboards import open_dashboard, tolerated
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.norms import BlockNorms
 from freetf.lightning.stopping import GracefulStop
+from freetf.lightning.strategies import free_training_state
 from freetf.lightning.tasks import Tasks
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.assembly import Parts, refuse_checkpoint_hooks
 from freetf.runs.capacity import Capacity, within_memory
 from freetf.runs.checkpointing import RunCheckpoints
+from freetf.runs.export import export, mend_model
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
 from freetf.runs.length import describe_length, schedule_warning
@@ -37,8 +39,8 @@ from freetf.runs.profiling import step_profiler
 from freetf.runs.saving import assign_weights
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.folder import WEIGHTS, read_description, stored_class, write_folder
-from freetf.weights.loading import load, read_weights
+from freetf.weights.folder import read_description
+from freetf.weights.loading import load
 from freetf.weights.reading import open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -113,6 +115,7 @@ def train(
                     log.info(f"LoRA of rank {rank}: {trained:,} parameters train, the latent's included")
                 _announce(folder, resume_from, state.step, settings, source)
                 folder.begin(resolved, source.fingerprint, parameters, state)
+                mend_model(folder, state.step)
         resume_from, state = on_first_rank(lambda: (resume_from, state))
         if cluster.nodes > 1:
             _require_same_view(folder, source.fingerprint, cluster.rank)
@@ -134,12 +137,15 @@ def train(
             memory = within_memory(parts.capacity(cluster), trainee.micro_batches)
             with memory, parts.data_module() as data_module, _contained():
                 trainer.fit(trainee, datamodule=data_module)
+            free_training_state(trainer)
+            if isinstance(parts.model, FreeTransformer) and settings.trainer.strategy != "fsdp":
+                trainee.cpu()  # the caller gets it back where any fit would leave it
             state = keeper.state
         elif isinstance(parts.model, FreeTransformer):
             # The caller goes on with it, as if it had been trained now.
             assign_weights(parts.model, open_checkpoint(checkpoint.checkpoint_path(folder.path, steps)))
         if state.step == steps and (leader or torch.distributed.is_initialized()):
-            on_first_rank(partial(_export, folder, state))
+            on_first_rank(partial(export, folder, state))
     # Only now, with all else closed and signals as they were, so that one can end this at no cost.
     if leader and state.step == steps and not stop.signal and isinstance(parts.data, CorpusDataModule):
         state.summary = _with_likelihood(folder, state.summary, parts, cluster)
@@ -248,18 +254,6 @@ def _contained() -> Iterator[None]:
         warnings.filterwarnings("ignore", module="lightning")
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed
         yield
-
-
-def _export(folder: RunFolder, state: RunState) -> None:
-    """From the last checkpoint, so that it needs no other rank and can be made up after a crash."""
-    if state.summary.get("nll", 0) is None:
-        raise UserError("the last validation was not finite. Start again with a lower optimizer.lr.")
-    folder.write_summary(state.summary)
-    target, source = folder.path / MODEL, checkpoint.checkpoint_path(folder.path, state.step)
-    if folder.model_step() != state.step or not (target / WEIGHTS).exists():
-        config, tokenizer = read_description(source)
-        weights = read_weights(source)
-        write_folder(target, config, weights, tokenizer, state.summary, stored_class(source))
 
 
 def _with_likelihood(folder: RunFolder, summary: dict, parts: Parts, cluster: Cluster) -> dict:

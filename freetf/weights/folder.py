@@ -1,26 +1,29 @@
 """The model folder: config.json, model.safetensors, tokenizer.json and a model card."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.initialisation import own_class, seeded
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
-from freetf.storage import read_json, replacing, write_error, write_json, write_text
+from freetf.storage import replacing, write_json, write_text
+from freetf.weights import checkpoint, tensor_file
 from freetf.weights.card import model_card
+from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields, write_chat_files
 from freetf.weights.lazy import Weights, in_file, in_memory, merged, read_all
-from freetf.weights.locating import CONFIG
+from freetf.weights.locating import CONFIG, RESTORE, read_config_json
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # Only for a folder that names a class, which a reader of version 1 would open as the stock model.
@@ -48,17 +51,14 @@ def save(
         raise UserError(
             f"{folder} is no model folder, and its {found[0]} would be lost: choose another folder."
         )
-    weights = weights_to_store(model)
-    if found := adapters(model):
-        weights = {name: w.read().cpu() for name, w in merged(in_memory(weights), found[0].scale).items()}
-    write_folder(folder, model.config, weights, tokenizer, figures or {}, class_name(model))
-
-
-def weights_to_store(model: FreeTransformer) -> dict[str, Tensor]:
-    """Its `state_dict`, with a copy for each further name of a tied tensor, as safetensors wants."""
-    tensors = model.state_dict(keep_vars=True)
-    kept = set({id(tensor): name for name, tensor in tensors.items()}.values())
-    return {name: x.detach() if name in kept else x.detach().clone() for name, x in tensors.items()}
+    if (folder / CONFIG).exists() and not is_ours(folder):
+        raise UserError(f"{folder} holds another kind of model: choose another folder.")
+    weights, figures = in_memory(model.state_dict()), figures or {}
+    if lora := adapters(model):
+        weights = merged(weights, lora[0].scale)
+    write_weights(folder, weights)
+    write_card(folder, model.config, weights, figures, class_name(model))
+    write_description(folder, model.config, tokenizer, figures.get("step"), class_name(model))
 
 
 def class_name(model: FreeTransformer) -> str | None:
@@ -73,7 +73,7 @@ def class_name(model: FreeTransformer) -> str | None:
 
 def stored_class(folder: Path) -> str | None:
     """The `class_name` of the model in a model folder or checkpoint."""
-    return read_json(folder / CONFIG).get("model_class")
+    return read_config_json(folder).get("model_class")
 
 
 def custom_class_error(origin: object, name: str) -> UserError:
@@ -83,31 +83,20 @@ def custom_class_error(origin: object, name: str) -> UserError:
     )
 
 
-def write_folder(
+def write_weights(folder: Path, weights: Weights) -> None:
+    with replacing(folder / WEIGHTS) as partial:
+        tensor_file.write(partial, weights)
+
+
+def write_card(
     folder: Path,
     config: FreeTransformerConfig,
-    weights: Mapping[str, Tensor],
-    tokenizer: Tokenizer,
+    weights: Weights,
     metrics: Mapping[str, Any],
-    model_class: str | None = None,
+    model_class: str | None,
 ) -> None:
-    if (folder / CONFIG).exists() and not is_ours(folder):
-        raise UserError(f"{folder} holds another kind of model: choose another folder.")
-    # safetensors refuses tensors that share memory, as those of a module that is used twice do.
-    owners = {w.untyped_storage().data_ptr(): name for name, w in weights.items()}.values()
-    tensors = {name: (w if name in owners else w.clone()).contiguous() for name, w in weights.items()}
-    with replacing(folder / WEIGHTS) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            save_file(tensors, partial, {"format": "pt"})
-        except SafetensorError as error:
-            raise write_error(folder / WEIGHTS, error) from error
-        partial.chmod(mode)  # safetensors makes its files private, whatever the umask
-    write_text(
-        folder / CARD, model_card(config, sum(w.numel() for w in weights.values()), metrics, model_class)
-    )
-    write_description(folder, config, tokenizer, metrics.get("step"), model_class)
+    parameters = sum(math.prod(weight.shape) for weight in weights.values())
+    write_text(folder / CARD, model_card(config, parameters, metrics, model_class))
 
 
 def write_description(
@@ -119,28 +108,36 @@ def write_description(
 ) -> None:
     """What model folders and checkpoints share. The config goes last, and marks a folder as whole."""
     write_text(folder / TOKENIZER, tokenizer.to_str())
+    write_chat_files(folder, config)
     header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     if model_class is not None:
         header |= {"format_version": CUSTOM_VERSION, "model_class": model_class}
     if config.qk_norm or config.nope_layers:
         header["format_version"] = ATTENTION_VERSION
-    write_json(folder / CONFIG, header | asdict(config))
+    write_json(folder / CONFIG, header | config.without_chat())
 
 
 def is_ours(folder: Path) -> bool:
     """Whether freetf wrote the folder's config.json."""
-    return "format_version" in read_json(folder / CONFIG)
+    return "format_version" in read_config_json(folder)
 
 
 def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
+    if (folder / checkpoint.MANIFEST).exists():
+        checkpoint.verify(folder, (CONFIG, TOKENIZER, TEMPLATE, TOKENIZER_CONFIG))
+    return replace(read_config(folder), **read_chat_fields(folder)), read_tokenizer(folder)
+
+
+def read_config(folder: Path) -> FreeTransformerConfig:
+    """What config.json holds, which is all but the chat template."""
     if not is_ours(folder):
         raise UserError(
             f"{folder} is not a freetf model. For a model of transformers, train with init_from, "
             "or call freetf.from_pretrained."
         )
-    stored = read_json(folder / CONFIG, ATTENTION_VERSION)
+    stored = read_config_json(folder, ATTENTION_VERSION)
     try:
-        config = FreeTransformerConfig(
+        return FreeTransformerConfig(
             **{
                 field.name: stored[field.name]
                 for field in fields(FreeTransformerConfig)
@@ -148,15 +145,22 @@ def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
             }
         )
     except (TypeError, AttributeError) as error:
-        raise UserError(f"{folder / CONFIG} has a value of the wrong type ({error}). Restore it.") from error
+        raise UserError(f"{folder / CONFIG} has a value of the wrong type ({error}). {RESTORE}") from error
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
     try:
-        return config, Tokenizer.from_file(str(folder / TOKENIZER))
+        return Tokenizer.from_file(str(folder / TOKENIZER))
     except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(f"cannot read {folder / TOKENIZER}: {error}. Restore it from a copy.") from error
+        raise UserError(f"cannot read {folder / TOKENIZER}: {error}. {RESTORE}") from error
 
 
 def open_model_file(folder: Path) -> Weights:
-    return in_file(folder / WEIGHTS, "Restore it from a copy.")
+    path = folder / WEIGHTS
+    checked, weights = tensor_file.verify(path), in_file(path, RESTORE)
+    if not checked and (name := next((k for k, w in weights.items() if not w.read().isfinite().all()), None)):
+        log.warning(f"{name} in {path} is not finite. The file has no checksum, and may be damaged.")
+    return weights
 
 
 def assemble(

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from freetf.errors import UserError
 from freetf.storage import read_json
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 CONFIG, RUN_CONFIG = "config.json", "config.yaml"  # of a model folder or checkpoint, and of a run folder
 BEST = "best"  # RUN/best names the checkpoint with the lowest held-out nll; there is no such file
+RESTORE = "Restore it from a copy. In a run's model/, that run's `freetf train` command does so."
 
 
 def resolve(name: str | PathLike, weights: bool = True) -> Path:
@@ -47,7 +49,13 @@ def find_run(source: Path) -> Path | None:
 
 def stored_step(source: Path) -> int:
     """The training step of a resolved model folder or checkpoint; 0 if it has none."""
-    return read_json(source / CONFIG).get("step") or 0
+    if not isinstance(step := read_config_json(source).get("step") or 0, int):
+        raise UserError(f"the step in {source / CONFIG} is not a whole number. {RESTORE}")
+    return step
+
+
+def read_config_json(source: Path, version: int | None = None) -> dict[str, Any]:
+    return read_json(source / CONFIG, version, RESTORE)
 
 
 def _latest(run: Path) -> Path:

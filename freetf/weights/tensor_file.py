@@ -18,6 +18,7 @@ from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.weights.lazy import Weights
+from freetf.weights.locating import RESTORE
 
 CHECKSUM = "freetf_crc32"  # of all bytes after the header, as 8 hexadecimal digits
 _LENGTH_BYTES = 8  # a file begins with the length of its JSON header
@@ -49,7 +50,6 @@ def write(
 
 def verify(path: Path) -> bool:
     """Whether the file has a checksum. Raises a UserError if it is unreadable, or does not match that."""
-    cure = "Restore it from a copy; in a run's folder, that run's `freetf train` command restores it."
     try:
         with safe_open(path, "pt") as opened:
             stored = (opened.metadata() or {}).get(CHECKSUM)
@@ -61,10 +61,10 @@ def verify(path: Path) -> bool:
             while block := file.read(1 << 22):
                 crc = zlib.crc32(block, crc)
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read {path}: {error}. {cure}") from error
+        raise UserError(f"cannot read {path}: {error}. {RESTORE}") from error
     if stored != f"{crc:08x}":
         raise UserError(
-            f"{path} is damaged: it does not match its checksum. {cure} "
+            f"{path} is damaged: it does not match its checksum. {RESTORE} "
             f"If you changed the weights on purpose, save them without the metadata key {CHECKSUM}."
         )
     return True

@@ -16,7 +16,7 @@ from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.parallel import gather
 from freetf.model.transformer import FreeTransformer
 from freetf.runs import folder as run_folder
-from freetf.runs import train as run
+from freetf.weights import folder as model_folder
 from freetf.weights import tensor_file
 
 
@@ -218,7 +218,7 @@ def fail_export():
     def refuse(folder, *args):
         folder.write_text("in the way")
 
-    _before(run, "write_folder", refuse)
+    _before(model_folder, "write_weights", refuse)
 
 
 @hook

@@ -1,0 +1,115 @@
+"""A run's model/ folder. It is made from a checkpoint, so it needs no other rank and can be made again."""
+
+import logging
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from freetf.errors import UserError
+from freetf.model.transformer import FreeTransformer
+from freetf.runs.folder import MODEL, RunFolder, RunState
+from freetf.storage import NewerFormatError, read_json, replacing, write_json, writing
+from freetf.weights import folder as files
+from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
+from freetf.weights.checkpoint import checkpoint_path
+from freetf.weights.folder import CONFIG, TOKENIZER, WEIGHTS
+from freetf.weights.lazy import Weights
+from freetf.weights.locating import stored_step
+from freetf.weights.reading import open_weights
+
+log = logging.getLogger(__name__)
+
+_CHAT_FILES = (TEMPLATE, TOKENIZER_CONFIG)
+
+
+def export(folder: RunFolder, state: RunState) -> None:
+    """Brings model/ to the last step, one tensor at a time. The user's edits of its settings stay."""
+    if state.summary.get("nll", 0) is None:
+        raise UserError("the last validation was not finite. Start again with a lower optimizer.lr.")
+    folder.write_summary(state.summary)
+    if folder.model_step() == state.step:
+        return
+    model, source = folder.path / MODEL, checkpoint_path(folder.path, state.step)
+    weights, edits = open_weights(source), _edits(folder, source)
+    files.write_weights(model, weights)
+    files.write_card(model, files.read_config(source), weights, state.summary, files.stored_class(source))
+    _copy_missing(source, model, TOKENIZER, *_CHAT_FILES)  # they are the same at every step
+    write_json(model / CONFIG, read_json(source / CONFIG) | edits)  # last, as it marks the folder as whole
+    if edits:
+        log.info(f"{model / CONFIG} keeps its own {', '.join(edits)}.")
+
+
+def mend_model(folder: RunFolder, step: int) -> None:
+    """Sets the damaged files of model/ aside, and restores them from the whole checkpoint of `step`.
+
+    What only another step could give is left to the export.
+    """
+    model, source = folder.path / MODEL, checkpoint_path(folder.path, step)
+    aside = source.with_name(f"damaged_{MODEL}_{uuid.uuid4().hex[:8]}")
+
+    def set_aside(fault: str, *paths: Path) -> None:
+        for path in (path for path in paths if path.exists()):
+            with writing(path):
+                aside.mkdir(exist_ok=True)
+                path.rename(aside / path.name)
+            log.warning(f"{path} {fault}. It moves to {aside}, and is made again from a checkpoint.")
+
+    def checked(read: Callable[[Path], Any], *names: str) -> Any:
+        try:
+            return read(model)
+        except NewerFormatError:
+            raise
+        except UserError:
+            set_aside("is damaged", *(model / name for name in names))
+            _copy_missing(source, model, *(name for name in names if name not in (CONFIG, WEIGHTS)))
+            return None
+
+    if not model.is_dir():
+        return set_aside("is not a folder", model)
+    described = (model / CONFIG).exists()
+    config = checked(files.read_config, CONFIG)  # first, since it may be of a later format
+    checked(stored_step, CONFIG)
+    checked(read_chat_fields, *_CHAT_FILES)
+    checked(files.read_tokenizer, TOKENIZER)
+    weights = checked(files.open_model_file, WEIGHTS)
+    if config and weights and (model / CONFIG).exists() and not files.stored_class(model):
+        with torch.device("meta"):
+            empty = FreeTransformer(config)
+        checked(lambda origin: files.require_fit(empty, weights, origin), CONFIG)
+    if (model / CONFIG).exists():
+        if not weights and folder.model_step() == step:
+            files.write_weights(model, open_weights(source))
+    elif weights and described:  # with the config, the weights' step is lost
+        if _equal(weights, open_weights(source)):
+            _copy_missing(source, model, CONFIG)
+        else:
+            set_aside("is not the newest checkpoint's", model / WEIGHTS)
+
+
+def _edits(folder: RunFolder, source: Path) -> dict[str, Any]:
+    """Where model/config.json differs from that of its own checkpoint or, if that is gone, of `source`."""
+    if (step := folder.model_step()) is None:
+        return {}
+    written = read_json(source / CONFIG)
+    with suppress(UserError):
+        written = read_json(checkpoint_path(folder.path, step) / CONFIG)
+    found = read_json(folder.path / MODEL / CONFIG)
+    return {key: value for key, value in found.items() if key != "step" and written.get(key) != value}
+
+
+def _copy_missing(source: Path, model: Path, *names: str) -> None:
+    for name in names:
+        if (source / name).exists() and not (model / name).exists():
+            with replacing(model / name) as partial:
+                shutil.copyfile(source / name, partial)
+
+
+def _equal(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(
+        torch.equal(first[k].read(), second[k].read()) for k in first
+    )
