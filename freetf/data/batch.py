@@ -17,6 +17,7 @@ class Batch(TypedDict):
     n_bytes: torch.Tensor  # (B,) int64, UTF-8 bytes of the text that the scored targets stand for
     mask: NotRequired[torch.Tensor]  # (B, T) bool, False on padding; present only if a row is padded
     documents: NotRequired[torch.Tensor]  # (B, T) int64, non-decreasing; only with mask_documents
+    budgeted: NotRequired[torch.Tensor]  # (B, T) bool, False where the KL gets no free bits; only if marked
 
 
 class Windows(Protocol):
@@ -32,6 +33,7 @@ class Row(NamedTuple):
 
     ids: np.ndarray
     scored: np.ndarray
+    opens: np.ndarray | None = None  # (n,) True where a document begins; only in a marked stream
 
 
 class Collator(NamedTuple):
@@ -60,9 +62,14 @@ class Collator(NamedTuple):
         )
         if not real.all():
             batch["mask"] = torch.from_numpy(real)
+        marked = {i: row.opens for i, row in enumerate(rows) if row.opens is not None}
+        if marked:
+            batch["budgeted"] = torch.from_numpy(scored | np.array([[row.opens is None] for row in rows]))
         if self.mask_documents:
             # Padding stays in the last document, so that it has something to attend to.
             opens = (tokens == (self.eos_id if self.start_id is None else self.start_id)) & real
+            for i, flags in marked.items():
+                opens[i, : len(flags)] = flags
             opens[:, 0] = False
             batch["documents"] = torch.from_numpy(opens.cumsum(1, dtype=np.int64))
         return batch

@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from tokenizers import Encoding, Tokenizer, normalizers, pre_tokenizers
 
+from freetf.data.cache_folder import digest
 from freetf.data.tokenizer import find_start, plain_copy
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
@@ -90,6 +92,21 @@ class ChatTemplate:
         after = self.encode_rendered(text.partition(_PROBE)[2].lstrip())[:1]
         return list(dict.fromkeys([*self._given_ends, *(i for i in after if i in self._markers)]))
 
+    @property
+    def digest(self) -> str:
+        """Stands for all that decides a conversation's ids, but for the tokenizer."""
+        return digest(self.source, self.variables, sorted(self.end_ids))
+
+    def describe(self, tools: bool) -> str:
+        """For the summary of data, which may come with `tools`."""
+        whose = "freetf's plain default" if self.source == PLAIN_TEMPLATE else "the model's own"
+        return whose + ", which leaves out the rows' tools" * (tools and "tools" not in self.source)
+
+    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+        """The config of a model that is trained with this template, and so must answer and stop by it."""
+        stop_ids = config.stop_ids if {*self.end_ids} <= {*config.end_ids} else self.end_ids
+        return replace(config, chat_template=self.source, chat_variables=self.variables, stop_ids=stop_ids)
+
     def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
         """The text for `encode_rendered`."""
         return self._render(self._escape(messages), self._escape(tools), generation_prompt)
@@ -104,6 +121,8 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, tools: Any = None, first: int = 0) -> tuple[list[int], np.ndarray]:
         """(n,) ids, and (n,) flags that are True on the assistant's turns from message `first` on."""
+        if "tool_calls" not in self.source and any(turn.get("tool_calls") for turn in messages):
+            raise UserError("the chat template would leave out the tool calls: use a template that has them.")
         messages, tools = self._escape(messages), self._escape(tools)
         text = self._render(messages, tools)
         encoding = self._encode(text)
@@ -114,6 +133,8 @@ class ChatTemplate:
             low, high = np.searchsorted(ends, [start, limit], side="right")
             closer = closers[closers >= low][:1]
             scored[low : closer[0] + 1 if len(closer) and closer[0] < high else high] = True
+        if not scored[1:].any():
+            raise UserError("the chat template leaves out the assistant's turns: use another template.")
         return ids, scored
 
     def _replies(self, messages: Messages, tools: Any, text: str, first: int) -> Iterator[tuple[int, int]]:
@@ -134,9 +155,8 @@ class ChatTemplate:
             later = next((j for j in range(i, len(messages)) if messages[j]["role"] == "user"), len(messages))
             probed = self._render([*messages[:i], _PROBE_TURN, *messages[later:]], tools)
             before, found, _ = probed.partition(_PROBE)
-            if not found:
-                raise UserError("the chat template leaves out the assistant's turns: use another template.")
-            yield _shared(text, before), limit
+            if found:
+                yield _shared(text, before), limit
 
     @cached_property
     def _closes_turns(self) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
+from freetf.data.names import template_names
 from freetf.errors import UserError
 
 BUILT_IN_TOKENIZERS = ("bpe", "bytes")
 SYNTHETIC_SEQ_LEN = 65
 
-_FIELD_KEYS = ("text_field", "prompt_field", "completion_field")
+_FIELD_KEYS = ("text_field", "prompt_field", "completion_field", "prompt_template", "parse_markers")
 _HUB_KEYS = ("hub_name", "hub_config", "hub_split", "hub_revision")
 _SPLIT_KEYS = ("max_tokens", "val_fraction")
 _KEYS_OF_SOURCE = {
@@ -38,10 +39,12 @@ class SourceConfig:
     hub_revision: str | None = None  # its branch, tag or commit; None: the newest
     max_tokens: int | None = None  # the most training tokens to keep; None: all
     val_fraction: float | None = None  # share of the bytes held out; None: 5%, but at most 4 MiB
+    prompt_template: str | None = None  # makes the prompt from columns, as in "Q: {question}\nA:"
+    parse_markers: bool | None = None  # a special token that is written out becomes that token; None: no
 
     @property
     def pairs(self) -> bool:
-        return self.prompt_field is not None
+        return self.completion_field is not None
 
     def _problems(self, at: str) -> list[str]:
         """What is wrong with the keys, which the user knows under the prefix `at`."""
@@ -58,8 +61,13 @@ class SourceConfig:
             found.append(f"Set {at}.path to a file, a folder or a glob.")
         if self.source == "hf" and bool(self.path) == bool(self.hub_name):
             found.append(f"Set either {at}.hub_name (a dataset on the hub) or {at}.path (a local one).")
-        if (self.prompt_field is None) != (self.completion_field is None):
-            found.append(f"Set {at}.prompt_field and {at}.completion_field together.")
+        if self.prompt_field is not None and self.prompt_template is not None:
+            found.append(f"Set either {at}.prompt_field or {at}.prompt_template, not both.")
+        if (self.prompt_field is None and self.prompt_template is None) == self.pairs:
+            prompt = "prompt_field" if self.prompt_template is None else "prompt_template"
+            found.append(f"Set {at}.{prompt} and {at}.completion_field together.")
+        if self.prompt_template is not None and not template_names(self.prompt_template):
+            found.append(f"{at}.prompt_template names no field. Put one in braces, as in 'Q: {{question}}'.")
         if self.pairs and self.text_field is not None:
             found.append(f"Set either {at}.text_field or the prompt and completion fields, not both.")
         if self.max_tokens is not None and self.max_tokens < 1:

@@ -11,17 +11,20 @@ from tokenizers import Tokenizer
 
 from freetf.data.batch import Batch, Collator, Windows
 from freetf.data.cache_folder import build_once, cache_root, digest
+from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig, SourceConfig
+from freetf.data.examples import Examples
 from freetf.data.order import SampleOrder, spread
 from freetf.data.resuming import documents_digest, stores_of_run
 from freetf.data.shards import TokenStream, is_complete, write_shards
 from freetf.data.split import Part, load_split
-from freetf.data.store import describe_skips, load_store
-from freetf.data.summary import describe_fields, describe_sample
+from freetf.data.store import NOUNS, describe_skips, load_store
+from freetf.data.summary import describe_fields, describe_markers, describe_sample, first_document
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, find_start, token_bytes, tokenizer_digest
 from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
 from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig, uses_start_marker
 
 
 class Corpus(Protocol):
@@ -29,7 +32,9 @@ class Corpus(Protocol):
 
     tokenizer: Tokenizer
     eos_id: int | None
+    chat: ChatTemplate | None  # that of its conversations, if it has any
     sample_prompt: str  # a short prompt that suits the data
+    sample_ids: list[int] | None  # the prompt's, if it has markers that its text would not give
     train_tokens: int | None  # in one pass over every source; None if endless
     train_windows: int | None  # likewise
     source_windows: dict[str, int]  # of each source that has an end
@@ -63,15 +68,17 @@ def prepare(
     eos_id: int | None = None,
     split: str = "val",
     training: bool = True,
-    start_marker: bool = False,
+    model: FreeTransformerConfig | None = None,
+    start_marker: bool | None = None,
     begun: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
 
     A given `tokenizer` replaces the config's. With split="all", everything is validation data.
     Without `training`, only the held-out part is tokenized. `begun` is the fingerprint of a run that has
-    made steps on this data, and keeps the text and the markers that it began with. With `start_marker`,
-    documents begin with the marker that the tokenizer adds, if it has one.
+    made steps on this data, and keeps the text and the markers that it began with. The `model` to be fed
+    brings the chat template, and decides `start_marker` unless that is given: whether documents begin
+    with the marker that the tokenizer adds, if it has one.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
@@ -93,7 +100,7 @@ def prepare(
         if split == "all":
             parts[name] = None, Part(store, [[0, store.size]], is_validation=True)
         else:
-            parts[name] = load_split(store, source.val_fraction, source.pairs, root)
+            parts[name] = load_split(store, source.val_fraction, root)
     if tokenizer is None:
         samples = [train or held_out for train, held_out in parts.values()]
         tokenizer = choose_tokenizer(config, samples, list(weights.values()), root)
@@ -102,17 +109,24 @@ def prepare(
     elif eos_id < 0 or tokenizer.id_to_token(eos_id) is None:
         raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
 
+    model = model or FreeTransformerConfig()
+    start_marker = uses_start_marker(model) if start_marker is None else start_marker
+    chat = None
+    if any(store.kind == "chat" for store in stores.values()):
+        opening = find_start(tokenizer) if uses_start_marker(model) else None
+        ends = [eos_id, *model.end_ids]
+        chat = ChatTemplate(tokenizer, model.chat_template, model.chat_variables, ends, opening)
     start_id = find_start(tokenizer) if start_marker and (not begun or "start" in begun) else None
     start_id = None if start_id == eos_id else start_id  # Then it stands before each document anyway.
-    shards = _ShardCache(root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id))
+    shards = _ShardCache(root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id), chat)
     sources = {}
     for name, (train, held_out) in parts.items():
-        pairs, budget = configs[name].pairs, configs[name].max_tokens
+        rendered, budget = bool(configs[name].parse_markers), configs[name].max_tokens
         windows = None
         if train is not None and training:
-            stream = shards.load(f"Tokenizing {name}", train, pairs, budget)
+            stream = shards.load(f"Tokenizing {name}", train, rendered, budget)
             windows = _windows(stream, config.seq_len, None, pad=False)
-        stream = shards.load(f"Tokenizing {name}, held out", held_out, pairs, None if train else budget)
+        stream = shards.load(f"Tokenizing {name}, held out", held_out, rendered, None if train else budget)
         sources[name] = _Source(configs[name], held_out, windows, stream)
     return _TextCorpus(config, sources, weights, shards)
 
@@ -124,15 +138,19 @@ class _ShardCache:
     eos_id: int
     start_id: int | None
     digest: str
+    chat: ChatTemplate | None
 
-    def load(self, title: str, part: Part, pairs: bool, budget: int | None) -> TokenStream:
-        start = [] if self.start_id is None else [self.start_id]
-        folder = self.root / "shards" / digest(part.digest, self.digest, pairs, budget, *start)
+    def load(self, title: str, part: Part, rendered: bool, budget: int | None) -> TokenStream:
+        kind = part.store.kind
+        more: list[object] = [] if self.start_id is None else [self.start_id]
+        if rendered or kind not in ("text", "pair"):
+            more += [kind, rendered, self.chat.digest if self.chat and kind == "chat" else None]
+        folder = self.root / "shards" / digest(part.digest, self.digest, kind == "pair", budget, *more)
         build_once(
             folder,
             lambda: is_complete(folder),
             lambda: write_shards(
-                folder, title, part, self.tokenizer, self.eos_id, pairs, budget, self.start_id
+                folder, title, part, self.tokenizer, self.eos_id, budget, self.start_id, self.chat, rendered
             ),
         )
         return TokenStream(folder)
@@ -151,13 +169,13 @@ class _Source:
     train: WindowIndex | None
     validation: TokenStream
 
-    def describe(self, seq_len: int, tokenizer: Tokenizer) -> str:
+    def describe(self, seq_len: int, tokenizer: Tokenizer, chat: ChatTemplate | None) -> str:
         store = self.held_out.store
-        kind = "pair" if self.config.pairs else "document"
+        kind = NOUNS[store.kind]
         lines = [
             f"{store.documents:,} {kind}{'s' * (store.documents != 1)}, {store.size:,} bytes"
             + describe_skips(store.skips),
-            *(describe_fields(store.fields, self.config.pairs) if store.fields else ()),
+            *(describe_fields(store.fields, store.kind == "pair") if store.fields else ()),
         ]
         if self.train is not None:
             lines.append(f"  training: {len(self.train.stream) - 1:,} tokens in {len(self.train):,} windows")
@@ -166,12 +184,24 @@ class _Source:
         lines.append(f"  validation: {len(self.validation) - 1:,} tokens, {self.held_out.size:,} bytes")
         sides = self.train, _windows(self.validation, seq_len, None, pad=True)
         if long := sum(windows.long_pairs for windows in sides if isinstance(windows, PairWindows)):
+            part = "reply" if store.kind == "chat" else "completion"
             lines.append(
-                f"  pairs longer than data.seq_len={seq_len}: {long:,}; "
-                "all of each completion is scored, with as much before it as fits"
+                f"  {kind}s longer than data.seq_len={seq_len}: {long:,}; "
+                f"all of each {part} is scored, with as much before it as fits"
             )
         stream = self.validation if self.train is None else self.train.stream
+        if chat and store.kind == "chat":
+            lines.append(f"  chat template: {chat.describe(bool(store.fields and store.fields.tools))}")
+        elif store.kind in ("text", "pair") and not self.config.parse_markers:
+            lines += describe_markers(stream, tokenizer)
         return "\n".join([*lines, describe_sample(stream, tokenizer)])
+
+    def prompt_ids(self) -> list[int] | None:
+        """What precedes the first reply that is held out, or else a few ids; None for plain text."""
+        if not self.validation.marked and self.held_out.store.kind != "ids":
+            return None
+        ids, edges = first_document(self.validation)
+        return ids[: edges[0] if edges and edges[0] > 1 else min(8, len(ids) - 1)]
 
     def prompt(self) -> str:
         """A held-out prompt, or the first words of a held-out document."""
@@ -195,7 +225,10 @@ class _TextCorpus:
         self.tokenizer = shards.tokenizer
         self.eos_id: int | None = shards.eos_id
         self.weights = weights
-        self.sample_prompt = sources[max(weights, key=weights.__getitem__)].prompt()
+        self.chat = shards.chat
+        largest = sources[max(weights, key=weights.__getitem__)]
+        ids = self.sample_ids = largest.prompt_ids()
+        self.sample_prompt = largest.prompt() if ids is None else self.tokenizer.decode(ids, False)
         self._sources = sources
         self._train = [source.train for source in sources.values() if source.train is not None]
         self.train_tokens: int | None = sum(len(windows.stream) - 1 for windows in self._train)
@@ -206,9 +239,7 @@ class _TextCorpus:
         self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id)
         self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
         self.fingerprint = {
-            "documents": documents_digest(
-                [s.held_out.store for s in sources.values()], [s.config for s in sources.values()]
-            ),
+            "documents": documents_digest(s.held_out.store for s in sources.values()),
             "tokenizer": shards.digest,
             "split": digest([(s.held_out.held_out, s.config.max_tokens) for s in sources.values()]),
             "windows": digest(config.seq_len, config.mask_documents),
@@ -216,10 +247,14 @@ class _TextCorpus:
         }
         if shards.start_id is not None:
             self.fingerprint["start"] = str(shards.start_id)
+        if shards.chat is not None:
+            self.fingerprint["template"] = shards.chat.digest
+        if any(parsed := [bool(source.config.parse_markers) for source in sources.values()]):
+            self.fingerprint["parse_markers"] = digest(parsed)
 
     def describe(self) -> str:
         lines = [
-            f"{name}: {source.describe(self._collate.seq_len, self.tokenizer)}"
+            f"{name}: {source.describe(self._collate.seq_len, self.tokenizer, self.chat)}"
             for name, source in self._sources.items()
         ]
         if len(lines) > 1:
@@ -261,5 +296,11 @@ class _TextCorpus:
 
     def validation_text(self) -> Iterator[str]:
         for source in self._sources.values():
+            store = source.held_out.store
+            examples = Examples(store.kind, self.tokenizer, self._collate.eos_id, None, self.chat)
             for span in source.held_out.spans():
-                yield source.held_out.store.read(span.start, span.end).decode()
+                stored = store.read(span.start, span.end)
+                if store.kind in ("text", "pair"):
+                    yield stored.decode()
+                else:
+                    yield self.tokenizer.decode(examples.encode(stored)[0], store.kind == "ids")

@@ -91,9 +91,17 @@ def _cut(file: IO[bytes], tokenizer: Tokenizer, near: int, stop: int, start: int
 
 
 def encode_pieces(
-    tokenizer: Tokenizer, batch: Sequence[Piece], eos_id: int, dtype: np.dtype, start_id: int | None = None
+    tokenizer: Tokenizer,
+    batch: Sequence[Piece],
+    eos_id: int,
+    dtype: np.dtype,
+    start_id: int | None = None,
+    rendered: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(n,) ids, with the markers around each document, and (n,) flags that are True on prompts."""
+    """(n,) ids, with the markers around each document, and (n,) flags that are True on prompts.
+
+    A `rendered` text that has these markers itself does not get them twice.
+    """
     # One call: a second would queue behind another thread's batch, and then both threads would be idle.
     texts = [piece.context + piece.text for piece in batch]
     everything = encode_text(tokenizer, texts + [piece.context for piece in batch if piece.context])
@@ -106,9 +114,9 @@ def encode_pieces(
             else:
                 prompt = encoded[i - 1] if i and batch[i - 1].is_prompt else []
                 encoded[i] = _after_prompt(tokenizer, piece.text, prompt, known, encoded[i])
-        if piece.opens and start_id is not None:
+        if piece.opens and start_id is not None and not (rendered and encoded[i][:1] == [start_id]):
             encoded[i].insert(0, start_id)
-        if piece.closes:
+        if piece.closes and not (rendered and encoded[i][-1:] == [eos_id]):
             encoded[i].append(eos_id)
     lengths = [len(ids) for ids in encoded]
     ids = np.fromiter(itertools.chain.from_iterable(encoded), dtype, sum(lengths))

@@ -10,7 +10,7 @@ from freetf.data.cache_folder import cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.readers import changes_in_reading
 from freetf.data.readers.fields import GuessError
-from freetf.data.store import TextStore, earlier_store, is_cached, load_store
+from freetf.data.store import NOUNS, TextStore, earlier_store, is_cached, load_store
 from freetf.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -19,15 +19,16 @@ _PROBE_TOKENS = 1 << 14
 _NEW_RUN = "choose another run_dir; init_from starts a new run from this one's weights."
 
 
-def documents_digest(stores: Iterable[TextStore], configs: Iterable[SourceConfig]) -> str:
-    return digest([(store.digest, config.pairs) for store, config in zip(stores, configs, strict=True)])
+def documents_digest(stores: Iterable[TextStore]) -> str:
+    # The two oldest kinds are a bool, as in released runs.
+    return digest([(s.digest, {"text": False, "pair": True}.get(s.kind, s.kind)) for s in stores])
 
 
 def has_documents(config: DataConfig, documents: str) -> bool:
     """Whether these are the documents that a fingerprint stands for, wherever their files now lie."""
     configs = dict(sorted(config.sources.items())) or {config.source: config}
     stores = stores_of_run(configs, cache_root(config.cache_dir), documents, required=False)
-    return documents_digest(stores.values(), configs.values()) == documents
+    return documents_digest(stores.values()) == documents
 
 
 def stores_of_run(
@@ -44,7 +45,7 @@ def stores_of_run(
         changes += changes_in_reading(config, root) + ([change] if change else [])
     told = " ".join(dict.fromkeys(changes))
     for found in itertools.product(*choices):
-        if documents_digest(found, configs.values()) == documents:
+        if documents_digest(found) == documents:
             if told and any(_is_earlier(*pair) for pair in zip(found, configs.values(), strict=True)):
                 log.warning(
                     f"this run began on text that an earlier version of freetf misread, and goes on with "
@@ -81,6 +82,8 @@ def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextSto
         log.warning(f"the text of {name} that an earlier version cached could not be checked: {error}")
         return cached, None
     stores = cached if probing else [store, *(old for old in cached if old.digest != store.digest)]
+    if store.kind not in ("text", "pair"):
+        return stores, f"Earlier versions did not recognise {NOUNS[store.kind]}s, and took a field for text."
     if store.fields and store.fields.implied:
         return stores, f"The field {store.fields.implied!r} was left out, and is now part of the prompt."
     return stores, None

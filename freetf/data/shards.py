@@ -15,9 +15,11 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from freetf.data.cache_folder import FORMAT_VERSION, has_size, read_note, write_note
+from freetf.data.chat import ChatTemplate
+from freetf.data.examples import OPENS, UNSCORED, Examples
 from freetf.data.pieces import Piece, encode_pieces, pieces
 from freetf.data.split import Part
-from freetf.data.tokenizer import plain_copy
+from freetf.data.tokenizer import parsing_markers, plain_copy
 from freetf.errors import UserError
 from freetf.progress import progress
 from freetf.storage import replacing
@@ -54,7 +56,8 @@ def mapped(path: Path, dtype: str) -> np.ndarray:
 class TokenStream:
     """A marker, then each document followed by a marker. Pickles as a few numbers and a path.
 
-    With a `start_id`, that comes before each document, and takes the place of the first marker.
+    With a `start_id`, that comes before each document, and takes the place of the first marker. A `marked`
+    stream has no markers but the documents' own, and a flag on the first token of each.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -64,6 +67,7 @@ class TokenStream:
         mapped.cache_clear()  # A shard may have been rebuilt since it was mapped.
         self.folder = folder
         self.pairs: bool = manifest["pairs"]
+        self.marked: bool = manifest.get("marked", False)
         self.eos_id: int = manifest["eos_id"]
         self.start_id: int | None = manifest.get("start_id")
         self._dtype: str = manifest["dtype"]
@@ -78,7 +82,14 @@ class TokenStream:
 
     def is_prompt(self, start: int, end: int) -> np.ndarray:
         """(end - start,) bool."""
-        return self._read("prompt", "?", start, end) if self.pairs else np.zeros(end - start, dtype=bool)
+        return self._flag(UNSCORED, start, end) if self.pairs else np.zeros(end - start, dtype=bool)
+
+    def opens(self, start: int, end: int) -> np.ndarray:
+        """(end - start,) bool, True on each document's first token. Only for a marked stream."""
+        return self._flag(OPENS, start, end)
+
+    def _flag(self, bit: int, start: int, end: int) -> np.ndarray:
+        return self._read("prompt", "u1", start, end) & bit != 0
 
     def _read(self, kind: str, dtype: str, start: int, end: int) -> np.ndarray:
         parts = []
@@ -93,7 +104,7 @@ class TokenStream:
 
 class _Encoded(NamedTuple):
     ids: np.ndarray
-    is_prompt: np.ndarray
+    flags: np.ndarray  # a byte for each id
     end: int  # byte offset in the store
 
 
@@ -103,14 +114,20 @@ def write_shards(
     part: Part,
     tokenizer: Tokenizer,
     eos_id: int,
-    pairs: bool,
     budget: int | None,
     start_id: int | None = None,
+    chat: ChatTemplate | None = None,
+    rendered: bool = False,
 ) -> None:
     """Fill `folder` with the part's tokens, or about the first `budget`, from where an earlier try stopped.
 
-    The caller holds the lock.
+    In `rendered` text a marker's name is that marker. The caller holds the lock.
     """
+    kind, examples = part.store.kind, None
+    if kind != "text" and (kind != "pair" or rendered):
+        examples = Examples(kind, tokenizer, eos_id, start_id, chat)
+    pairs, marked = kind not in ("text", "ids"), bool(examples and examples.marked)
+    start_id = None if marked else start_id
     folder.mkdir(exist_ok=True)
     dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 else "<u4")
     manifest: dict[str, Any] = {
@@ -121,29 +138,38 @@ def write_shards(
         "complete": False,
         "shards": [],
     } | ({} if start_id is None else {"start_id": start_id})
+    manifest |= {"marked": True} if marked else {}
     shards = manifest["shards"] = intact_shards(folder, read_note(folder / MANIFEST) or manifest)
     offset = shards[-1]["text_end"] if shards else 0
-    with (
-        progress(title, part.store.size, announce=True) as show,
-        closing(_encode(part, plain_copy(tokenizer), eos_id, start_id, dtype, offset)) as encoded,
-    ):
+    if examples is None:
+        plain = plain_copy(parsing_markers(tokenizer) if rendered else tokenizer)
+        encoded = _encode(part, plain, eos_id, start_id, dtype, offset, rendered)
+    else:
+        encoded = (_Encoded(*block) for block in examples.blocks(part, dtype, offset))
+    with progress(title, part.store.size, announce=True) as show, closing(encoded):
         blocks: Iterator[_Encoded] = encoded
-        if not shards and start_id is None:
+        if not shards and start_id is None and not marked:
             blocks = itertools.chain([_Encoded(np.array([eos_id], dtype), np.array([False]), 0)], blocks)
         if budget is not None:
             room = budget + 1 - sum(shard["tokens"] for shard in shards)
-            blocks = _limit(blocks, max(1, room), eos_id, pairs, part.store.size)
+            blocks = _limit(blocks, max(1, room), None if marked else eos_id, pairs, part.store.size)
         for first in blocks:
-            shard = {"tokens": 0, "documents": 0 if shards or start_id is not None else -1, "text_end": 0}
+            shard = {
+                "tokens": 0,
+                "documents": 0 if shards or start_id is not None or marked else -1,
+                "text_end": 0,
+            }
             with ExitStack() as stack:
                 kinds = ("tokens", "prompt") if pairs else ("tokens",)
                 partials = [replacing(shard_path(folder, len(shards), kind), locked=True) for kind in kinds]
                 files = [stack.enter_context(stack.enter_context(p).open("wb")) for p in partials]
                 for block in itertools.chain([first], blocks):
-                    for file, array in zip(files, (block.ids, block.is_prompt), strict=False):
+                    for file, array in zip(files, (block.ids, block.flags), strict=False):
                         file.write(array.tobytes())
                     shard["tokens"] += len(block.ids)
-                    shard["documents"] += int((block.ids == eos_id).sum())
+                    shard["documents"] += int(
+                        (block.flags & OPENS != 0 if marked else block.ids == eos_id).sum()
+                    )
                     shard["text_end"] = block.end
                     show(block.end, f"{block.end / 1e6:,.0f} MB")
                     if shard["tokens"] >= SHARD_TOKENS:
@@ -168,10 +194,16 @@ def _batches(items: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _encode(
-    part: Part, tokenizer: Tokenizer, eos_id: int, start_id: int | None, dtype: np.dtype, offset: int
+    part: Part,
+    tokenizer: Tokenizer,
+    eos_id: int,
+    start_id: int | None,
+    dtype: np.dtype,
+    offset: int,
+    rendered: bool,
 ) -> Generator[_Encoded, None, None]:
     def work(batch: list[Piece]) -> _Encoded:
-        return _Encoded(*encode_pieces(tokenizer, batch, eos_id, dtype, start_id), batch[-1].end)
+        return _Encoded(*encode_pieces(tokenizer, batch, eos_id, dtype, start_id, rendered), batch[-1].end)
 
     # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:
@@ -184,20 +216,29 @@ def _encode(
             yield pending.popleft().result()
 
 
-def _limit(blocks: Iterable[_Encoded], room: int, eos_id: int, pairs: bool, size: int) -> Iterator[_Encoded]:
-    """The first `room` tokens, the last made a marker. A pair is not cut, but kept to its end."""
-    for ids, is_prompt, end in blocks:
+def _limit(
+    blocks: Iterable[_Encoded], room: int, eos_id: int | None, pairs: bool, size: int
+) -> Iterator[_Encoded]:
+    """The first `room` tokens, the last made a marker. A pair is not cut, but kept to its end.
+
+    A marked stream has no `eos_id`, and each of its blocks ends with a document.
+    """
+    for ids, flags, end in blocks:
         if len(ids) < room:
-            yield _Encoded(ids, is_prompt, end)
+            yield _Encoded(ids, flags, end)
             room -= len(ids)
             continue
+        if eos_id is None:
+            room += int(np.append(flags[room:] & OPENS, OPENS).argmax())
+            yield _Encoded(ids[:room], flags[:room], size)
+            return
         if pairs:
             markers = room - 1 + np.flatnonzero(ids[room - 1 :] == eos_id)
             if not len(markers):
-                yield _Encoded(ids, is_prompt, end)
+                yield _Encoded(ids, flags, end)
                 room = 1
                 continue
             room = int(markers[0]) + 1
         ids[room - 1] = eos_id
-        yield _Encoded(ids[:room], is_prompt[:room], size)  # No text is left for a later attempt.
+        yield _Encoded(ids[:room], flags[:room], size)  # No text is left for a later attempt.
         return

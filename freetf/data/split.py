@@ -75,17 +75,15 @@ def _rows(block: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
         yield from block[i : i + 256].tolist()
 
 
-def load_split(store: TextStore, fraction: float | None, pairs: bool, root: Path) -> tuple[Part, Part]:
+def load_split(store: TextStore, fraction: float | None, root: Path) -> tuple[Part, Part]:
     """The training part and the validation part; neither is empty."""
-    path = root / "splits" / f"{digest(_REVISION, store.digest, fraction, pairs)}.json"
-    build_once(
-        path, lambda: read_note(path) is not None, lambda: write_note(path, _choose(store, fraction, pairs))
-    )
+    path = root / "splits" / f"{digest(_REVISION, store.digest, fraction, store.whole)}.json"
+    build_once(path, lambda: read_note(path) is not None, lambda: write_note(path, _choose(store, fraction)))
     held_out = read_note(path)
     return Part(store, held_out, False), Part(store, held_out, True)
 
 
-def _choose(store: TextStore, fraction: float | None, pairs: bool) -> list[list[int]]:
+def _choose(store: TextStore, fraction: float | None) -> list[list[int]]:
     """Documents in the order of their hashes, while they fit the budget; failing that, a tail.
 
     Copies of a document share a hash and go together, so none is on both sides.
@@ -110,10 +108,10 @@ def _choose(store: TextStore, fraction: float | None, pairs: bool) -> list[list[
         smallest = int(np.where(chosen, np.inf, sizes).argmin())
         total = held + sizes[smallest]
         affordable = total <= store.size / 2 and total <= max(4 * budget, DEFAULT_MAX_BYTES)
-        if affordable or (pairs and not held and total < store.size):
+        if affordable or (store.whole and not held and total < store.size):
             chosen[smallest], held = True, total
     ranges = [[start, end] for start, _, end, _ in rows[chosen[group]].tolist()]
-    if held < budget / 2 and not pairs:
+    if held < budget / 2 and not store.whole:
         ranges = sorted(ranges + _tail(store, ranges, budget - held))
     if not 0 < sum(end - start for start, end in ranges) < store.size:
         raise UserError(

@@ -10,7 +10,7 @@ import shutil
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ import numpy as np
 from freetf.data.cache_folder import build_once, digest, has_size, read_note, write_note
 from freetf.data.config import SourceConfig
 from freetf.data.readers import earlier_signature, open_source
-from freetf.data.readers.fields import Fields, GuessError, listed
+from freetf.data.readers.fields import Fields, GuessError
 from freetf.data.readers.records import Record, Skip
 from freetf.errors import UserError
 from freetf.progress import progress
@@ -29,6 +29,13 @@ _INDEX_ROWS_AT_ONCE = 1 << 14
 # Text is read before there is a tokenizer, so a token budget is first applied as a generous byte budget.
 BYTES_PER_BUDGET_TOKEN = 8
 _FIELDS_SHOWN = 12
+NOUNS = {
+    "text": "document",
+    "pair": "pair",
+    "chat": "conversation",
+    "ids": "tokenized document",
+    "labelled": "tokenized example",
+}
 
 
 @dataclass
@@ -40,6 +47,7 @@ class FieldUse:
     unread: dict[str, int] = field(default_factory=dict)  # likewise, of the fields with the most text
     implied: str | None = None  # a filled field that joined the prompt without being named
     objection: str | None = None  # to a guess that only a run which began on it may keep
+    tools: bool = False  # whether a conversation comes with tools
 
     def add(self, fields: Fields | None, lenient: bool) -> None:
         """Takes in a table that has been read, unless its field was a bad guess."""
@@ -49,10 +57,8 @@ class FieldUse:
             if not (lenient and fields.is_plausible()):
                 raise GuessError(objection)
             self.objection = objection
-        prompt = [name for name in fields.prompt if name != fields.implied or fields.implied_rows]
-        used = listed([fields.text])
-        used = f"prompt {listed(prompt)}; completion {used}" if prompt else f"text {used}"
-        self.used = list(dict.fromkeys([*self.used, used]))[:_FIELDS_SHOWN]
+        self.used = list(dict.fromkeys([*self.used, fields.describe()]))[:_FIELDS_SHOWN]
+        self.tools |= fields.beside.get("tools") in fields.filled
         self.read += fields.read
         self.unread = dict((Counter(self.unread) + fields.unread).most_common(_FIELDS_SHOWN))
         self.implied = fields.implied if fields.implied_rows else self.implied
@@ -66,6 +72,12 @@ class TextStore:
     size: int  # bytes
     skips: dict[str, int]
     fields: FieldUse | None  # None in a note of an earlier version
+    kind: str = "text"  # of all its documents, as in Fields
+
+    @property
+    def whole(self) -> bool:
+        """Whether a document must not be cut."""
+        return self.kind != "text"
 
     @property
     def text_path(self) -> Path:
@@ -110,7 +122,7 @@ def load_store(name: str, config: SourceConfig, root: Path, lenient: bool = Fals
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         # Earlier versions share the standard library's note, and take no key that they do not know.
-        dropped = ("folder", "fields") if config.source == "stdlib" else ("folder",)
+        dropped = ("folder", "fields", "kind") if config.source == "stdlib" else ("folder",)
         write_note(note, {key: value for key, value in asdict(store).items() if key not in dropped})
 
     build_once(note, lambda: _find(note, root) is not None, build)
@@ -130,7 +142,8 @@ def earlier_store(config: SourceConfig, root: Path) -> TextStore | None:
     """What an earlier version's readers made of the same files, if the cache still has it."""
     if config.source == "stdlib":
         return None
-    return _find(_note(earlier_signature(config, root), config, root), root)
+    store = _find(_note(earlier_signature(config, root), config, root), root)
+    return store and replace(store, kind="pair" if config.pairs else "text")
 
 
 def _limit(config: SourceConfig) -> int | None:
@@ -159,7 +172,7 @@ def _publish(store: TextStore, folder: Path) -> None:
 def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None, lenient: bool) -> TextStore:
     everything, skips = hashlib.sha256(), Counter[str]()
     documents = size = shown = 0
-    use, table = FieldUse(), None
+    use, table, kind = FieldUse(), None, ""
     with (
         (folder / "text.bin").open("wb") as text,
         (folder / "index.bin").open("wb") as index,
@@ -185,6 +198,7 @@ def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None
                 skips["empty text"] += 1
                 size = text.seek(start)
                 continue
+            kind = one_kind(name, kind, record.kind)
             full = content.digest()
             row = struct.pack("<qqq", start, body, size) + full[:8]
             index.write(row)
@@ -199,7 +213,17 @@ def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None
             os.fsync(file.fileno())
     if not documents:
         raise UserError(f"There is no text in {name}{describe_skips(skips)}. Check the path and the field.")
-    return TextStore(folder, everything.hexdigest()[:16], documents, size, dict(skips), use)
+    return TextStore(folder, everything.hexdigest()[:16], documents, size, dict(skips), use, kind)
+
+
+def one_kind(name: str, so_far: str, kind: str) -> str:
+    """The kind of a source whose documents were of one kind `so_far` ("" for none), and now of `kind`."""
+    if so_far and kind and so_far != kind:
+        raise UserError(
+            f"The files of {name} hold both {NOUNS[so_far]}s and {NOUNS[kind]}s. Choose one kind with a "
+            "glob, such as 'data/*.jsonl', or give each kind a source of its own with data=mixture."
+        )
+    return kind or so_far
 
 
 def describe_skips(skips: dict[str, int]) -> str:

@@ -1,5 +1,7 @@
 """The lines of a source's summary that let the user see whether the right text was read."""
 
+import itertools
+
 import numpy as np
 from tokenizers import Tokenizer
 
@@ -8,6 +10,7 @@ from freetf.data.shards import TokenStream
 from freetf.data.store import FieldUse
 
 _SAMPLE_TOKENS = 1 << 16
+_SAMPLE_PARTS = 6
 _END_CHARS = 48
 
 
@@ -20,15 +23,33 @@ def describe_fields(use: FieldUse, pairs: bool) -> list[str]:
     return lines
 
 
+def first_document(stream: TokenStream) -> tuple[list[int], list[int]]:
+    """Its ids, and the positions at which scoring goes on and off in turn."""
+    stop = min(len(stream), _SAMPLE_TOKENS)
+    ids, scored = stream.ids(0, stop), ~stream.is_prompt(0, stop)
+    scored[0] = False
+    ends = np.flatnonzero((stream.opens(0, stop) if stream.marked else ids == stream.eos_id)[1:])
+    end = int(ends[0]) + (1 if stream.marked else 2) if len(ends) else stop
+    return ids[:end].tolist(), np.flatnonzero(np.diff(scored[:end], prepend=False)).tolist()
+
+
 def describe_sample(stream: TokenStream, tokenizer: Tokenizer) -> str:
     """The first document, decoded from the tokens that the model will see."""
-    stop = min(len(stream), _SAMPLE_TOKENS)
-    ids, is_prompt = stream.ids(0, stop), stream.is_prompt(0, stop)
-    ends = np.flatnonzero((ids == stream.eos_id)[1:])
-    end = int(ends[0]) + 2 if len(ends) else stop
-    first = 1 + int(is_prompt[1:end].sum())
-    context, whole = (tokenizer.decode(ids[:n].tolist(), skip_special_tokens=False) for n in (first, end))
-    return f"  sample: {_excerpt(context)}, then scored: {_excerpt(whole[len(context) :])}"
+    ids, edges = first_document(stream)
+    cuts = [0, *edges, len(ids)][: _SAMPLE_PARTS + 1]
+    texts = [tokenizer.decode(ids[:cut], skip_special_tokens=False) for cut in cuts]
+    parts = [_excerpt(text[len(before) :]) for before, text in itertools.pairwise(texts)]
+    parts = [f"scored: {part}" if i % 2 else part for i, part in enumerate(parts)]
+    return "  sample: " + ", then ".join(parts + ["more"] * (cuts[-1] < len(ids)))
+
+
+def describe_markers(stream: TokenStream, tokenizer: Tokenizer) -> list[str]:
+    """A notice if the first documents have markers written out, as a rendered conversation has."""
+    text = tokenizer.decode(stream.ids(0, min(len(stream), _SAMPLE_TOKENS)).tolist())
+    special = (token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special)
+    if not (found := [name for name in special if name in text]):
+        return []
+    return [f"  read as plain text: {listed(found)}; set data.parse_markers=true to read them as markers"]
 
 
 def _excerpt(text: str) -> str:

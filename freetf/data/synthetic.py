@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from freetf.data.batch import IGNORE, Batch, Windows
 from freetf.data.cache_folder import digest
+from freetf.data.chat import ChatTemplate
 from freetf.data.config import SYNTHETIC_SEQ_LEN as SEQ_LEN
 from freetf.data.order import spread
 from freetf.data.tokenizer import tokenizer_digest
@@ -81,6 +82,8 @@ class SyntheticCorpus:
         self.train_tokens: int | None = None
         self.train_windows: int | None = None
         self.source_windows: dict[str, int] = {}
+        self.chat: ChatTemplate | None = None
+        self.sample_ids: list[int] | None = None
         self.sample_prompt = "K" + SEPARATOR
         self.weights = {"synthetic": 1.0}
         self.fingerprint = {

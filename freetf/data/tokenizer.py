@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from freetf.data.cache_folder import build_once, digest, read_note
 from freetf.data.config import DataConfig
 from freetf.data.order import spread
+from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
 from freetf.errors import UserError
 from freetf.progress import progress
@@ -56,6 +57,13 @@ def plain_copy(tokenizer: Tokenizer) -> Tokenizer:
     copy.no_padding()
     copy.encode_special_tokens = True
     return copy
+
+
+def parsing_markers(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy for text that is already rendered: even `encode_text` reads a marker's name as that marker."""
+    spec = json.loads(plain_copy(tokenizer).to_str())
+    added = [token | {"special": False} for token in spec["added_tokens"]]
+    return Tokenizer.from_str(json.dumps(spec | {"added_tokens": added, "post_processor": None}))
 
 
 def _byte_level(model: models.Model) -> Tokenizer:
@@ -192,6 +200,8 @@ def choose_tokenizer(
         return byte_tokenizer()
     if config.tokenizer != "bpe":
         return load_tokenizer(config.tokenizer)
+    if any(part.store.kind in ("ids", "labelled") for part in parts):
+        raise UserError("The data is already tokenized. Set data.tokenizer to the one that made its ids.")
     total = max(MIN_SAMPLE_BYTES, SAMPLE_BYTES_PER_TOKEN * config.vocab_size)
     sizes = [round(total * weight) for weight in weights]
     path = root / "tokenizers" / f"{digest([part.digest for part in parts], sizes, config.vocab_size)}.json"
@@ -216,6 +226,10 @@ def _sample(part: Part, size: int) -> Iterator[str]:
             for span in part.spans(low):
                 if span.start >= high:
                     break
+                if part.store.kind == "chat":
+                    if file.seek(span.start) >= low:
+                        yield plain_text(file.read(span.end - span.start))
+                    continue
                 start = file.seek(max(low, span.start))
                 # A block's edge may cut a character in two.
                 yield file.read(min(high, span.end) - start).decode(errors="ignore")

@@ -39,7 +39,7 @@ def read_row(windows: WindowIndex, index: int) -> Row:
     ids = windows.stream.ids(start, end + 1)
     if windows.stream.start_id is not None:
         scored &= ids[1:] != windows.stream.start_id
-    return Row(ids, scored)
+    return Row(ids, scored, windows.stream.opens(start, end) if windows.stream.marked else None)
 
 
 @dataclass
@@ -64,8 +64,8 @@ class PackedWindows:
 class PairWindows:
     """As many whole pairs to a window as fit, so that a completion is scored after its prompt.
 
-    A pair longer than a window gets windows of its own, which advance by `stride` through its
-    completion. The table of windows is kept beside the shards.
+    A conversation is a pair with several completions. A pair longer than a window gets windows of its own,
+    which advance by `stride` through its completions. The table of windows is kept beside the shards.
     """
 
     def __init__(self, stream: TokenStream, seq_len: int, stride: int) -> None:
@@ -102,15 +102,19 @@ def _markers(stream: TokenStream) -> Iterator[int]:
     """Where each document ends."""
     for at in range(1, len(stream), _SCAN_TOKENS):
         stop = min(len(stream), at + _SCAN_TOKENS)
-        closes = (stream.ids(at, stop) == stream.eos_id) & ~stream.is_prompt(at, stop)
-        yield from (at + np.flatnonzero(closes)).tolist()
+        if stream.marked:
+            yield from (at - 1 + np.flatnonzero(stream.opens(at, stop))).tolist()
+        else:
+            closes = (stream.ids(at, stop) == stream.eos_id) & ~stream.is_prompt(at, stop)
+            yield from (at + np.flatnonzero(closes)).tolist()
+    if stream.marked:
+        yield len(stream) - 1
 
 
 def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tuple[list[Window], bool]]:
     """One window of whole pairs (False), or all windows of one long pair (True), at a time."""
-    gap = int(
-        stream.start_id is not None
-    )  # A pair begins at its start marker, or else at the last one's end.
+    # A pair begins at a marker of its own, or else at the last one's end.
+    gap = int(stream.marked or stream.start_id is not None)
     opened = start = 0
     for end in _markers(stream):
         if end - opened > seq_len and start > opened:
@@ -118,11 +122,13 @@ def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tupl
             opened = start
         if end - start > seq_len:
             group = []
-            first = start + int(stream.is_prompt(start + 1, end + 1).sum())
-            while first < end:
-                stop = min(end, max(start + seq_len, first + stride))
-                group.append(Window(stop - seq_len, first, stop))
-                first = stop
+            scoring = start + np.flatnonzero(~stream.is_prompt(start + 1, end + 1))
+            while len(scoring):
+                first = int(scoring[0])
+                count = int(np.searchsorted(scoring, max(start + seq_len, first + stride)))
+                stop = int(scoring[count - 1]) + 1
+                group.append(Window(max(start, stop - seq_len), first, stop))
+                scoring = scoring[count:]
             yield group, True
             opened = end + gap
         start = end + gap

@@ -1,3 +1,4 @@
+import csv
 import json
 import random
 
@@ -50,3 +51,36 @@ def scored():
         return [i for batch in batches for i in batch["targets"][batch["targets"] != -100].tolist()]
 
     return scored
+
+
+@pytest.fixture
+def stored(load, tmp_path):
+    """Loads rows by way of a format."""
+
+    def cell(value):
+        return value if isinstance(value, str | None) else json.dumps(value)
+
+    def stored(form, rows, **keys):
+        path = tmp_path / f"rows.{form}"
+        if form == "jsonl":
+            path.write_text("\n".join(map(json.dumps, rows)))
+        elif form == "json":
+            path.write_text(json.dumps({name: [row[name] for row in rows] for name in rows[0]}))
+        elif form == "csv":
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([rows[0], *(map(cell, row.values()) for row in rows)])
+        elif form == "parquet":
+            import pyarrow as pa
+            import pyarrow.parquet as pq
+
+            pq.write_table(pa.Table.from_pylist(rows), path)
+        elif form == "arrow":
+            import pyarrow as pa
+            import pyarrow.feather
+
+            pyarrow.feather.write_feather(pa.Table.from_pylist(rows), path)
+        else:
+            pytest.importorskip("datasets").Dataset.from_list(rows).save_to_disk(path)
+        return load(path, "all", source="hf" if form == "hf" else "files", **keys)
+
+    return stored

@@ -30,7 +30,8 @@ TEMPLATES = {
         "{{ bos_token }}{% set last = (messages | selectattr('role', 'eq', 'user') | list)[-1] %}"
         "{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}"
         "{{ m.content + eos_token }}{% else %}[Q]"
-        "{% if m is sameas last %}{{ messages[0].content }} {% endif %}{{ m.content }}[/Q]{% endif %}{% endfor %}"
+        "{% if m is sameas last %}{{ messages[0].content }} {% endif %}"
+        "{{ m.content }}[/Q]{% endif %}{% endfor %}"
     ),
     "tracked": (
         "{% for m in messages %}{% generation %}<go>{{ m.role }}\n{{ m.content }}<stop>{% endgeneration %}"

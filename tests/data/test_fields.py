@@ -1,15 +1,12 @@
 """No format is trained on a guess while text goes unread."""
 
-import csv
 import io
-import json
 
 import pytest
 
 from freetf.cli.output import set_up_logging
 from freetf.errors import UserError
 
-TURNS = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
 ESSAY = "A long essay about the tides, with many words in it."
 PAIRS = {"prompt_field": "instruction", "completion_field": "output"}
 TASKS = [
@@ -18,38 +15,14 @@ TASKS = [
 ]
 
 
-@pytest.fixture
-def stored(load, tmp_path, monkeypatch):
-    """Loads rows by way of a format."""
-
-    def stored(form, rows, **keys):
-        path = tmp_path / f"rows.{form}"
-        if form == "jsonl":
-            path.write_text("\n".join(map(json.dumps, rows)))
-        elif form == "json":
-            path.write_text(json.dumps({name: [row[name] for row in rows] for name in rows[0]}))
-        elif form == "csv":
-            with path.open("w", newline="") as file:
-                csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-        elif form == "parquet":
-            import pyarrow as pa
-            import pyarrow.parquet as pq
-
-            pq.write_table(pa.Table.from_pylist(rows), path)
-        else:
-            pytest.importorskip("datasets").Dataset.from_list(rows).save_to_disk(path)
-        return load(path, "all", source="hf" if form == "hf" else "files", **keys)
-
-    return stored
-
-
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "hf"])
-def test_a_string_beside_turns_is_not_the_text_however_long(stored, form):
-    rows = [{"system": ESSAY, "messages": TURNS}] * 2
-    with pytest.raises(UserError, match=r"'system', 'messages'\. A conversation.*data\.text_field"):
+def test_a_string_beside_unknown_turns_is_not_the_text_however_long(stored, form):
+    turns = [{"speaker": "A", "says": "What is 2+2?"}]
+    rows = [{"system": ESSAY, "messages": turns}] * 2
+    with pytest.raises(UserError, match=r"'system', 'messages'\. Nested.*'role'.*data\.text_field"):
         stored(form, rows)
-    with pytest.raises(UserError, match=r"no text among 'messages'\. A conversation"):
-        stored(form, [{"messages": TURNS}] * 2)
+    with pytest.raises(UserError, match=r"no text among 'messages'\. Nested"):
+        stored(form, [{"messages": turns}] * 2)
 
 
 @pytest.mark.parametrize("form", ["jsonl", "json", "csv", "parquet", "hf"])

@@ -6,6 +6,7 @@ no line in their errors.
 """
 
 import hashlib
+import itertools
 import os
 import sysconfig
 import tokenize
@@ -14,15 +15,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.arrow import looks_like_glob, read_dataset
-from freetf.data.readers.files import find_files, find_files_with_repeats, read_files
+from freetf.data.readers.arrow import looks_like_glob, read_dataset, without_other_splits
+from freetf.data.readers.files import ARROW, find_files, find_files_with_repeats, read_files
 from freetf.data.readers.notebooks import NOTEBOOK
-from freetf.data.readers.records import Document, Record
+from freetf.data.readers.records import Document, Record, Skip
 from freetf.data.readers.text import format_suffix
 from freetf.errors import UserError
 
 HASHED_BYTES = 64 << 20
-_READERS_REVISION = 3  # Raise it when some file comes to be read differently.
+_READERS_REVISION = 4  # Raise it when some file comes to be read differently.
 _NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
@@ -37,9 +38,12 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
         modules = _stdlib_files()
         return Source(["stdlib", _signature(modules)], lambda: map(_read_module, modules))
     files, hidden = find_files(config.path, cache) if config.path else ([], 0)
-    signature = [_READERS_REVISION, *_describe(config, files, hidden)]
-    if config.source == "files":
-        return Source(signature, lambda: read_files(files, hidden, config))
+    signature = [_READERS_REVISION, config.prompt_template, *_describe(config, files, hidden)]
+    if config.source == "files" or files == [Path(config.path or "").expanduser()]:
+        kept, splits = without_other_splits(files)
+        skips = [Skip("split other than 'train'")] * splits
+        signature.append(None if kept == files else [file.parts[-2:] for file in kept])
+        return Source(signature, lambda: itertools.chain(skips, read_files(kept, hidden, config)))
     return Source(signature, lambda: read_dataset(config))
 
 
@@ -60,6 +64,7 @@ def changes_in_reading(config: SourceConfig, cache: Path) -> list[str]:
     applies = {
         "A file that links lead to more than once is now read once.": len(repeated) > len(files),
         "A notebook is now read as the text of its cells, and not as JSON.": notebooks,
+        "An Arrow file is now read, and no longer skipped.": any(format_suffix(f) in ARROW for f in files),
     }
     return [change for change, found in applies.items() if found]
 

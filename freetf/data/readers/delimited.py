@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.fields import choose_fields, fold, is_text, named_fields, wanted_names
+from freetf.data.names import fold
+from freetf.data.readers.fields import CHAT_NAMES, choose_fields, is_text, named_fields, wanted_names
 from freetf.data.readers.records import MAX_RECORD_CHARS, PREVIEW_ROWS, Record, Skip, to_record, too_long
 from freetf.data.readers.text import format_suffix, open_text
 from freetf.errors import UserError
@@ -36,19 +37,24 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
             yield Skip("empty file")
             return
         header = _find_header(path, preview, config)
-        fields = choose_fields(f"{path}, line {header.line},", header.names, header.textual, config)
-        yield fields
-        width, place, used = len(header.names), f"{path}, line", fields.names
+        width = len(header.names)
         # Spaces after the header's delimiters show that such spaces are layout, and not text.
         spaced = width > 1 and all(name.startswith(" ") for name in header.names[1:])
-        for line, row in _rows(path, itertools.chain(preview, lines), header.delimiter, spaced):
+        rows = _rows(path, itertools.chain(preview, lines), header.delimiter, spaced)
+        head = list(itertools.islice(rows, header.line + PREVIEW_ROWS))
+        body = [row for line, row in head if line > header.line and not _repeats(header, row)]
+        first = [dict(zip(header.names, row, strict=False)) for row in body]
+        fields = choose_fields(f"{path}, line {header.line},", header.names, header.textual, config, first)
+        yield fields
+        place, used = f"{path}, line", fields.names
+        for line, row in itertools.chain(head, rows):
             if line == header.line:
                 continue
             if not _filled(row):
                 yield Skip("blank row")
             elif line < header.line:
                 yield Skip("row above the header")
-            elif width > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header.names:
+            elif (width > 1 or fields.kind != "text") and _repeats(header, row):
                 yield Skip("repeated header")
             elif len(row) < _used(header.names) or _used(row) > width:
                 raise UserError(
@@ -60,6 +66,10 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
                 cells = list(zip(header.names, row, strict=False))
                 fields.count((name, cell) for name, cell in cells if name in used or is_text(cell))
                 yield to_record(place, line, fields, dict(cells))
+
+
+def _repeats(header: _Header, row: list[str]) -> bool:
+    return bool(row) and [row[0].lstrip("\ufeff"), *row[1:]] == header.names
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:
@@ -147,7 +157,8 @@ def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
         raise UserError(f"{path} has no header in its first {PREVIEW_ROWS} rows. Remove what precedes it.")
     header = max(headers, key=lambda header: (len(header.names) > 1, -header.line, len(header.names)))
     above_numbers = [name for name in header.names if name not in header.textual]
-    if not named_fields(config) and len(header.textual) == 1 and all(map(_NUMBER.fullmatch, above_numbers)):
+    known = named_fields(config) or {*CHAT_NAMES, "input_ids"} & set(map(fold, header.names))
+    if not known and len(header.textual) == 1 and all(map(_NUMBER.fullmatch, above_numbers)):
         raise UserError(
             f"{path}, line {header.line}: cannot tell whether {header.textual[0][:40]!r} is a column's name. "
             "If it is, set data.text_field to it; if not, add a header row that names the column 'text'."

@@ -2,16 +2,26 @@
 
 import itertools
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from freetf.data.config import SourceConfig
+from freetf.data.names import fold, template_names
+from freetf.data.readers.conversations import is_turns
+from freetf.data.readers.token_ids import SCORE_COLUMNS, is_ids
 from freetf.errors import UserError
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
+CHAT_NAMES = ("messages", "conversations", "conversation")
+ID_COLUMNS = ("input_ids", "attention_mask", *SCORE_COLUMNS)
+# What a row may hold beside its turns or its ids. Each is looked for under these names.
+_BESIDE = {
+    "chat": {"system": ("system", "system_prompt"), "tools": ("tools",)},
+    "ids": {name: (name,) for name in ID_COLUMNS[1:]},
+}
+_CHARS_PER_ID = 4
 _CURE = (
     "Set data.text_field (or data.prompt_field and data.completion_field), "
     "or leave this file out of data.path."
@@ -25,19 +35,15 @@ class GuessError(UserError):
     """The field that freetf would take is not clearly the file's text."""
 
 
-def fold(name: str) -> str:
-    """A field's name without the differences that people do not see or mean."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
-
-
 def is_usual(name: str) -> bool:
     return fold(name) in USUAL_NAMES
 
 
 def named_fields(config: SourceConfig) -> list[str]:
-    """[], [text] or [prompt, completion]."""
-    names = config.text_field, config.prompt_field, config.completion_field
-    return [name for name in names if name is not None]
+    """Every name that the config may mean, a prompt's list both whole and in its parts."""
+    names = [config.text_field, config.prompt_field, config.completion_field]
+    names += (config.prompt_field or "").split(",") + template_names(config.prompt_template or "")
+    return [name for name in dict.fromkeys(names) if name]
 
 
 def wanted_names(config: SourceConfig) -> set[str]:
@@ -58,7 +64,11 @@ class Fields:
     prompt: list[str]  # empty without pairs
     guessed: bool
     implied: str | None = None  # the one of `prompt` that the user did not name
-    implied_rows: int = 0  # in which it is filled
+    kind: str = "text"  # of its documents: text, pair, chat, ids, or labelled (ids that are not all scored)
+    template: str | None = None  # of the prompt; `prompt` has the fields that it names, in order
+    beside: dict[str, str] = field(default_factory=dict)  # the field of each of _BESIDE, should a row have it
+    filled: set[str] = field(default_factory=set)  # those of `beside` that some row has filled
+    implied_rows: int = 0  # in which `implied` is filled
     read: int = 0  # characters
     unread: Counter[str] = field(default_factory=Counter)
     rivals: set[str] = field(default_factory=set)  # other fields with strings, tags aside
@@ -66,13 +76,24 @@ class Fields:
 
     @property
     def names(self) -> list[str]:
-        return [*self.prompt, self.text]
+        return [*self.prompt, self.text, *self.beside.values()]
+
+    def describe(self) -> str:
+        prompt = [name for name in self.prompt if name != self.implied or self.implied_rows]
+        word = {"text": "text", "chat": "conversation"}.get(self.kind, "ids")
+        used = [f"prompt {listed(prompt)}"] if prompt else []
+        used.append(f"{'completion' if prompt else word} {listed([self.text])}")
+        used += [f"with {listed(sorted(self.filled))}"] if self.filled else []
+        return "; ".join(used)
 
     def count(self, row: Iterable[tuple[str, Any]]) -> None:
+        names = self.names
         for name, value in row:
-            if name == self.text or name in self.prompt:
-                self.read += len(value) if isinstance(value, str) else 0
+            if name in names:
+                self.read += _read_size(value)
                 self.implied_rows += name == self.implied and bool(value)
+                if value and name in self.beside.values():
+                    self.filled.add(name)
             elif value and isinstance(value, str | list | dict):
                 self.leave_unread(name, value)
                 if name not in self.rivals and len(self.rivals) < _MAX_NAMES and _is_rival(value):
@@ -92,7 +113,7 @@ class Fields:
         if self.unread.total() > self.read:
             share = self.unread.total() / (self.unread.total() + self.read)
             problem = f"has {share:.0%} of its text in {listed(others)}, and not in {listed([self.text])}"
-        elif self.rivals and not is_usual(self.text):
+        elif self.rivals and self.kind == "text" and not is_usual(self.text):
             problem = f"could have its text in any of {listed([self.text, *sorted(self.rivals)])}"
         else:
             return None
@@ -100,6 +121,8 @@ class Fields:
 
     def is_plausible(self) -> bool:
         """Whether a run that has begun on this field may have meant it, in spite of an objection."""
+        if self.kind != "text":
+            return False
         outdone = self.turns or self.unread.total() > self.read or any(map(is_usual, self.rivals))
         return is_usual(self.text) or not outdone
 
@@ -108,8 +131,8 @@ def _nested_cure(names: Collection[str]) -> str:
     if not names:
         return ""
     return (
-        f"A conversation or other nested text, as in {listed(sorted(names))}, cannot be read: "
-        "save each row as one string, or as a prompt and a completion. "
+        f"Nested text, as in {listed(sorted(names))}, is named with dots, such as doc.text. "
+        "A conversation's turns need 'role' and 'content', or 'from' and 'value'. "
     )
 
 
@@ -140,6 +163,12 @@ def _text_size(value: Any) -> int:
     return sum(len(string) for string, in_list in _strings(value) if in_list or is_text(string))
 
 
+def _read_size(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    return _CHARS_PER_ID * len(value) if is_ids(value) else _text_size(value)
+
+
 def _is_rival(value: Any) -> bool:
     tags = isinstance(value, list) and all(isinstance(tag, str) and not is_text(tag) for tag in value)
     return not tags and any(string for string, _ in _strings(value))
@@ -150,39 +179,116 @@ def choose_fields(
     names: Collection[str],
     textual: Collection[str],
     config: SourceConfig,
+    preview: Sequence[Mapping[str, Any]],
     nested: Collection[str] = (),
 ) -> Fields:
     """Out of `names`, of which `textual` may hold strings, and `nested` hold strings deeper down."""
-
-    def matches(wanted: str) -> list[str]:
-        return [name for name in names if name == wanted] or [n for n in names if fold(n) == fold(wanted)]
-
-    def find(wanted: str) -> str:
-        if len(found := matches(wanted)) != 1:
-            raise UserError(
-                f"{where} has {'several fields' if found else 'no field'} called {wanted!r}. Its fields "
-                f"are {listed(names)}. Name one of those, or leave this file out of data.path."
-            )
-        return found[0]
-
-    if (asked := config.prompt_field) is not None and config.completion_field is not None:
-        parts = [asked] if matches(asked) else [part for part in asked.split(",") if part] or [asked]
-        prompt, text = [find(part) for part in parts], find(config.completion_field)
-        # In Alpaca's layout the instruction is often only half of the question.
-        if fold(asked) == "instruction" and fold(text) != "input":
-            implied = next(iter(matches("input")), "input")
-            return Fields(where, text, [*prompt, implied], guessed=False, implied=implied)
-        return Fields(where, text, prompt, guessed=False)
+    table = _Table(where, names, preview)
+    if config.completion_field is not None:
+        return table.named_pair(config.prompt_field, config.prompt_template, config.completion_field)
     if config.text_field is not None:
-        return Fields(where, find(config.text_field), [], guessed=False)
-    found = [name for name in names if is_usual(name)] or list(textual)
-    if len(found) == 1:
-        return Fields(where, found[0], [], guessed=True)
+        return table.fields(table.find(config.text_field), [], guessed=False)
+    found = [name for name in names if is_usual(name)]
+    if not found and (known := table.known_layout()):
+        return known
+    if len(found := found or list(textual)) == 1:
+        return table.fields(found[0], [], guessed=True)
     if found:
         problem = f"could have its text in any of {listed([*found, *nested])}"
     else:
         problem = f"has no text among {listed(names)}"
     raise GuessError(f"{where} {problem}. {_nested_cure(nested)}{_CURE}")
+
+
+@dataclass
+class _Table:
+    """A file's field names, and its first rows, which show what each field holds."""
+
+    where: str
+    names: Collection[str]
+    preview: Sequence[Mapping[str, Any]]
+
+    def matches(self, wanted: str) -> list[str]:
+        exact = [name for name in self.names if name == wanted]
+        return exact or [name for name in self.names if fold(name) == fold(wanted)]
+
+    def find(self, wanted: str) -> str:
+        if len(found := self.matches(wanted)) != 1:
+            raise UserError(
+                f"{self.where} has {'several fields' if found else 'no field'} called {wanted!r}. Its fields "
+                f"are {listed(self.names)}. Name one of those, or leave this file out of data.path."
+            )
+        return found[0]
+
+    def first(self, *wanted: str) -> str:
+        """The first of these that it has. A row further down may still have `wanted[0]`."""
+        return next((name for one in wanted for name in self.matches(one)), wanted[0])
+
+    def values(self, name: str) -> list[Any]:
+        return [row[name] for row in self.preview if row.get(name)]
+
+    def holds(self, name: str, test: Any) -> bool:
+        """One such list decides, so that a faulty row is named later. Strings must all be so."""
+        found = [(test(value), isinstance(value, str)) for value in self.values(name)]
+        return (True, False) in found or set(found) == {(True, True)}
+
+    def fields(self, text: str, prompt: list[str], guessed: bool, chat: bool = False, **more: Any) -> Fields:
+        kind = "pair" if prompt else "text"
+        if chat or any(self.holds(name, is_turns) for name in [*prompt, text]):
+            kind = "chat"
+        elif (
+            not prompt
+            and self.holds(text, is_ids)
+            and (fold(text) in ID_COLUMNS or self.holds(text, _is_list))
+        ):
+            kind = "ids"
+        beside = {part: self.first(*usual) for part, usual in _BESIDE.get(kind, {}).items()}
+        beside = {part: name for part, name in beside.items() if name not in (text, *prompt)}
+        if kind == "ids":  # A single label belongs to a task of classification.
+            beside = {part: name for part, name in beside.items() if self.holds(name, is_ids)}
+            kind = "labelled" if beside.keys() & set(SCORE_COLUMNS) else kind
+        return Fields(self.where, text, prompt, guessed, kind=kind, beside=beside, **more)
+
+    def named_pair(self, asked: str | None, template: str | None, completion: str) -> Fields:
+        if asked is None:
+            prompt = [self.find(name) for name in template_names(template or "")]
+            return self.fields(self.find(completion), prompt, guessed=False, template=template)
+        parts = [asked] if self.matches(asked) else [part for part in asked.split(",") if part] or [asked]
+        prompt, text = [self.find(part) for part in parts], self.find(completion)
+        # In Alpaca's layout the instruction is often only half of the question.
+        if fold(asked) == "instruction" and fold(text) != "input":
+            implied = self.first("input")
+            return self.fields(text, [*prompt, implied], guessed=False, implied=implied)
+        return self.fields(text, prompt, guessed=False)
+
+    def known_layout(self) -> Fields | None:
+        """Conversations, TRL's pairs, Alpaca's tasks or transformers' ids."""
+        turns = [name for name in self.names if self.holds(name, is_turns)]
+        if len(usual := [name for name in turns if fold(name) in CHAT_NAMES]) == 1:
+            return self.fields(usual[0], [], guessed=True)
+        prompt, completion, instruction, output, ids = (
+            name if self.values(name) else ""
+            for name in map(self.first, ("prompt", "completion", "instruction", "output", "input_ids"))
+        )
+        if prompt and completion:  # With a label, some of the completions are examples of what to avoid.
+            return None if self.matches("label") else self.fields(completion, [prompt], guessed=True)
+        if len(turns) == 1 and fold(turns[0]) not in ("prompt", "history", "rejected"):
+            return self.fields(turns[0], [], guessed=True)
+        if instruction and output:
+            implied = self.first("input")
+            fields = self.fields(output, [instruction, implied], guessed=True, chat=True, implied=implied)
+            fields.beside["history"] = self.first("history")
+            return fields
+        texts = {
+            n for n in self.names for value in self.values(n) if isinstance(value, str) and is_text(value)
+        }
+        if ids and self.holds(ids, is_ids) and len(texts - set(ID_COLUMNS)) != 1:
+            return self.fields(ids, [], guessed=True)
+        return None
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
 
 
 def holds_nested_text(value: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.arrow import read_parquet
+from freetf.data.readers.arrow import read_arrow, read_parquet
 from freetf.data.readers.delimited import read_delimited
 from freetf.data.readers.json_values import read_json_values
 from freetf.data.readers.notebooks import NOTEBOOK, read_notebook
@@ -16,6 +16,7 @@ from freetf.data.readers.text import format_suffix, looks_binary, open_text
 from freetf.errors import UserError
 
 _CHUNK_CHARS = 1 << 18
+ARROW = (".arrow", ".feather")
 _TABLE_READERS = {
     ".json": read_json_values,
     ".jsonl": read_json_values,
@@ -23,6 +24,7 @@ _TABLE_READERS = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".parquet": read_parquet,
+    **dict.fromkeys(ARROW, read_arrow),
 }
 
 

@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.fields import fold, wanted_names
+from freetf.data.names import fold
+from freetf.data.readers.conversations import is_turns
+from freetf.data.readers.fields import CHAT_NAMES, wanted_names
 from freetf.data.readers.records import MAX_RECORD_CHARS, Record, read_mappings, too_long
 from freetf.data.readers.text import open_text
+from freetf.data.readers.token_ids import is_ids
 from freetf.errors import UserError
 
 _READ_CHARS = 1 << 18
+_COLUMNS = (*CHAT_NAMES, "completion", "output", "input_ids")  # by which a known layout can be told
 _GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order marks between the lines.
 
 
@@ -49,6 +53,8 @@ def _rows(
             yield number, value
         elif value is None or isinstance(value, str):
             yield number, {text_field: value}
+        elif is_turns(value):
+            yield number, {config.text_field or "messages": value}
         else:
             raise UserError(f'{place} {number}: a row is {str(value)[:40]}. Write it as {{"text": "..."}}.')
 
@@ -59,7 +65,17 @@ def _unwrap(value: Any, config: SourceConfig) -> tuple[list[Any], list[str]] | N
         return None
     arrays = {name: item for name, item in value.items() if isinstance(item, list)}
     wanted = wanted_names(config)
-    if found := [name for name in value if fold(name) in wanted]:
+    found = [name for name in value if fold(name) in wanted]
+    # A conversation's turns, or a text's ids, are no rows. A dotted name may reach into a row too.
+    if any(is_turns(arrays[name]) for name in arrays if not found or name in found):
+        return None
+    if is_ids(arrays.get(config.text_field or "input_ids")):
+        return None
+    if any(name.startswith(f"{fold(key)}.") for key in value for name in wanted if key not in arrays):
+        return None
+    if not found and len(arrays) == len(value):
+        found = [name for name in value if fold(name) in _COLUMNS and not _holds_objects(value[name])]
+    if found:
         if any(name not in arrays or len(arrays[name]) != len(arrays[found[0]]) for name in found):
             return None
         columns = {name: array for name, array in arrays.items() if len(array) == len(arrays[found[0]])}
@@ -69,9 +85,13 @@ def _unwrap(value: Any, config: SourceConfig) -> tuple[list[Any], list[str]] | N
     if len(arrays) != 1:
         return None
     (rows,) = arrays.values()
-    objects = rows and all(isinstance(row, dict) for row in rows)
+    objects = _holds_objects(rows)
     # Strings beside a string may be one row's tags.
     return (rows, [*arrays]) if objects or not any(isinstance(item, str) for item in value.values()) else None
+
+
+def _holds_objects(array: list[Any]) -> bool:
+    return bool(array) and all(isinstance(row, dict) for row in array)
 
 
 class _Scanner:

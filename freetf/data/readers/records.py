@@ -1,11 +1,14 @@
 """What every reader yields, and how rows with named fields become documents."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from freetf.data.config import SourceConfig
-from freetf.data.readers.fields import Fields, choose_fields, holds_nested_text
+from freetf.data.names import fill_template, fold, template_names, unnest
+from freetf.data.readers.conversations import pack_conversation, read_history, read_turns
+from freetf.data.readers.fields import Fields, choose_fields, holds_nested_text, named_fields
+from freetf.data.readers.token_ids import pack_ids
 from freetf.errors import UserError
 
 # Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
@@ -18,6 +21,7 @@ class Document(NamedTuple):
 
     chunks: Iterable[bytes]  # UTF-8
     prompt: bytes = b""
+    kind: str = "text"  # as in Fields. A conversation or a row of ids is one JSON value.
 
 
 class Skip(NamedTuple):
@@ -45,9 +49,52 @@ def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -
             return Skip(f"row without {' or '.join(map(repr, needed))}")
         if row[name] is None:
             return Skip("null prompt or completion" if fields.prompt else "null text")
-    prompt = [_encoded(place, number, name, row[name]) for name in fields.prompt if row.get(name) is not None]
-    text = _encoded(place, number, fields.text, row[fields.text])
-    return Document([text], b"\n\n".join(filter(None, prompt)))
+    if fields.kind in ("text", "pair"):
+        prompt = _prompt(place, number, fields, row)
+        return Document([_encoded(place, number, fields.text, row[fields.text])], prompt, fields.kind)
+    if row[fields.text] == "":
+        return Skip("empty text")
+    beside = {part: row[name] for part, name in fields.beside.items() if row.get(name) is not None}
+    try:
+        if fields.kind == "chat":
+            packed = _conversation(place, number, fields, row, beside)
+        elif missing := [name for name in fields.beside.values() if row.get(name) is None]:
+            raise ValueError(f"it lacks {missing[0]!r}, which other rows have. Mend or remove the row.")
+        else:
+            packed = pack_ids(fields.text, row[fields.text], beside)
+    except ValueError as error:
+        raise UserError(f"{place} {number}: {error}") from error
+    if packed is None:
+        return Skip("conversation without a reply" if fields.kind == "chat" else "row with no id to score")
+    return Document([packed], kind=fields.kind)
+
+
+def _prompt(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> bytes:
+    values = [row.get(name) for name in fields.prompt]
+    if fields.template is not None:
+        values = [str(value) if isinstance(value, int | float) else value for value in values]
+    parts = [
+        b"" if value is None else _encoded(place, number, name, value)
+        for name, value in zip(fields.prompt, values, strict=True)
+    ]
+    if fields.template is None:
+        return b"\n\n".join(filter(None, parts))
+    named = dict(zip(template_names(fields.template), parts, strict=True))
+    return fill_template(fields.template, lambda name: named[name].decode()).encode()
+
+
+def _conversation(
+    place: str, number: int, fields: Fields, row: Mapping[str, Any], beside: Mapping[str, Any]
+) -> bytes | None:
+    context: list[dict[str, Any]] = []
+    if len(fields.prompt) == 1 and fields.template is None:
+        context += read_turns(row[fields.prompt[0]], fields.prompt[0], "user")
+    elif fields.prompt:
+        context.append({"role": "user", "content": _prompt(place, number, fields, row).decode()})
+    turns = read_turns(row[fields.text], fields.text, "assistant" if fields.prompt else None)
+    if history := beside.get("history"):
+        context, turns = [], [*read_history(history, "history"), *context, *turns]
+    return pack_conversation(context, turns, beside.get("system"), beside.get("tools"))
 
 
 def _encoded(place: str, number: int, name: str, value: Any) -> bytes:
@@ -67,31 +114,35 @@ def _encoded(place: str, number: int, name: str, value: Any) -> bytes:
         ) from error
 
 
-def read_rows(fields: Fields, unit: str, rows: Iterable[tuple[int, Mapping[str, Any]]]) -> Iterator[Record]:
-    yield fields
-    place = f"{fields.where}, {unit}"
-    for number, row in rows:
-        fields.count(row.items())
-        yield to_record(place, number, fields, row)
-
-
 def read_mappings(
     where: str,
     unit: str,
     rows: Iterator[tuple[int, Mapping[str, Any]]],
     config: SourceConfig,
     beside: Iterable[tuple[str, Any]] = (),
+    columns: Sequence[tuple[str, bool, bool]] = (),
 ) -> Iterator[Record]:
-    """Numbered rows that need not all have the same fields, and what the file holds `beside` them."""
+    """Numbered rows that need not all have the same fields, and what the file holds `beside` them.
+
+    A schema gives `columns`: the name of each, whether it is a string, and whether it has any deeper down.
+    """
+    wanted = [fold(name) for name in named_fields(config)]
+    if any("." in name for name in wanted):
+        rows = ((number, unnest(row, wanted)) for number, row in rows)
     preview = list(itertools.islice(rows, PREVIEW_ROWS))
     if not preview:
         yield Skip("empty file")
         return
     items = [item for _, row in preview for item in row.items()]
-    names = list(dict.fromkeys(name for name, _ in items))
-    textual = list(dict.fromkeys(name for name, value in items if isinstance(value, str)))
-    nested = list(dict.fromkeys(name for name, value in items if holds_nested_text(value)))
-    fields = choose_fields(where, names, textual, config, nested)
+    kinds = columns or [(name, isinstance(value, str), holds_nested_text(value)) for name, value in items]
+    names = list(dict.fromkeys(name for name, *_ in [*kinds, *items]))
+    textual = list(dict.fromkeys(name for name, is_string, _ in kinds if is_string))
+    nested = list(dict.fromkeys(name for name, _, has_strings in kinds if has_strings))
+    fields = choose_fields(where, names, textual, config, [row for _, row in preview], nested)
     for name, value in beside:
         fields.leave_unread(name, value)
-    yield from read_rows(fields, unit, itertools.chain(preview, rows))
+    yield fields
+    place = f"{where}, {unit}"
+    for number, row in itertools.chain(preview, rows):
+        fields.count(row.items())
+        yield to_record(place, number, fields, row)

@@ -1,0 +1,97 @@
+"""Tokenizing the documents that are encoded whole: conversations, rows of ids, and rendered pairs."""
+
+import json
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from freetf.data.chat import ChatTemplate
+from freetf.data.readers.conversations import plain_text
+from freetf.data.split import Part
+from freetf.data.tokenizer import parsing_markers
+from freetf.errors import UserError
+
+# The bits of a token's flags. An example brings its own markers, so no id can tell where it begins.
+UNSCORED, OPENS = 1, 2
+_BLOCK_TOKENS = 1 << 16
+
+
+@dataclass
+class Examples:
+    """Encodes the documents of a store of this `kind`."""
+
+    kind: str
+    tokenizer: Tokenizer
+    eos_id: int
+    start_id: int | None
+    chat: ChatTemplate | None
+
+    @property
+    def marked(self) -> bool:
+        """Whether flags divide its stream. Ids without labels are packed between markers, as texts are."""
+        return self.kind != "ids"
+
+    def blocks(
+        self, part: Part, dtype: np.dtype, offset: int
+    ) -> Generator[tuple[np.ndarray, np.ndarray, int], None, None]:
+        """(n,) ids and (n,) flags of whole documents from byte `offset` on, and the offset after them."""
+        ids: list[int] = []
+        flags = []
+        with part.store.text_path.open("rb") as file:
+            for start, body, end in part.spans(offset):
+                file.seek(start)
+                more, scored = self.encode(file.read(end - start), body - start)
+                flags.append(np.where(scored, 0, UNSCORED).astype(np.uint8))
+                flags[-1][0] = UNSCORED | OPENS
+                ids += more
+                if len(ids) >= _BLOCK_TOKENS:
+                    yield np.array(ids, dtype), np.concatenate(flags), end
+                    ids, flags = [], []
+        if ids:
+            yield np.array(ids, dtype), np.concatenate(flags), end
+
+    def encode(self, stored: bytes, prompt_bytes: int = 0) -> tuple[list[int], np.ndarray]:
+        """(n,) ids, and (n,) flags that are True on those to score."""
+        if self.kind == "pair":
+            return self._pair(stored[:prompt_bytes].decode(), stored.decode())
+        example = json.loads(stored)
+        if self.kind == "chat":
+            assert self.chat is not None
+            try:
+                return self.chat.encode(**example)
+            except UserError as error:
+                raise UserError(f"In the conversation {plain_text(stored)[:60]!r}, {error}") from error
+        ids = example["ids"]
+        if not self._vocabulary.issuperset(ids):
+            raise UserError(
+                f"The data has the id {min(set(ids) - self._vocabulary)}, which is not among the tokenizer's "
+                f"{len(self._vocabulary):,} tokens. Set data.tokenizer to the one that made the ids."
+            )
+        if self.kind == "labelled":
+            return ids, np.searchsorted(example["edges"], np.arange(len(ids)), side="right") % 2 == 1
+        if self.start_id is None and len(ids) > 1 and ids[0] == self.eos_id:
+            ids = ids[1:]  # The stream has this marker before each document.
+        ids = [*self._opening(ids, self.start_id), *ids, *[self.eos_id] * (ids[-1] != self.eos_id)]
+        return ids, np.ones(len(ids), dtype=bool)
+
+    def _pair(self, prompt: str, text: str) -> tuple[list[int], np.ndarray]:
+        encoding = self._parser.encode(text, add_special_tokens=False)
+        ids, scored = encoding.ids, [end > len(prompt) for _, end in encoding.offsets]
+        opening = self._opening(ids, self.start_id) or [self.eos_id] * (not prompt and self.start_id is None)
+        closing = [self.eos_id] * (not text.rstrip().endswith(self.tokenizer.id_to_token(self.eos_id)))
+        return [*opening, *ids, *closing], np.array([False] * len(opening) + scored + [True] * len(closing))
+
+    @staticmethod
+    def _opening(ids: list[int], marker: int | None) -> list[int]:
+        return [] if marker is None or ids[:1] == [marker] else [marker]
+
+    @cached_property
+    def _vocabulary(self) -> set[int]:
+        return set(self.tokenizer.get_vocab().values())
+
+    @cached_property
+    def _parser(self) -> Tokenizer:
+        return parsing_markers(self.tokenizer)
