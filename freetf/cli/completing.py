@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from freetf.cli.prompts import Prompt
 from freetf.data.chat import ChatTemplate
+from freetf.data.tokenizer import parsing_markers
 from freetf.errors import UserError
 from freetf.inference.generation import Completion, Writer
 from freetf.inference.sampling import Sampler
@@ -36,6 +37,7 @@ class Completer:
     ) -> None:
         self.model, self.tokenizer, self.options, self.steering = model, tokenizer, options, steering
         self.template = ChatTemplate.of(model.config, tokenizer) if chat else None
+        self.prompt_tokenizer = parsing_markers(tokenizer) if options.parse_markers else tokenizer
         self.writer = Writer(
             model,
             tokenizer,
@@ -95,8 +97,10 @@ class Completer:
         if self.template is None:
             start, ids = self._encode(Prompt({"prompt": line}))
         else:
-            history, start = self._fitted([*history, {"role": "user", "content": line}]), ""
-            ids = self._encode(Prompt({"messages": history}))[1]
+            earlier, history = history, self._fitted([*history, {"role": "user", "content": line}])
+            start, ids = self._encode(Prompt({"messages": history}))
+            if len(history) <= len(earlier):
+                log.warning("the model's context is full, so it forgets the oldest turns.")
         (completion,) = self._complete([ids], self.steering, None if self.options.json else start)
         if self.options.json:
             echo(json.dumps({"prompt": line} | asdict(completion)))
@@ -110,8 +114,6 @@ class Completer:
         room = max(context - self.writer.max_new_tokens, context * 3 // 4)
         while len(kept) > 1 and len(self.template.prompt(self._content(Prompt({"messages": kept})))) > room:
             kept = kept[2:]
-        if len(kept) < len(turns):
-            log.warning(f"the model's context holds {context} tokens, so it forgets the oldest turns.")
         return kept
 
     def _content(self, prompt: Prompt) -> Any:
@@ -121,7 +123,7 @@ class Completer:
         """The text to print before the prompt's samples, and its ids."""
         try:
             if isinstance(content := self._content(prompt), str):
-                start, ids = content, encode_prompt(self.model, self.tokenizer, content)
+                start, ids = content, encode_prompt(self.model, self.prompt_tokenizer, content)
             else:
                 assert self.template is not None
                 start, ids = "", self.template.prompt(content, prompt.row.get("tools"))

@@ -58,6 +58,7 @@ def _parser() -> Parser:
     add("--prompts", metavar="FILE", help="one a line, or JSON lines; - is standard input. Prints JSON lines")
     add("--chat", action="store_true", help="answer the prompts, through the model's chat template")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--parse-markers", action="store_true", help="read names such as <|im_start|> in a prompt as markers")
     add("-i", "--interactive", action="store_true", help="answer each line as it is typed")
     add("--num-samples", type=positive, default=1, metavar="N", help="for each prompt")
     add("--max-new-tokens", type=positive, metavar="N", help="100 by default, and 512 in a chat")
@@ -114,6 +115,8 @@ def _check_steering(options: argparse.Namespace) -> None:
 def _check_mode(options: argparse.Namespace) -> None:
     if options.num_samples > MAX_DRAWS:
         raise UserError(f"--num-samples must be at most {MAX_DRAWS:,}, not {options.num_samples:,}.")
+    if options.parse_markers and options.chat:
+        raise UserError("--parse-markers is for a prompt that has its template already: leave out --chat.")
     if options.prompt and options.prompts:
         raise UserError("--prompt and --prompts both give the prompts: use one of them.")
     if options.interactive and (options.prompts or options.save_latents or options.num_samples > 1):

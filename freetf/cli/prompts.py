@@ -95,8 +95,9 @@ def _parse(place: str, text: str) -> Any:
     try:
         return parse_json(text)
     except ValueError as error:
+        reason = error if "\n" in text else getattr(error, "msg", error)  # json counts from its own line 1
         raise UserError(
-            f"{place} is not valid JSON ({error}). A .txt file is read as plain lines."
+            f"{place} is not valid JSON ({reason}). Mend it, or give plain lines as .txt."
         ) from error
 
 
@@ -111,20 +112,12 @@ def _checked(place: str, row: Any) -> Prompt:
         raise UserError(f"{place}: system must be a text.")
     if isinstance(content := row[given[0]], str) and given == ["prompt"]:
         return Prompt(row, place)
-    if not (isinstance(content, list) and content and all(map(_is_message, content))):
-        raise UserError(
-            f'{place}: cannot read {given[0]}. A message is {{"role": "user", "content": "..."}}.'
-        )
-    if content[-1]["role"] == "assistant":
-        raise UserError(
-            f"{place} ends with the assistant's turn, so there is nothing to answer: remove that."
-        )
-    return Prompt(row, place)
+    from freetf.data.readers.conversations import read_turns  # its package loads the other readers
 
-
-def _is_message(value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and isinstance(value.get("role"), str)
-        and (isinstance(value.get("content"), str) or bool(value.get("tool_calls")))
-    )
+    try:
+        turns = read_turns(content, given[0], "user")
+    except ValueError as error:
+        raise UserError(f"{place}: {error}") from error
+    if not turns or turns[-1]["role"] == "assistant":
+        raise UserError(f"{place} has nothing to answer: end it with the user's turn.")
+    return Prompt(row | {given[0]: turns}, place)

@@ -124,6 +124,12 @@ def test_a_chat_goes_through_the_template_and_prints_only_the_answer(run, read, 
     assert read == ["u:hi$a:", "s:be$u:hi$a:", "s:own$u:yo$a:", "u:hi$a:"]
 
 
+def test_a_marker_in_a_prompt_is_text_unless_it_is_to_be_parsed(run, read):
+    for flags in ([], ["--parse-markers"], ["--chat"]):
+        run("--prompt=a<|endoftext|>", *flags)
+    assert read == ["a<|endoftext|>", "a$", "u:a<|endoftext|>$a:"]
+
+
 def test_a_model_of_transformers_is_run_and_scored_as_it_is(tmp_path, capsys):
     from tests.weights.test_pretrained import write
 
@@ -159,9 +165,9 @@ def test_an_interactive_chat_remembers_as_much_as_fits(run, read, pipe):
     [
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2 is not valid JSON"),
         ("a", '{"instruction": "a", "input": "b"}', "instruction"),
-        ("a", '{"messages": [{"from": "human", "value": "a"}]}', "A message is"),
-        ("a.json", '[{"messages": [{"role": "assistant", "content": "a"}]}]', "row 1 ends with"),
-        ("a.jsonl", '{"prompt": 3}', "cannot read prompt"),
+        ("a", '{"messages": [{"role": "me", "content": "a"}]}', "the role 'me'"),
+        ("a.json", '[{"messages": [{"role": "assistant", "content": "a"}]}]', "row 1 has nothing to answer"),
+        ("a.jsonl", '{"prompt": 3}', "'prompt' holds '3'"),
         ("a.jsonl", "[" * 100_000, "nested"),
         ("a.csv", "prompt\na", "table"),
     ],
