@@ -22,6 +22,11 @@ def launched_rank() -> int:
     return int(next((os.environ[name] for name in names if name in os.environ), 0))
 
 
+def has_peers() -> bool:
+    """Whether a launcher started this process as one of several ranks."""
+    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+
+
 def rank_and_size() -> tuple[int, int]:
     """Within torch's process group; (0, 1) without one."""
     dist = sys.modules.get("torch.distributed")

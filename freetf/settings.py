@@ -262,6 +262,9 @@ class RunConfig:
     run_dir: str | None = None  # the run's folder; None: a name under runs/ that follows from the settings
     seed: int = 0  # decides the initial weights, the sample order and the latent noise
     init_from: str | None = None  # a run, model folder or pretrained decoder whose weights to start from
+    resume: str | None = None  # a run folder to go on in, with its stored settings
+    fork: str | None = None  # a checkpoint to branch off from, with its run's settings
+    cooldown: int | None = None  # with fork, the steps in which the learning rate falls to its end
     dry_run: bool = False  # only print what the run would cost
     module: dict[str, Any] = field(default_factory=dict)  # your module's `_target_` and arguments
     callbacks: dict[str, Any] = field(default_factory=dict)  # by name, each a `_target_` and arguments

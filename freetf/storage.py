@@ -109,9 +109,19 @@ def check_output(path: Path, mark: str | bytes) -> None:
                 ours = False
             if not ours:
                 raise UserError(f"{path} holds something else, which would be lost: choose another name.")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not folder.is_dir():
-            raise UserError(f"{folder} is a file: name a folder.")
-        tempfile.TemporaryFile(dir=folder).close()
+        _try_folder(path.absolute().parent)
     except OSError as error:
         raise write_error(path, error) from error
+
+
+def check_folder(path: Path) -> None:
+    """Fails early if files cannot go into `path`, which need not exist yet."""
+    with writing(path):
+        _try_folder(path.absolute())
+
+
+def _try_folder(path: Path) -> None:
+    folder = next(place for place in (path, *path.parents) if place.exists())
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file: name a folder.")
+    tempfile.TemporaryFile(dir=folder).close()

@@ -12,6 +12,7 @@ import yaml
 
 import freetf
 from freetf.cli.main import COMMANDS, main
+from freetf.runs.overrides import compose_run, plain_values
 
 # What the manual names, besides the package's exports.
 DOCUMENTED = {
@@ -79,7 +80,11 @@ def keys(*words):
             else:
                 yield f"{prefix}{key}={value}"
 
-    return list(flat(yaml.safe_load(help_text(*words).rsplit("\n\n", 1)[1])))
+    tree = yaml.safe_load(help_text(*words).rsplit("\n\n", 1)[1])
+    if "model" in tree:  # the model's own defaults are among the Python names
+        given = plain_values(compose_run(words[1:])[0])["model"]
+        tree["model"] = {key: value if key in given else "(unset)" for key, value in tree["model"].items()}
+    return list(flat(tree))
 
 
 def command_lines():

@@ -5,11 +5,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from freetf.cli.help import print_eval_help, wants_help
+from freetf.cli.imports import heavy_imports
 from freetf.cli.output import print_metrics, print_table, quiet_lightning
 from freetf.errors import SharedError, UserError
 from freetf.ranks import is_first_rank
-from freetf.runs.overrides import chooses, compose_settings, print_help, to_object, wants_help
+from freetf.runs.arguments import without_dashes
+from freetf.runs.folder import finite
+from freetf.runs.overrides import chooses, compose_settings, to_object
+from freetf.runs.preflight import check_name
 from freetf.settings import EvalConfig
+from freetf.storage import check_output, write_json
 from freetf.terminal import echo
 
 USAGE = """usage: freetf eval RUN [KEY=VALUE ...]
@@ -20,9 +26,9 @@ RUN is short for checkpoint=RUN."""
 
 
 def run(arguments: list[str]) -> int:
-    arguments = _name_checkpoint(arguments)
+    arguments = _name_checkpoint([without_dashes(argument) for argument in arguments])
     if wants_help(arguments):
-        print_help(USAGE, "eval", EvalConfig, ["data"], arguments)
+        print_eval_help(USAGE, arguments)
         return 0
     # The run supplies the data's defaults, so its keys are read only once the run is known.
     settings = _read(EvalConfig(), [a for a in arguments if not _is_about_data(a)])
@@ -31,13 +37,13 @@ def run(arguments: list[str]) -> int:
             "say what to score: give a run folder, a checkpoint or a model folder, as RUN or checkpoint=RUN."
         )
     output = settings.output and Path(settings.output).expanduser()
-    from freetf.runs.evaluation import Evaluation
-    from freetf.runs.folder import finite
-    from freetf.storage import check_output, write_json
-
-    quiet_lightning()
     if output:
         check_output(output, "checkpoint")
+    check_name(settings.checkpoint)
+    with heavy_imports():
+        from freetf.runs.evaluation import Evaluation
+
+    quiet_lightning()
     evaluation = Evaluation(settings.checkpoint, settings.all_checkpoints)
     other_data = chooses(arguments, "data")
     score_text = not settings.tasks or any(map(_is_about_data, arguments))

@@ -1,35 +1,36 @@
 """`freetf train`."""
 
+import logging
 import os
 import re
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from freetf.cli.help import print_train_help, wants_help
+from freetf.cli.imports import heavy_imports
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.errors import SharedError, UserError
-from freetf.ranks import STOP_SIGNALS, exit_status, is_first_rank
-from freetf.runs.overrides import TrainKeys, print_help, read_run_config, wants_help
+from freetf.ranks import STOP_SIGNALS, exit_status, has_peers, is_first_rank
+from freetf.runs.arguments import GROUPS
+from freetf.runs.overrides import read_run_config
+from freetf.runs.preflight import check_run
 from freetf.settings import TARGET, RunConfig
 from freetf.terminal import echo
 
 if TYPE_CHECKING:
     from freetf.runs.train import Outcome
 
-USAGE = """usage: freetf train [--multirun] [KEY=VALUE ...]
+log = logging.getLogger(__name__)
 
-Trains a model. The same command resumes. With --multirun, KEY=A,B,C sweeps."""
+USAGE = """usage: freetf train [--multirun] [--config FILE] [KEY=VALUE ...]
+
+Trains a model. The same command resumes, and so does resume=RUN. With --multirun, KEY=A,B,C sweeps."""
 
 
 def run(arguments: list[str]) -> int:
     if wants_help(arguments):
-        print_help(
-            USAGE,
-            "train",
-            TrainKeys,
-            ["experiment", "model", "data", "optimizer", "trainer", "logger"],
-            arguments,
-        )
+        print_train_help(USAGE, GROUPS, arguments)
         return 0
     if "-m" in arguments or "--multirun" in arguments:
         from freetf.cli.sweep import sweep
@@ -39,18 +40,23 @@ def run(arguments: list[str]) -> int:
         settings, choices = read_run_config(arguments)
     except UserError as error:  # every rank has the same arguments
         raise SharedError(str(error)) from None
+    if ignored := choices["recipe"].ignored_run_dir:
+        log.info(f"The stored run_dir is not used: give resume={ignored} to go on with that run.")
     if settings.dry_run:
         from freetf.cli.dry_run import print_estimate
 
         print_estimate(settings)
         return 0
-    import torch
+    run_dir = run_dir_of(settings, choices)
+    if not has_peers():  # ranks must meet before one fails, or the others would wait for it
+        check_run(settings, run_dir)
+    with heavy_imports():
+        import torch
 
-    from freetf.runs.allocator import keep_freed_memory
-    from freetf.runs.train import train
+        from freetf.runs.allocator import keep_freed_memory
+        from freetf.runs.train import train
 
     quiet_lightning()
-    run_dir = Path(settings.run_dir).expanduser() if settings.run_dir else default_run_dir(settings, choices)
     if settings.trainer.accelerator == "cpu" or not torch.cuda.device_count():
         keep_freed_memory()
     outcome = train(settings, run_dir)
@@ -61,12 +67,16 @@ def run(arguments: list[str]) -> int:
     return exit_status(128 + outcome.signal) if outcome.signal else 0
 
 
+def run_dir_of(settings: RunConfig, choices: dict[str, Any]) -> Path:
+    return Path(settings.run_dir).expanduser() if settings.run_dir else default_run_dir(settings, choices)
+
+
 def default_run_dir(settings: RunConfig, choices: dict[str, Any]) -> Path:
     """Follows from the settings, not the clock, so that all ranks agree and the same command resumes."""
     from freetf.runs.identity import short_name
 
     model = Path(settings.init_from).name if settings.init_from else choices["model"]
-    name = choices["experiment"] or f"{model}-{choices['data']}"
+    name = choices["recipe"].name or choices["experiment"] or f"{model}-{choices['data']}"
     return Path("runs", re.sub(r"[^A-Za-z0-9_.-]", "_", f"{name}-{short_name(settings)}"))
 
 

@@ -54,14 +54,22 @@ class SampleOrder:
         rank = np.concatenate([np.arange(count, dtype=np.int32) for count in self._counts])
         slots = np.argsort((rank + 0.5) / np.array(self._counts)[source], kind="stable")
         self._source, self._rank = source[slots], rank[slots]
+        # For each source, which of its shuffles it follows, and how far ahead of its own count it is.
+        self.shifts: list[Sequence[int]] = [(number, 0) for number in range(len(sizes))]
+
+    def supplied(self, samples: int) -> list[int]:
+        """How many of the first `samples` come from each source."""
+        periods, rest = divmod(samples, len(self._source))
+        more = np.bincount(self._source[:rest], minlength=len(self._counts)).tolist()
+        return [periods * count + extra for count, extra in zip(self._counts, more, strict=True)]
 
     def __call__(self, index: int, seed: int) -> tuple[int, int]:
         """The source and the window of sample `index`."""
         period, slot = divmod(index, len(self._source))
         source = int(self._source[slot])
-        size = self._sizes[source]
-        epoch, position = divmod(period * self._counts[source] + int(self._rank[slot]), size)
-        return source, permute(position, size, derive_key(seed, source, epoch))
+        size, (shuffle, offset) = self._sizes[source], self.shifts[source]
+        epoch, position = divmod(period * self._counts[source] + int(self._rank[slot]) + offset, size)
+        return source, permute(position, size, derive_key(seed, shuffle, epoch))
 
 
 def spread(n: int, count: int) -> np.ndarray:

@@ -115,9 +115,8 @@ class Parts:
         tokenizer = getattr(data, "tokenizer", None)
         if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
             if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():
-                raise UserError(
-                    f"the data's tokenizer is not that of {settings.init_from}: give it that one."
-                )
+                origin = settings.fork or settings.init_from
+                raise UserError(f"the data's tokenizer is not that of {origin}: give it that one.")
             spec.fit_vocabulary(tokenizer.get_vocab_size(), getattr(data, "eos_id", spec.model.eos_id))
         if not isinstance(data, CorpusDataModule):
             if (key := settings.train.length_key) != "train.steps":

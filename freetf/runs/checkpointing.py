@@ -17,6 +17,7 @@ from freetf.advice import Course, non_finite_cure
 from freetf.data.corpus import Corpus
 from freetf.errors import SharedError, UserError
 from freetf.lightning.callbacks import BetweenSteps, LatentWarnings, Samples, Throughput, advice_settings
+from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.stopping import GracefulStop
 from freetf.model.lora import adapters
 from freetf.model.noise import stream_key
@@ -96,6 +97,11 @@ class RunCheckpoints(BetweenSteps):
         loop.batch_progress.increment_by(state.step)
         loop.on_load_checkpoint({"_batches_that_stepped": state.step + 1})  # so loggers count steps from 1
         module.tokens, self.throughput.seconds = state.tokens, state.seconds
+        if isinstance(data := getattr(trainer, "datamodule", None), CorpusDataModule):
+            if state.order:
+                data.corpus.carry_on(state.order)
+            if state.samples is not None:
+                data.load_state_dict({"step": state.step, "samples": state.samples})
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         base = (self.state.lora or {}).get("base")
@@ -153,6 +159,8 @@ class RunCheckpoints(BetweenSteps):
 
     def _update_state(self, step: int, module: Any) -> None:
         state = self.state
+        if state.samples is not None:
+            state.samples += self.config.batch_size
         state.step, state.tokens, state.seconds = step, module.tokens, self.throughput.seconds
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if module.train_metrics["train/skipped"] else 0
         if (every := self.config.milestone_every) and step % every == 0:

@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import re
-import shlex
 import shutil
 import time
 import uuid
@@ -21,7 +20,7 @@ import yaml
 
 from freetf.errors import UserError
 from freetf.parsing import parse_json, parse_yaml
-from freetf.runs.identity import changed_data, changed_settings, missing_classes
+from freetf.runs.identity import changed_data, changed_settings, missing_classes, repeat_error
 from freetf.storage import read_json, sync, write_json, write_text, writing
 from freetf.weights import checkpoint
 from freetf.weights.locating import RUN_CONFIG, stored_step
@@ -29,7 +28,9 @@ from freetf.weights.locating import RUN_CONFIG, stored_step
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+FORK_VERSION = 2  # only for a fork, which a reader of version 1 would resume at the wrong place in its data
 RECORD, METRICS, SUMMARY, MODEL = "run.json", "metrics.jsonl", "summary.json", "model"
+ERROR = "error.txt"
 VISIBLE_WITHIN = 90  # seconds; NFS may remember for a minute that a file was missing
 
 
@@ -54,6 +55,9 @@ class RunState:
     best_nll: float | None = None
     summary: dict[str, Any] = field(default_factory=dict)  # of the last validation
     sample: str = ""
+    # Only in a fork, whose batches and sources need not be those of its first steps.
+    samples: int | None = None  # seen so far
+    order: dict[str, list[int]] = field(default_factory=dict)  # as `Corpus.carry_on` takes it
     milestones: list[int] = field(default_factory=list)  # steps whose checkpoints are never deleted
     lora: dict[str, Any] | None = None  # the adapters' `scale`, and the `base` that has the frozen tensors
 
@@ -82,8 +86,8 @@ class RunFolder:
         return stored
 
     def record(self) -> dict[str, Any]:
-        """The run's id, its data's fingerprint and its number of parameters."""
-        return read_json(self.path / RECORD, FORMAT_VERSION)
+        """The run's id, its data's fingerprint, its number of parameters, and a fork's parent."""
+        return read_json(self.path / RECORD, FORK_VERSION)
 
     def names_its_data(self) -> bool:
         """False if it trained on a caller's own loader, of which the settings know nothing."""
@@ -114,10 +118,19 @@ class RunFolder:
     def stream_metrics(self) -> Iterator[dict[str, Any]]:
         return (record for record, _ in self._lines())
 
-    def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
+    def last_step(self) -> int:
+        """The last that was logged, or 0. Reads only the end of the log."""
+        size = (self.path / METRICS).stat().st_size if (self.path / METRICS).exists() else 0
+        tails = (max(0, size - length) for length in (2**12, 2**16, 2**20))
+        return next(
+            filter(None, (max((r["step"] for r, _ in self._lines(at)), default=0) for at in tails)), 0
+        )
+
+    def _lines(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
         if not (self.path / METRICS).exists():
             return
         with (self.path / METRICS).open("rb") as file:
+            file.seek(start)
             while line := file.readline():
                 try:
                     record = parse_json(line)
@@ -140,15 +153,43 @@ class RunFolder:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise UserError(
-                        f"another job is running in {self.path}: stop it, or choose another run_dir."
-                    ) from None
+                    raise self._busy() from None
                 log.warning(
                     f"{self.path} cannot be locked ({error.strerror}): see that no other job uses it."
                 )
             yield
         finally:
             os.close(descriptor)
+
+    def is_locked(self) -> bool:
+        """Whether another process holds the lock. Asking takes none, but would end one of this process's."""
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                try:
+                    os.lockf(file.fileno(), os.F_TEST, 0)
+                except OSError as error:
+                    return error.errno in (errno.EACCES, errno.EAGAIN)
+        except OSError:
+            pass
+        return False
+
+    def refuse_if_locked(self) -> None:
+        if self.is_locked():
+            raise self._busy()
+
+    def _busy(self) -> UserError:
+        return UserError(f"another job is running in {self.path}: stop it, or choose another run_dir.")
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Leaves the error that ends a job in the folder, until the next job begins."""
+        try:
+            yield
+        except Exception as error:
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            with suppress(OSError):
+                (self.path / ERROR).write_text(f"{kind}{error}\n", "utf-8", "backslashreplace")
+            raise
 
     def holds_work(self) -> bool:
         """Whether a run here has made a step. Files of another origin under our names are an error."""
@@ -173,18 +214,15 @@ class RunFolder:
         if not self.holds_work():
             return
         record, stored = self.record(), self.settings()
-        if missing := missing_classes(stored, settings):
-            raise UserError(
-                f"the run in {self.path} has custom classes, which a folder never imports. "
-                f"Repeat these arguments, or pass the classes to freetf.train: {shlex.join(missing)}"
-            )
+        if missing_classes(stored, settings):
+            raise UserError(repeat_error(self.path, stored))
         changes = changed_settings(stored, settings, with_vocabulary=fingerprint is not None)
         if fingerprint is not None:
             changes += changed_data(stored, settings, record["fingerprint"], fingerprint)
         if changes:
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(changes)}. "
-                "Choose another run_dir; init_from starts a new run from this one's weights."
+                "Choose another run_dir; fork= branches off from this run, and init_from takes its weights."
             )
 
     def resume_point(
@@ -197,9 +235,9 @@ class RunFolder:
             raise UserError(
                 f"no checkpoint in {self.path} is whole: {faults[0]} To start again, choose another run_dir."
             )
-        if newest is None and self.model_step():
+        if newest is None and (self.model_step() or (settings.get("fork") and self.holds_work())):
             raise UserError(
-                f"the run in {self.path} has a model but no checkpoint left, so it cannot go on. "
+                f"the run in {self.path} has no checkpoint left, so it cannot go on. "
                 "Choose another run_dir; init_from starts a new run from this one's weights."
             )
         for fault in faults:
@@ -212,13 +250,20 @@ class RunFolder:
         return newest, state
 
     def begin(
-        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int, state: RunState
+        self,
+        settings: Mapping[str, Any],
+        fingerprint: Mapping[str, str],
+        parameters: int,
+        state: RunState,
+        parent: Mapping[str, Any] | None = None,
     ) -> None:
         """Readies the folder to go on from `state`, and forgets what a killed job wrote beyond it."""
         step = state.step
         fresh = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
         identifier = self.record()["id"] if self.holds_work() else fresh
         record = {"id": identifier, "fingerprint": dict(fingerprint), "parameters": parameters}
+        if parent := self.record().get("parent") if self.holds_work() else parent:
+            record |= {"format_version": FORK_VERSION, "parent": dict(parent)}
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION} | record)
         write_text(
             self.path / RUN_CONFIG, yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
@@ -239,6 +284,7 @@ class RunFolder:
                     leftover.unlink()
             if (self.model_step() or 0) > step:  # its checkpoint was damaged: the steps are made anew
                 (self.path / MODEL).rename(folder / f"replaced_{MODEL}_{uuid.uuid4().hex[:8]}")
+            (self.path / ERROR).unlink(missing_ok=True)
             if state.summary:
                 self.write_summary(state.summary)
             else:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from freetf.data.config import MixtureSource
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _DECISIVE = (
-    "model.", "module.", "optimizer.", "seed", "init_from", "train.batch_size", "train.freeze_first_half",
+    "model.", "module.", "optimizer.", "seed", "init_from", "fork", "cooldown",
+    "train.batch_size", "train.freeze_first_half",
     "train.final_free_bits", "train.z_loss", "data.seq_len", "data.mask_documents", "train.lora_",
 )  # fmt: skip
 # The default folder's name covers these at any value. It covers a newer key only away from its default,
@@ -42,19 +45,19 @@ _FINGERPRINT_CAUSES = {
 
 
 def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
+    return settings_tree(spec.settings, spec.settings.model | spec.model.without_chat())
+
+
+def settings_tree(settings: RunConfig, model: Mapping[str, Any]) -> dict[str, Any]:
     """What config.yaml holds: every key, and paths that work from any folder."""
-    return asdict(spec.settings) | {
-        "model": spec.settings.model | spec.model.without_chat(),
-        "data": asdict(spec.settings.data.absolute()),
-    }
+    return asdict(settings) | {"model": dict(model), "data": asdict(settings.data.absolute()), "resume": None}
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
     """The decisive keys that differ. A key that an older release did not store had its default."""
-    changes = _changes(old, new)
     return [
         f"{key} ({before}, now {after})"
-        for key, (before, after) in changes.items()
+        for key, (before, after) in changes(old, new).items()
         if key.startswith(_DECISIVE)
         and (with_vocabulary or key not in _FROM_DATA)
         and key != "model.stop_ids"  # only generation reads them
@@ -62,13 +65,34 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
     ]
 
 
-def missing_classes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The overrides that a run with custom classes was started with, if `new` lacks one of the classes."""
-    if not any(TARGET in old.get(part, {}) and TARGET not in new[part] for part in ("model", "module")):
-        return []
-    custom = flatten({part: old.get(part, {}) for part in ("module", "callbacks", "loggers")})
-    custom |= {f"model.{TARGET}": old["model"][TARGET]} if TARGET in old["model"] else {}
-    return [f"+{key}={value if key.endswith(TARGET) else json.dumps(value)}" for key, value in custom.items()]
+def code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored keys that name code, with the arguments of its classes."""
+    flat = flatten(settings)
+    named = {key.partition(".")[0] for key, value in flat.items() if TARGET in f"{key}{value}"}
+    return {
+        key: value
+        for key, value in flat.items()
+        if key.partition(".")[0] in named & {"module", "callbacks", "loggers"}
+        or (value and key in (f"model.{TARGET}", "tasks.task_dir", "tasks.allow_code"))
+    }
+
+
+def missing_classes(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether `new` lacks a class of the model or the module that `old` was started with."""
+    lacking = code_in(old).keys() - flatten(new).keys()
+    return any(key.startswith(("model.", "module.")) and key.endswith(TARGET) for key in lacking)
+
+
+def repeat_error(run: Path, stored: Mapping[str, Any]) -> str:
+    arguments = [
+        f"{'' if key.startswith('tasks.') else '+'}{key}="
+        + (value if key.endswith((TARGET, "task_dir")) else json.dumps(value, ensure_ascii=False))
+        for key, value in code_in(stored).items()
+    ]
+    return (
+        f"the run in {run} has custom classes, which a folder never imports. "
+        f"Repeat these arguments, or pass the classes to freetf.train: {shlex.join(arguments)}"
+    )
 
 
 def changed_data(
@@ -79,13 +103,15 @@ def changed_data(
         for key in {**fingerprint, **stored}
         if stored.get(key) != fingerprint.get(key)
     ]
-    keys = [key for key in _changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
+    keys = [key for key in changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
     if not causes:
         return []
     return [f"data: {', '.join(causes)} changed" + (f" (see {', '.join(keys)})" if keys else "")]
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs, with both values."""
+
     def leaves(tree: Mapping[str, Any]) -> dict[str, Any]:
         sections = {name: part for name, part in tree.items() if isinstance(part, Mapping)}
         plain = {name: value for name, value in tree.items() if name not in sections}

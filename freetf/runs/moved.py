@@ -41,10 +41,10 @@ def _find(stored: str, run: Path) -> str | None:
     ends = [path.relative_to(folder) for folder in reversed(path.parents)]
     above = dict.fromkeys([*run.absolute().parents[:-1], *run.resolve().parents[:-1]])
     moved = (folder / end for end in ends for folder in above)
-    return next((str(found) for found in (path, *moved) if _exists(found)), None)
+    return next((str(found) for found in (path, *moved) if exists(found)), None)
 
 
-def _exists(path: Path) -> bool:
+def exists(path: Path) -> bool:
     """For a glob, whether anything matches it."""
     base = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
     return base == path or any(glob.iglob(str(path.relative_to(base)), root_dir=base, recursive=True))  # noqa: PTH207

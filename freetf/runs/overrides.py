@@ -8,34 +8,34 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields, make_dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import hydra.utils
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
+from freetf.runs.arguments import CONFIG_FLAG, GROUPS, SEARCH_PATH, key_of, plain_arguments, quoted
+from freetf.runs.keys import NO_KEYS
+from freetf.runs.recipes import STARTING_KEYS, Recipe, make_recipe
 from freetf.settings import TARGET, RunConfig, flatten
-from freetf.terminal import echo
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_NO_KEYS = ("eos_id", "stop_ids")  # The data or the starting model decides them.
 # The model's keys with no values, so that those which were set can be told from the rest.
 _ModelKeys = make_dataclass(
     "model",
-    [
-        (f.name, f.type, field(default=MISSING))
-        for f in fields(FreeTransformerConfig)
-        if f.name not in _NO_KEYS
-    ]
+    [(f.name, f.type, field(default=MISSING)) for f in fields(FreeTransformerConfig) if f.name not in NO_KEYS]
     + [(TARGET, str, field(default=MISSING))],
 )
 TrainKeys = make_dataclass(
@@ -44,7 +44,7 @@ TrainKeys = make_dataclass(
 
 # Their values are paths or names, which are taken as typed: Hydra's grammar rejects or retypes many.
 _LITERAL = re.compile(
-    r"(run_dir|init_from|checkpoint|output|task_dir|data\.(?:cache_dir|tokenizer|eos_token)"
+    r"(run_dir|init_from|resume|fork|checkpoint|output|task_dir|data\.(?:cache_dir|tokenizer|eos_token)"
     r"|\+*data\.(?:sources\.[\w-]+\.)?(?:path|\w+_field))=(.*)",
     re.DOTALL,
 )
@@ -52,16 +52,15 @@ _LITERAL = re.compile(
 
 def quote_literals(overrides: list[str], sweep: bool = False) -> list[str]:
     """Quotes paths for Hydra, unless the user did, or they interpolate or, in a sweep, list several."""
-    quoted = []
+    found = []
     for override in overrides:
         match = _LITERAL.fullmatch(override)
         if match and match[2] != "null" and not re.search(r"^['\"]|\$\{" + "|," * sweep, match[2]):
-            escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), match[2])
-            override = f"{match[1]}='{escaped}'"
+            override = f"{match[1]}={quoted(match[2])}"
         if override.startswith("model.rope_scaling={"):  # Hydra merges a mapping only into one that exists
             override = f"++{override}"
-        quoted.append(override)
-    return quoted
+        found.append(override)
+    return found
 
 
 def chooses(overrides: list[str], group: str) -> bool:
@@ -83,9 +82,8 @@ def compose_settings(
         raise UserError(
             f"cannot read {stray[0]!r}: arguments take the form key=value. --help lists the keys."
         )
-    try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            composed = compose(name, quote_literals(overrides), return_hydra_config=True)
+    with _explaining(base):
+        composed = _compose(name, overrides, return_hydra_config=True)
         for key, value in (values or {}).items():
             OmegaConf.update(composed, key, value, force_add=True)
         choices = dict(composed.hydra.runtime.choices)
@@ -96,9 +94,30 @@ def compose_settings(
         settings = OmegaConf.merge(base, plain)
         assert isinstance(settings, DictConfig)
         OmegaConf.resolve(settings)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(_explain(error, base)) from None
     return settings, choices
+
+
+def _compose(name: str, overrides: list[str], **options: bool) -> DictConfig:
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return compose(name, quote_literals(overrides), **options)
+
+
+@contextmanager
+def _explaining(schema: DictConfig, where: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(where + _explain(error, schema)) from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise UserError(f"cannot read a preset: {' '.join(str(error).split())}. Mend its YAML.") from None
+
+
+def plain_values(node: DictConfig) -> dict[str, Any]:
+    """As a dictionary, without the model's keys that are not set."""
+    values: Any = OmegaConf.to_container(node)
+    if "model" in values:
+        values["model"] = {key: value for key, value in values["model"].items() if value != MISSING}
+    return values
 
 
 def to_object(node: Any) -> Any:
@@ -122,6 +141,8 @@ def _explain(error: BaseException, schema: DictConfig) -> str:
     unknown = re.match(r"Could not override '([^']*)'", text)
     if unknown or re.match("Key '.*' (is )?not in", str(cause)):
         key = unknown[1] if unknown else key
+        if key == "experiment":
+            return "an experiment's file must begin with the line `# @package _global_`."
         close = difflib.get_close_matches(str(key), _keys(schema), 1, 0.7)
         return f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else "--help lists the keys.")
     reason = (str(cause).strip() or text).splitlines()[0]
@@ -139,20 +160,83 @@ def _keys(node: Any, prefix: str = "") -> list[str]:
     return [f"{prefix}{name}" for name in tree] + nested
 
 
-def read_run_config(
-    overrides: list[str], values: Mapping[str, Any] | None = None
-) -> tuple[RunConfig, dict[str, Any]]:
-    """The settings of `train` and `prepare`, with all their faults reported at once."""
+def with_recipe(
+    arguments: Sequence[str], values: Mapping[str, Any] | None = None
+) -> tuple[Recipe, list[str], list[str]]:
+    """Hands Hydra the keys of `--config`, `resume` and `fork`, as a preset that comes after all others.
+
+    Also returns the overrides that choose it, and the command line's own.
+    """
+    arguments, values = plain_arguments(arguments), values or {}
+    files = [
+        Path(word.removeprefix(CONFIG_FLAG)).expanduser()
+        for word in arguments
+        if word.startswith(CONFIG_FLAG)
+    ]
+    overrides = [word for word in arguments if not word.startswith(CONFIG_FLAG)]
+    search = [override for override in overrides if override.startswith(SEARCH_PATH)]
+    groups = dict(o.split("=", 1) for o in overrides if o.partition("=")[0] in GROUPS and "=" in o)
+    schema = register("train", TrainKeys)
+
+    def preset_values(chosen: Mapping[str, str]) -> dict[str, Any]:
+        ConfigStore.instance().store(
+            "presets", {"defaults": [{group: None} for group in (*GROUPS[1:], GROUPS[0])]}
+        )
+        found: Any = OmegaConf.to_container(_compose("presets", [*search, *map("=".join, chosen.items())]))
+        return found
+
+    with _explaining(schema):
+        named = quote_literals([o for o in overrides if key_of(o) in STARTING_KEYS and "=" in o])
+        starting = {o.key_or_group: o.value() for o in OverridesParser.create().parse_overrides(named)}
+        starting |= {key: values[key] for key in STARTING_KEYS if key in values}
+        keys = [*map(key_of, overrides), *values]
+        recipe = make_recipe(next(iter(files), None), starting, keys, groups, preset_values)
+    added = [f"{group}={option}" for group, option in recipe.groups.items() if group not in groups]
+    if recipe.values:
+        with _explaining(schema, f"in {' or '.join(map(str, recipe.sources))}, "):
+            OmegaConf.merge(schema, recipe.values)
+        ConfigStore.instance().store("given", recipe.values, group="recipe", package="_global_")
+        added.append("+recipe=given")
+    return recipe, added, overrides
+
+
+def forced(overrides: list[str]) -> list[str]:
+    """With `++` for `+`, as a recipe may already hold a key that the command line adds."""
+    return [re.sub(r"^\+(?=[^+=/]*\.)", "++", override) for override in overrides]
+
+
+def compose_run(
+    arguments: Sequence[str], values: Mapping[str, Any] | None = None
+) -> tuple[DictConfig, dict[str, Any], Recipe]:
+    """The keys of `train`, not yet checked; each group's option; and the recipe among them."""
+    recipe, added, own = with_recipe(arguments, values)
+    overrides = [*added, *forced(own)] if recipe.values else [*added, *own]
     node, choices = compose_settings("train", TrainKeys, overrides, values)
     if node.init_from is not None and not chooses(overrides, "model"):
         node, choices = compose_settings("train", TrainKeys, [*overrides, "model=inherited"], values)
-    model: Any = OmegaConf.to_container(node.model)
-    given = {key: value for key, value in model.items() if value != MISSING}
+    return node, choices, recipe
+
+
+def read_run_config(
+    overrides: Sequence[str], values: Mapping[str, Any] | None = None
+) -> tuple[RunConfig, dict[str, Any]]:
+    """The settings of `train` and `prepare`, with all their faults reported at once.
+
+    Beside them is each group's option, and the Recipe under "recipe".
+    """
+    node, choices, recipe = compose_run(overrides, values)
+    given = plain_values(node)["model"]
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
     settings = RunConfig(
         given, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
-    ).with_last_choices(overrides)
+    ).with_last_choices([*recipe.typed, *plain_arguments(overrides), *(values or ())])
+    if settings.fork is not None:
+        settings.fork = str(Path(settings.fork).expanduser().absolute())
     problems = settings.problems()
+    if settings.resume and not _same_folder(settings.resume, settings.run_dir or ""):
+        problems.append(
+            "resume goes on in the run's own folder: leave out run_dir, or give fork= for a new run"
+        )
     if settings.init_from is None:
         try:
             FreeTransformerConfig(**settings.model_fields)
@@ -160,18 +244,24 @@ def read_run_config(
             problems.append(str(error))
     if problems:
         raise UserError("; ".join(problems) + ".")
-    return settings, choices
+    return settings, choices | {"recipe": recipe}
 
 
-def as_settings(given: Sequence[str] | Mapping[str, Any] | RunConfig) -> RunConfig:
+def _same_folder(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
+def as_settings(given: Sequence[str] | Mapping[str, Any] | RunConfig, run_dir: str | PathLike) -> RunConfig:
     """From the command's arguments, or the same as a dictionary: {"model": "free_tiny", "train.steps": 9}."""
     if isinstance(given, RunConfig):
         return given
+    # A fork that has begun there has its settings there. Hydra would interpolate a folder's name.
+    place = {} if "${" in str(run_dir) else {"run_dir": os.fspath(run_dir)}
     if not isinstance(given, Mapping):
-        return read_run_config(shlex.split(given) if isinstance(given, str) else list(given))[0]
-    values = flatten(given)
-    groups = [f"{key}={values.pop(key)}" for key in list(values) if (CONF / key).is_dir()]
-    return read_run_config(groups, values)[0]
+        return read_run_config(shlex.split(given) if isinstance(given, str) else list(given), place)[0]
+    values = {key: os.fspath(v) if isinstance(v, PathLike) else v for key, v in flatten(given).items()}
+    groups = [f"{key}={values.pop(key)}" for key in list(values) if key in GROUPS]
+    return read_run_config(groups, values | place)[0]
 
 
 @contextmanager
@@ -207,16 +297,3 @@ def instantiate(nodes: Mapping[str, Any], at: str, base: type = object) -> dict[
         if not isinstance(built[name], base):
             raise UserError(f"{at}.{name} is no {base.__name__}: name a class with +{at}.{name}.{TARGET}=.")
     return built
-
-
-def print_help(usage: str, name: str, schema: Any, groups: list[str], overrides: list[str]) -> None:
-    """The usage, each group's options, and every key with the value that it would have."""
-    echo(usage, "", sep="\n")
-    for group in groups:
-        echo(f"{group}={'|'.join(sorted(path.stem for path in (CONF / group).glob('*.yaml')))}")
-    node, _ = compose_settings(name, schema, [o for o in overrides if o not in ("-h", "--help")])
-    echo("", OmegaConf.to_yaml(node).replace(MISSING, "(unset)"), sep="\n", end="")
-
-
-def wants_help(arguments: list[str]) -> bool:
-    return "-h" in arguments or "--help" in arguments

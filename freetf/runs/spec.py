@@ -13,6 +13,7 @@ from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.model.lora import adapters, decoder_names
 from freetf.model.transformer import FreeTransformer
+from freetf.runs.forking import Parent, position_at
 from freetf.runs.length import count_steps
 from freetf.settings import RunConfig
 from freetf.weights import folder
@@ -32,6 +33,7 @@ class RunSpec:
     settings: RunConfig
     model: FreeTransformerConfig
     tokenizer: Tokenizer | None = None  # the starting model's, which replaces the data's own
+    position: tuple[int, int] = (0, 0)  # a step that a fork has reached, and the samples seen by then
 
     def prepare_data(self, begun: Mapping[str, str] | None = None) -> Corpus:
         corpus = prepare(
@@ -48,7 +50,7 @@ class RunSpec:
     def fit_length(self, windows: int | None) -> None:
         """Works out `train.steps` from epochs or tokens, for data of so many training windows."""
         train = self.settings.train
-        steps = count_steps(train, self.settings.data.seq_len, windows)
+        steps = count_steps(train, self.settings.data.seq_len, windows, *self.position)
         self.settings = replace(self.settings, train=replace(train, steps=steps))
 
     def fit_vocabulary(self, size: int, eos_id: int | None) -> None:
@@ -84,7 +86,12 @@ class RunSpec:
 
 def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
     """Reads no data and no weights. A run's checkpoint, `resumed`, takes the place of its `init_from`."""
-    if settings.init_from is None:
+    if settings.fork is not None:
+        resumed = resumed or Parent.at(settings.resume or settings.fork).checkpoint
+        stored, tokenizer = folder.read_description(resumed)
+        stored.max_seq_len = max(stored.max_seq_len, settings.data.seq_len)
+        spec = RunSpec(settings, replace(stored, **settings.model_fields), tokenizer, position_at(resumed))
+    elif settings.init_from is None:
         spec = RunSpec(
             settings,
             replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **settings.model_fields),

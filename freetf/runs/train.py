@@ -21,6 +21,7 @@ from freetf.lightning.callbacks import ProgressDisplay
 from freetf.lightning.dashboards import open_dashboard, tolerated
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.norms import BlockNorms
+from freetf.lightning.optimizers import lr_factor
 from freetf.lightning.stopping import GracefulStop
 from freetf.lightning.strategies import free_training_state
 from freetf.lightning.tasks import Tasks
@@ -31,12 +32,14 @@ from freetf.runs.capacity import Capacity, within_memory
 from freetf.runs.checkpointing import RunCheckpoints
 from freetf.runs.export import export, mend_model
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
+from freetf.runs.forking import Parent, find_parent
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
 from freetf.runs.length import describe_length, schedule_warning
 from freetf.runs.likelihood import add_likelihood, affordable_tokens
 from freetf.runs.overrides import as_settings
 from freetf.runs.profiling import step_profiler
 from freetf.runs.saving import assign_weights
+from freetf.schedules import free_bits_at
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
 from freetf.weights.folder import read_description
@@ -74,14 +77,18 @@ def train(
 
     Every rank calls this. Only rank 0 writes to the run folder, but for the other ranks' shards.
     """
-    settings, folder = as_settings(settings), RunFolder(Path(run_dir).expanduser())
+    settings, folder = as_settings(settings, run_dir), RunFolder(Path(run_dir).expanduser())
     stop = GracefulStop(settings.train.stop_at, settings.train.max_minutes)
     cluster = find_cluster(settings.trainer)
     leader, dashboard = cluster.rank == 0, None
     with ExitStack() as signals, process_group(cluster), ExitStack() as stack:
+        parent = on_first_rank(lambda: find_parent(settings, folder))
         with failing_together():
-            parts = Parts(settings, model, module, data, newest := _newest_described(folder.path))
+            newest = _newest_described(folder.path)
+            parts = Parts(settings, model, module, data, parent.checkpoint if parent else newest)
             callbacks, loggers = parts.with_configured(callbacks, loggers)
+            if parent:
+                parent.refuse_if_unfit(folder.path, parts.resolved())
             if leader:
                 folder.refuse_if_different(parts.resolved())
             if not newest and (capacity := parts.capacity(cluster)):  # a finished run needs no memory
@@ -91,7 +98,8 @@ def train(
             if locked:  # a second job is turned away before it reads any data
                 stack.enter_context(folder.locked())
         with failing_together():
-            source = parts.prepare_data(cluster.accelerator == "cuda", folder.begun())
+            begun = parent.begun(parts.settings.data) if parent else folder.begun()
+            source = parts.prepare_data(cluster.accelerator == "cuda", begun)
             trainee, resolved = parts.build_module(cluster.accelerator == "cuda"), parts.resolved()
             refuse_checkpoint_hooks(trainee, callbacks)
             if tasks:
@@ -107,14 +115,19 @@ def train(
                 parameters = _count(trainee.model.parameters()) - _count(
                     *(a.parameters() for a in adapters(trainee.model))
                 )
+                if parent and not folder.holds_work():
+                    parent.hand_over(folder, resolved, source.fingerprint, parameters)
                 resume_from, state = folder.resume_point(resolved, source.fingerprint)
                 log.info(source.describe())
                 log.info(f"model: {parameters:,} parameters, on {cluster}\nrun folder: {folder.path}")
                 if rank := trainee.options["lora_rank"]:
                     trained = _count(p for p in trainee.model.parameters() if p.requires_grad)
                     log.info(f"LoRA of rank {rank}: {trained:,} parameters train, the latent's included")
-                _announce(folder, resume_from, state.step, settings, source)
+                _announce(folder, None if parent else resume_from, state, settings, source)
+                if parent:
+                    _announce_fork(parent, resolved, settings, trainee)
                 folder.begin(resolved, source.fingerprint, parameters, state)
+                stack.enter_context(folder.noting_errors())
                 mend_model(folder, state.step)
         resume_from, state = on_first_rank(lambda: (resume_from, state))
         if cluster.nodes > 1:
@@ -197,10 +210,11 @@ def _require_same_view(folder: RunFolder, fingerprint: Mapping[str, str], rank: 
 
 
 def _announce(
-    folder: RunFolder, resume_from: Path | None, step: int, settings: RunConfig, source: Any
+    folder: RunFolder, resume_from: Path | None, state: RunState, settings: RunConfig, source: Any
 ) -> None:
-    steps = settings.train.steps
-    log.info(describe_length(settings, source))
+    step, steps = state.step, settings.train.steps
+    samples = state.samples and state.samples + (steps - step) * settings.train.batch_size
+    log.info(describe_length(settings, None if state.order else source, samples))  # other data, other passes
     if warning := schedule_warning(settings):
         log.warning(warning)
     if step == steps:
@@ -212,6 +226,20 @@ def _announce(
         log.info(f"Resuming from {resume_from}")
         if (before := folder.settings()["train"]["steps"]) != steps:
             log.warning(f"train.steps was {before} and is now {steps}: the remaining schedule changes.")
+
+
+def _announce_fork(parent: Parent, resolved: dict[str, Any], settings: RunConfig, trainee: Any) -> None:
+    """Both schedules span the run from step 1, so a change of theirs may make a jump at the fork."""
+    log.info(parent.describe(resolved))
+    step, steps = parent.state.step + 1, settings.train.steps
+    if callable(trainee.optimizer) or trainee.scheduler:
+        log.warning("your own optimizer or scheduler goes on from its stored state, with its stored rates.")
+    elif before := parent.rate():
+        after = settings.optimizer.lr * lr_factor(settings.optimizer, step, steps)
+        log.info(f"At step {step} the learning rate goes from {before:.3g} to {after:.3g}.")
+    budget = free_bits_at(resolved["model"]["free_bits"], settings.train.final_free_bits, step, steps)
+    if resolved["model"]["latent_bits"] and budget != parent.budget():
+        log.info(f"At step {step} the KL budget goes from {parent.budget():.3g} to {budget:.3g} bits.")
 
 
 def _trainer(

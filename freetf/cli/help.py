@@ -1,0 +1,78 @@
+"""`--help` for the commands that take keys."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from freetf.model.config import FreeTransformerConfig
+from freetf.runs.arguments import plain_arguments
+from freetf.runs.keys import list_keys
+from freetf.runs.overrides import CONF, compose_run, compose_settings, plain_values, read_run_config
+from freetf.settings import TARGET, EvalConfig, RunConfig
+from freetf.terminal import echo
+
+FLAGS = """
+  --config FILE        takes keys and presets from a YAML file, such as a run's config.yaml
+  --config-dir FOLDER  adds presets of your own, such as FOLDER/experiment/NAME.yaml
+  --KEY=VALUE          is the same as KEY=VALUE"""
+_HELP = ("-h", "--help")
+_COLUMN = 34  # at which descriptions begin
+
+
+def wants_help(arguments: Sequence[str]) -> bool:
+    return any(argument in _HELP for argument in arguments)
+
+
+def print_train_help(usage: str, groups: Sequence[str], arguments: Sequence[str]) -> None:
+    """The usage, each group's options, and every key with the value that `arguments` would give it."""
+    arguments = plain_arguments(word for word in arguments if word not in (*_HELP, "-m", "--multirun"))
+    values = plain_values(compose_run(arguments)[0])
+    values["model"] = _model(values, arguments)
+    if length := next((key for key in ("epochs", "tokens") if values["train"][key]), None):
+        values["train"]["steps"] = f"(from train.{length})"
+    _print(f"{usage}\n{FLAGS}", groups, RunConfig, values)
+
+
+def print_eval_help(usage: str, overrides: Sequence[str]) -> None:
+    node, _ = compose_settings("eval", EvalConfig, [word for word in overrides if word not in _HELP])
+    _print(usage, ["data"], EvalConfig, plain_values(node))
+
+
+def _model(values: Mapping[str, Any], arguments: list[str]) -> dict[str, Any]:
+    """The model's fields as a run would settle them, as far as that takes neither data nor a download."""
+    origin, defaults = values["init_from"], asdict(FreeTransformerConfig())
+    if origin is None:
+        defaults |= {"vocab_size": "(the tokenizer's)", "max_seq_len": values["data"]["seq_len"]}
+    elif Path(origin).expanduser().exists():
+        from freetf.runs.spec import make_spec
+
+        defaults = asdict(make_spec(read_run_config(arguments)[0]).model)
+    else:
+        defaults = dict.fromkeys(defaults, "(the starting model's)")
+    return defaults | {TARGET: None} | values["model"]
+
+
+def _print(usage: str, groups: Sequence[str], schema: type, values: Mapping[str, Any]) -> None:
+    lines, section = [usage, ""], ""
+    for group in groups:
+        lines.append(f"{group}={'|'.join(sorted(path.stem for path in (CONF / group).glob('*.yaml')))}")
+    lines.append("")
+    for dotted, key in list_keys(schema).items():
+        previous, (section, _, name) = section, dotted.rpartition(".")
+        if section and section != previous:
+            lines.append(f"{section}:")
+        entry = f"{'  ' * bool(section)}{name}: {_spelled((values[section] if section else values)[name])}"
+        lines.append(f"{entry:<{_COLUMN}} # {key.description.replace('None', 'null')}")
+    echo(*lines, sep="\n")
+
+
+def _spelled(value: Any) -> str:
+    """As YAML on one line, which reads 1e-08 as text."""
+    if isinstance(value, float):
+        return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value))
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z_/(][\w/.'() -]*", value):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,118 @@
+"""Finding runs, and how each stands, from their small files alone. Importing this does not load torch."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
+from freetf.runs.folder import ERROR, METRICS, RECORD, SUMMARY, RunFolder
+from freetf.runs.keys import NO_KEYS
+from freetf.settings import RunConfig, flatten
+from freetf.storage import read_json
+from freetf.weights.checkpoint import list_checkpoints
+from freetf.weights.locating import RUN_CONFIG, find_run
+
+# These tell no run from another.
+_UNLISTED = (
+    "run_dir", "resume", "train.stop_at", "train.max_minutes", "data.cache_dir", "logger.notes",
+    *(f"model.{name}" for name in NO_KEYS),
+)  # fmt: skip
+_DEFAULTS = flatten(asdict(RunConfig()) | {"model": asdict(FreeTransformerConfig())})
+
+
+@dataclass
+class Standing:
+    path: Path
+    state: str  # running, finished, stopped, failed or damaged
+    step: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # nll and bits_per_byte, at the last validation
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    held_out: str | None = None  # equal for runs that are scored on the same text
+    reason: str | None = None  # why it failed, or what is damaged
+
+
+def find_runs(names: Sequence[str], damaged: bool = False) -> list[Path]:
+    """The run folders at, below or around the named paths, each once. `damaged` ones may lack a file."""
+    found: dict[Path, Path] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if not os.path.isdir(path):  # noqa: PTH112, as Path.is_dir raises on a folder that is not ours to read
+            raise UserError(f"{path} is not a folder: give a run folder, or a folder that holds some.")
+        runs = list(_runs_below(path, damaged))
+        if not runs and (around := find_run(path)):
+            runs = [around]
+        if not runs:
+            raise UserError(f"{path} holds no run: give a folder that `freetf train` wrote, or one above it.")
+        for run in runs:
+            found.setdefault(run.resolve(), run)
+    return list(found.values())
+
+
+def _runs_below(root: Path, damaged: bool) -> Iterator[Path]:
+    for folder, inner, _ in os.walk(root):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        if _is_run(Path(folder), damaged):
+            inner.clear()
+            yield Path(folder)
+        # os.walk follows no link, so that it cannot loop; a link to a run counts all the same.
+        links = [path for name in inner if (path := Path(folder, name)).is_symlink()]
+        yield from (path for path in links if _is_run(path, damaged))
+
+
+def _is_run(path: Path, damaged: bool) -> bool:
+    marks = (RECORD, RUN_CONFIG, METRICS, ".lock")
+    found = {name for name in marks if os.path.isfile(path / name)}  # noqa: PTH113
+    return found >= {RECORD, RUN_CONFIG} or (damaged and len(found) == 3)
+
+
+def read_standing(path: Path) -> Standing:
+    try:
+        return _standing(RunFolder(path))
+    except UserError as error:
+        return Standing(path, "damaged", reason=str(error))
+    except (OSError, LookupError, TypeError, ValueError, AttributeError):
+        return Standing(path, "damaged", reason=f"the files in {path} are not as freetf wrote them.")
+
+
+def _standing(folder: RunFolder) -> Standing:
+    fingerprint, settings = folder.record()["fingerprint"], _DEFAULTS | flatten(folder.settings())
+    logged, saved = folder.last_step(), max(list_checkpoints(folder.path), default=0)
+    found = Standing(folder.path, "failed", logged or saved, settings=settings)
+    found.held_out = repr([fingerprint.get(part) for part in ("documents", "split", "weights", "validation")])
+    with suppress(UserError):  # there is none before the first validation
+        summary = read_json(folder.path / SUMMARY)
+        found.scores = {
+            name: summary[name] for name in ("nll", "bits_per_byte") if type(summary.get(name)) is float
+        }
+    if folder.is_locked():
+        found.state = "running"
+    elif folder.model_step() == settings["train.steps"]:
+        found.state, found.step = "finished", settings["train.steps"]
+    elif (folder.path / ERROR).exists():
+        found.reason = (folder.path / ERROR).read_text("utf-8", "replace").strip().partition("\n")[0][:300]
+    elif 0 < logged <= saved < settings["train.steps"]:
+        found.state = "stopped"
+    return found
+
+
+def best_first(standings: Sequence[Standing]) -> list[Standing]:
+    """By bits per byte, which compare across tokenizers, and then by nll. Runs without a score come last."""
+    return sorted(
+        standings,
+        key=lambda run: [run.scores.get(name, float("inf")) for name in ("bits_per_byte", "nll")],
+    )
+
+
+def differing_settings(standings: Sequence[Standing]) -> dict[str, Any]:
+    """The keys in which the runs differ, each with its commonest value."""
+    runs, usual = [run.settings for run in standings if run.settings], {}
+    for key in dict.fromkeys(key for settings in runs for key in settings if key not in _UNLISTED):
+        values = {repr(settings.get(key)): settings.get(key) for settings in runs}
+        if len(values) > 1:
+            usual[key] = values[Counter(repr(settings.get(key)) for settings in runs).most_common(1)[0][0]]
+    return usual

@@ -1,0 +1,176 @@
+"""The keys between the presets and the command line: a stored run's, and above them those of a file."""
+
+from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from freetf.data.config import DataConfig, SourceConfig
+from freetf.errors import UserError
+from freetf.runs.folder import RECORD, RunFolder
+from freetf.runs.forking import Parent, cooldown_settings, run_around
+from freetf.runs.identity import code_in, repeat_error
+from freetf.runs.keys import NO_KEYS, list_keys
+from freetf.runs.moved import relocated
+from freetf.runs.recipe_file import read_recipe
+from freetf.settings import TARGET, RunConfig, flatten
+from freetf.weights.checkpoint import list_checkpoints
+from freetf.weights.locating import RUN_CONFIG
+
+STARTING_KEYS = ("resume", "fork", "cooldown", "run_dir")  # which decide where the settings come from
+_SOURCE = [f"data.{part.name}" for part in fields(SourceConfig)] + ["data.sources"]
+_TOKENIZER = ("data.tokenizer", "data.vocab_size")
+_SHAPE = [
+    f"model.{name}"
+    for name in (
+        "vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "d_ff", "embedding_rank",
+        "tie_embeddings", "qkv_bias", "norm_eps", "rope_theta", "latent_groups",
+    )
+]  # fmt: skip
+
+Tree = dict[str, Any]
+
+
+@dataclass
+class Recipe:
+    name: str | None = None  # for a default folder
+    groups: dict[str, str] = field(default_factory=dict)  # the presets that the file chooses
+    values: Tree = field(default_factory=dict)
+    typed: list[str] = field(default_factory=list)  # the keys that the file lays over a stored run's
+    sources: list[Path] = field(default_factory=list)  # the files that `values` come from
+    ignored_run_dir: str | None = None
+
+
+def make_recipe(
+    file: Path | None,
+    starting: Mapping[str, Any],
+    keys: Collection[str],
+    groups: Mapping[str, str],
+    preset_values: Callable[[Mapping[str, str]], Tree],
+) -> Recipe:
+    """For a command line that sets `keys`, chooses `groups`, and gives these of the STARTING_KEYS.
+
+    `preset_values` gives the keys that some presets set.
+    """
+    recipe = Recipe()
+    if file is not None:
+        recipe = Recipe(file.stem, *read_recipe(file), sources=[file])
+        if "eos_id" in recipe.values.get("model", ()):  # which only a run's config.yaml has
+            recipe.ignored_run_dir = None if "run_dir" in starting else recipe.values.get("run_dir")
+            _make_input(recipe.values)
+            if {"data", *_TOKENIZER} & set(keys):
+                _drop(recipe.values, "model.vocab_size")
+            if starting.get("resume") or starting.get("fork"):
+                _drop(recipe.values, "fork", "cooldown")
+        else:
+            starting = {key: recipe.values.get(key) for key in STARTING_KEYS} | dict(starting)
+        if groups:
+            _give_way(recipe.values, groups, preset_values(groups))
+    if not (starting.get("resume") or starting.get("fork")):
+        if starting.get("cooldown") is not None:
+            raise UserError("cooldown is the length of a fork: give fork=CHECKPOINT too.")
+        return recipe
+
+    recipe.typed = list(flatten(recipe.values))
+    run, stored = _stored_run(starting, [*recipe.typed, *keys])
+    if chosen := recipe.groups | dict(groups):
+        tokenizer = {key: stored["data"][key] for key in ("tokenizer", "vocab_size") if key in stored["data"]}
+        _give_way(stored, chosen, preset_values(chosen))
+        stored["data"] |= tokenizer  # the weights know no other
+    recipe.name, recipe.values = f"{run.absolute().name}-fork", _merged(stored, recipe.values)
+    recipe.sources.append(run / RUN_CONFIG)
+    return recipe
+
+
+def _stored_run(starting: Mapping[str, Any], keys: list[str]) -> tuple[Path, Tree]:
+    """The folder whose settings `resume` or `fork` starts from, and those settings."""
+    resume, fork, run_dir = (
+        starting.get(key) and Path(str(starting[key])).expanduser() for key in ("resume", "fork", "run_dir")
+    )
+    if resume:
+        if fork or starting.get("cooldown") is not None:
+            raise UserError("resume goes on in a run's own folder, and fork in a new one: give one of them.")
+        if not (resume / RECORD).is_file():
+            fault = "is not a run folder" if resume.exists() else "does not exist"
+            cure = "fork= starts from a checkpoint" if run_around(resume) else "`freetf runs` lists the runs"
+            raise UserError(f"resume={resume} {fault}: {cure}.")
+        return resume, _inherited(resume, keys) | {"run_dir": str(resume)}
+    assert fork
+    # The same command resumes a fork that has begun, whatever has become of its parent.
+    begun = run_dir and list_checkpoints(run_dir) and RunFolder(run_dir).settings().get("fork")
+    if run_dir and begun == str(fork.absolute()):
+        return run_dir, _inherited(run_dir, keys)
+    cooldown = starting.get("cooldown")
+    parent = Parent.at(fork) if cooldown is not None or not run_around(fork) else None
+    run = parent.folder.path if parent else run_around(fork)
+    assert run
+    stored = _inherited(run, keys)
+    _drop(stored, "fork", "cooldown", "logger.run_name", "logger.notes")
+    if parent and cooldown is not None:
+        if clash := {"train.steps", "train.epochs", "train.tokens"} & set(keys):
+            raise UserError(f"cooldown decides when the fork ends: leave out {min(clash)}.")
+        stored = _merged(stored, cooldown_settings(parent, cooldown))
+    return run, stored
+
+
+def _inherited(run: Path, keys: list[str]) -> Tree:
+    """A run's settings without any that name code, which a folder is never trusted with."""
+    stored = RunFolder(run).settings()
+    values, code = deepcopy(stored), code_in(stored)
+    sections = {key.partition(".")[0] for key in code}
+    # The model and the module are checked later, as freetf.train may be handed them.
+    if lacking := sorted(sections - {"model", "module"} - {key.partition(".")[0] for key in keys}):
+        without = " ".join("tasks.names=[]" if name == "tasks" else f"{name}={{}}" for name in lacking)
+        raise UserError(f"{repeat_error(run, stored)}\nTo do without them, give: {without}")
+    _drop(values, *code, *sections - {"model", "tasks"})
+    _make_input(values, custom="model" in sections)
+    try:
+        values["data"] = asdict(relocated(DataConfig(**values["data"]), run))
+    except TypeError as error:
+        raise UserError(f"{run / RUN_CONFIG} has data keys that this freetf lacks: upgrade it.") from error
+    if found := [key for key, value in flatten(values).items() if "${" in str(value)]:
+        raise UserError(
+            f"Hydra would interpolate the ${{ in {found[0]} of {run / RUN_CONFIG}: give the file as --config."
+        )
+    return values
+
+
+def _make_input(values: Tree, custom: bool = False) -> None:
+    """Takes from a stored config what held for one job only, and what the run worked out for itself."""
+    _drop(values, "run_dir", "resume", "train.stop_at", *(f"model.{name}" for name in NO_KEYS))
+    model, data = values.get("model"), values.get("data")
+    if not (isinstance(model, dict) and isinstance(data, dict)):
+        return
+    if custom or TARGET in model:  # arguments that were bound to the class in Python
+        _drop(values, *{f"model.{name}" for name in model} - list_keys(RunConfig).keys())
+    if not values.get("init_from") and model.get("max_seq_len") == data.get("seq_len"):
+        _drop(values, "model.max_seq_len")
+
+
+def _give_way(values: Tree, groups: Mapping[str, str], preset: Tree) -> None:
+    """Makes room for presets that were chosen above `values`. A model's preset leaves the optimizer be."""
+    if "experiment" not in groups:
+        preset = {section: part for section, part in preset.items() if section in groups}
+    old, new = values.get("data"), preset.get("data", {})
+    sources = [part.get("source") for part in (old, new) if isinstance(part, dict) and "source" in part]
+    if len(sources) == 2 and sources != ["files", "files"]:
+        _drop(values, *_SOURCE)
+    if "model" in groups or "d_model" in preset.get("model", ()):
+        _drop(values, *_SHAPE)
+    _drop(values, *flatten(preset))
+
+
+def _drop(tree: Tree, *keys: str) -> None:
+    for key in keys:
+        *sections, name = key.split(".")
+        part: Any = tree
+        for section in sections:
+            part = part.get(section) if isinstance(part, dict) else None
+        if isinstance(part, dict):
+            part.pop(name, None)
+
+
+def _merged(below: Tree, above: Tree) -> Tree:
+    both = {key for key in above if isinstance(below.get(key), dict) and isinstance(above[key], dict)}
+    return below | above | {key: _merged(below[key], above[key]) for key in both}
