@@ -42,8 +42,8 @@ def diagnose(metrics: Mapping[str, Any]) -> str | None:
 class Course:
     """How a run has gone, from the lines of its metrics.jsonl. Its size does not depend on their number."""
 
-    def __init__(self, vocab_size: int, lines: Iterable[Mapping[str, Any]] = ()) -> None:
-        self.guess = math.log(vocab_size)
+    def __init__(self, vocab_size: float = math.inf, lines: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.guess = math.log(vocab_size)  # the loss of a uniform guess
         self.first: float | None = None  # training loss
         self.peak, self.steps, self.wild_steps = (0.0, 0), 0, 0
         self.recent: deque[float] = deque(maxlen=RECENT)
@@ -78,8 +78,8 @@ class Course:
             f"The last validation is clearly worse than the best: nll {last['nll']:.3f}, "
             f"against {best['nll']:.3f} at step {best['step']:,}."
         )
-        if self._rise_is_kl() and not self._instability():
-            text += " Most of the rise is the latent's KL, so the bound may only have become looser."
+        if self._rise_is_kl():
+            text += " Most of the rise is the latent's KL, all of which nll counts, used or not."
         return text
 
     def warnings(self, settings: Mapping[str, Any], judge_latent: bool = True) -> dict[str, str]:

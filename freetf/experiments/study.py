@@ -19,7 +19,9 @@ from freetf.experiments.variants import Variant, make_variant, refuse_keys
 from freetf.inference.batches import model_inputs
 from freetf.lightning.optimizers import build_optimizer
 from freetf.model.transformer import FreeTransformer
+from freetf.runs.capacity import Capacity
 from freetf.runs.folder import SUMMARY
+from freetf.runs.launch import find_cluster
 from freetf.runs.likelihood import read_likelihood
 from freetf.runs.spec import RunSpec
 from freetf.runs.train import train
@@ -136,6 +138,7 @@ class CorpusStudy:
         wanted = self.spec.settings.train
         if not (self.spec.model.latent_bits and wanted.particles and wanted.particle_tokens):
             raise UserError("the study needs model.latent_bits, train.particles and particle_tokens above 0.")
+        Capacity.on(find_cluster(self.spec.settings.trainer), self.spec).checked_rows()
         self.corpus = self.spec.prepare_data()
         self.corpus.require_batch(self.spec.settings.train.batch_size)
         self.tuning: dict[str, dict[float, float]] = {}  # pf_nll by learning rate

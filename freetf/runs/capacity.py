@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 HOPELESS = 2  # times a device's memory. Below that the estimate may be at fault, or a CPU may swap.
 USABLE = 0.75  # share of the memory that `auto` plans with; the runtime and the allocator need the rest
+MOST_PARAMETERS = 10**12
 # A model of middling size. The keys that lie furthest above it are the ones to name.
 _MIDDLING = {
     "d_model": 1024, "d_ff": 4096, "n_layers": 16, "vocab_size": 65536, "head_dim": 128, "n_heads": 32,
@@ -56,29 +57,29 @@ class Capacity:
         """As set; for `auto`, the fewest passes that fit, in equal parts."""
         if not isinstance(size := self.settings.train.micro_batch_size, str):
             return min(size or self.share, self.share)
-        if self._needed(self.share) <= (room := USABLE * self.memory):
+        if self.needed(self.share) <= (room := USABLE * self.memory):
             return self.share
-        most = max(1, bisect_right(range(1, min(self.share, 2**20)), room, key=self._needed))
+        most = max(1, bisect_right(range(1, min(self.share, 2**20)), room, key=self.needed))
         passes = -(-self.share // most)
         return -(-self.share // passes)
 
     def checked_rows(self) -> int:
         """`rows`, unless they are far beyond the memory."""
-        if self._needed(rows := self.rows()) > HOPELESS * self.memory:
+        if self.needed(rows := self.rows()) > HOPELESS * self.memory:
             raise UserError(self._shortage(rows))
         return rows
 
     def warn_if_tight(self, rows: int) -> None:
-        if self._needed(rows) > self.memory:
+        if self.needed(rows) > self.memory:
             log.warning(self._shortage(rows))
 
     def cure(self, rows: int) -> str:
         """What to change when `rows` take too much, the least costly first. None of it is set already."""
-        trainer, whole = self.settings.trainer, self._needed(rows)
+        trainer, whole = self.settings.trainer, self.needed(rows)
         if self._batch_bytes() > whole / 2:
             return f"lower train.batch_size ({self.settings.train.batch_size:,})"
         cures = []
-        if rows > 1 and self._needed(1) <= self.memory:
+        if rows > 1 and self.needed(1) <= self.memory:
             auto = " or to auto" * (self.settings.train.micro_batch_size != "auto")
             cures.append(
                 f"set train.micro_batch_size below {rows:,}{auto}, which takes train.batch_size in "
@@ -109,18 +110,19 @@ class Capacity:
     def _shortage(self, rows: int) -> str:
         where = "GPU" if self.gpu else "process"
         return (
-            f"training needs {'about' if self._buildable() else 'over'} {self._needed(rows) / 1e9:,.1f} GB "
+            f"training needs {'about' if self._buildable() else 'over'} {self.needed(rows) / 1e9:,.1f} GB "
             f"of memory, and each {where} has {self.memory / 1e9:,.1f} GB: {self.cure(rows)}."
         )
 
-    def _needed(self, rows: int) -> float:
+    def needed(self, rows: int) -> float:
+        """Bytes on each device."""
         if not self._buildable():
-            return 4 * _decoder_parameters(self.config) / (self.devices * self.nodes)
+            return 4 * _decoder_parameters(self.config)
         return sum(self.estimate(rows).values()) + self._batch_bytes()
 
     def _buildable(self) -> bool:
         """The estimate builds blocks on the meta device, where absurd sizes overflow or take for ever."""
-        return 4 * _decoder_parameters(self.config) / (self.devices * self.nodes) < 100 * self.memory
+        return _decoder_parameters(self.config) < MOST_PARAMETERS
 
     def _batch_bytes(self) -> int:
         """A step's ids, targets and noise, which no micro-batch makes smaller."""

@@ -14,7 +14,7 @@ from freetf.experiments.report.runs import Run
 _BOOKKEEPING = (
     "seed", "run_dir", "dry_run", "logger.", "data.cache_dir", "train.val_every", "train.checkpoint_every",
     "train.keep_checkpoints", "train.sample_tokens", "train.max_minutes", "train.stop_at",
-    "train.particle",
+    "train.particle", "train.milestone_every", "train.norms_every", "trainer.profiler",
 )  # fmt: skip
 # A baseline ignores these.
 _LATENT = ("model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_")
@@ -228,6 +228,7 @@ def caveats(groups: Sequence[Group]) -> list[str]:
     ]
     for group in groups:
         found += [_state(run, run in group.scored) for run in group.runs]
+        found += [f"{run.name}: {text}" for run in group.scored if (text := run.history.course.setback())]
         if len({run.settings["seed"] for run in group.scored}) < len(group.scored):
             found.append(f"Runs of {group.label} repeat a seed, so their spread is too small.")
     return [text for text in found if text]

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from freetf.advice import Course
 from freetf.experiments.report.paired import Likelihood, window_mean
 from freetf.schedules import free_bits_at
 
@@ -58,13 +59,14 @@ class History:
     """One pass over the lines of metrics.jsonl."""
 
     def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self.step = 0
+        self.step, self.course = 0, Course()
         self.curves: dict[str, Curve] = defaultdict(Curve)
         last: Mapping[str, Any] = {}
         speeds: list[float] = []
         stride = 1
         for number, record in enumerate(records):
             self.step = record["step"]
+            self.course.add(record)
             values = {key: record[key] for key in CURVES if is_number(record.get(key))}
             if "train/ce" in values and "train/kl_bits" in values:
                 values["train/nll"] = values["train/ce"] + values["train/kl_bits"] * math.log(2)
@@ -93,6 +95,7 @@ class Run:
     variant: str | None = None  # its name in a sweep
     likelihood: Likelihood | None = None  # the particle filter's, at the last validation's step
     stderr: dict[str, float | None] = field(default_factory=dict)  # of the last validation's metrics
+    weights: Path | None = None  # a checkpoint to examine in place of the newest
 
     def __post_init__(self) -> None:
         if self.likelihood and not all(is_number(window_mean(self.likelihood, n)) for n in ("nll", "pf_nll")):
