@@ -58,12 +58,6 @@ def adapters(model: nn.Module) -> list[Adapter]:
     return [module for module in model.modules() if isinstance(module, Adapter)]
 
 
-def drop_adapters(model: nn.Module) -> None:
-    for layer in list(model.modules()):
-        if isinstance(layer, Linear):
-            layer.lora = None
-
-
 def adapted(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     """Among a model's tensors, each matrix that has an adapter, with the names of its `up` and `down`."""
     layers = [name.removesuffix(".lora.up") for name in names if name.endswith(".lora.up")]

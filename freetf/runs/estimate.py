@@ -1,4 +1,4 @@
-"""The memory that training will take on each device, without allocating any."""
+"""The memory that training will take on each device and host, without allocating any."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.ops import attention as short_attention
 from freetf.model.ops.cross_entropy import chunk_tokens
-from freetf.model.transformer import FreeTransformer
+from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.settings import RunConfig
 
 
@@ -18,9 +18,7 @@ def estimate_memory(
 ) -> dict[str, float]:
     """Bytes of tensors at the peak of a step, by kind. The runtime and the allocator's slack come on top."""
     c, trainer, train = config, settings.trainer, settings.train
-    with torch.device("meta"):  # four blocks have every kind, and a million would take an hour
-        model = FreeTransformer(replace(c, n_layers=min(c.n_layers, 4)))
-    choose_trained(model, train.freeze_first_half, train.lora_rank, train.lora_alpha, settings.seed)
+    model = _twin(c, settings)
     named = dict(model.named_parameters())
     sizes = {name: p.numel() * _copies(name, c.n_layers) for name, p in named.items()}
     total = sum(sizes.values())
@@ -40,6 +38,7 @@ def estimate_memory(
 
     width, kv_width = c.n_heads * c.head_size, c.kv_heads * c.head_size
     per_block = size * tokens * (4 * c.d_model + 2 * width + 3 * kv_width + 3 * c.d_ff)
+    per_block += c.qk_norm * size * tokens * (width + kv_width)
     if not (gpu or bf16) and settings.data.seq_len in short_attention.LENGTHS:  # it keeps its weights
         per_block += size * tokens * c.n_heads * (settings.data.seq_len + short_attention.BLOCK) // 2
     if trainer.activation_checkpointing:
@@ -52,6 +51,7 @@ def estimate_memory(
         copies = bf16 * 2 * block * (1 if trainer.activation_checkpointing else blocks)
 
     head = c.vocab_size * (c.embedding_rank if c.embedding_rank and c.tie_embeddings else c.d_model)
+    head *= all(p.requires_grad for p in (model.head or model.embedding).parameters())  # for its gradient
     logits = min(tokens, chunk_tokens(c.vocab_size, gpu)) * c.vocab_size
     tile_tokens, tile_rows = GPU_TILE if gpu else CPU_TILE
     scores = min(tokens, tile_tokens) * min(table // c.d_model, tile_rows * c.latent_groups)
@@ -67,6 +67,35 @@ def estimate_memory(
         "activations": activations,
         "scratch": scratch,
     }
+
+
+def estimate_host_memory(
+    config: FreeTransformerConfig, settings: RunConfig, devices: int, nodes: int, gpu: bool
+) -> dict[str, float]:
+    """Bytes of tensors that the ranks of a node together keep in its main memory, by purpose."""
+    stored = latent = largest = 0  # numbers in a checkpoint, in the latent's parts, and in any one tensor
+    for name, p in _twin(config, settings).named_parameters():
+        moments = 1 if settings.optimizer.name == "muon" and is_hidden_matrix(name, p) else 2
+        saved = 1 + moments if p.requires_grad else settings.train.lora_rank is None
+        stored += saved * p.numel() * _copies(name, config.n_layers)
+        latent += is_latent(name) * p.numel()
+        largest = max(largest, p.numel())
+    # A tensor as its file has it and in float32, beside the new latent that an import is given.
+    loading = 2 * largest + (latent if settings.init_from else 0)
+    found = {"loading weights": 4.0 * loading * devices, "saving": 4 * stored / nodes}
+    if gpu:
+        return found
+    training = sum(estimate_memory(config, settings, devices, nodes, gpu).values())
+    return {"training": devices * training} | found
+
+
+def _twin(config: FreeTransformerConfig, settings: RunConfig) -> FreeTransformer:
+    """The run's model on the meta device. Four blocks have every kind, and a million would take an hour."""
+    with torch.device("meta"):
+        model = FreeTransformer(replace(config, n_layers=min(config.n_layers, 4), nope_layers=None))
+    train = settings.train
+    choose_trained(model, train.freeze_first_half, train.lora_rank, train.lora_alpha, settings.seed)
+    return model
 
 
 def _copies(name: str, layers: int) -> int:

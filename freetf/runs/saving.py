@@ -58,8 +58,11 @@ def save(
 
 
 def _own_weights(model: Any, state: RunState) -> dict[str, Tensor]:
-    """All but those that a LoRA run's base model has."""
-    base = (state.lora or {}).get("base") or {"checksums": ()}
+    """All but those that a LoRA run's base model has, unless a callback has thawed them."""
+    base = (state.lora or {}).get("base") or {"checksums": {}}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            base["checksums"].pop(name, None)
     return {name: x for name, x in model.state_dict().items() if name not in base["checksums"]}
 
 

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from freetf.errors import UserError
+from freetf.errors import UserError, gated_error
 from freetf.storage import read_json
 from freetf.weights import checkpoint
 
@@ -108,10 +108,7 @@ def download(name: str, weights: bool = True, revision: str | None = None) -> Pa
             snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
         )
     except GatedRepoError as error:
-        raise UserError(
-            f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
-            "then log in with `hf auth login` or set HF_TOKEN."
-        ) from error
+        raise gated_error(name) from error
     except Exception as error:  # the hub's client and its HTTP library share no base class
         raise UserError(
             f"{missing}, and the hub did not serve it ({type(error).__name__}). {cure}"

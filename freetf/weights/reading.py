@@ -45,10 +45,11 @@ def open_base(source: Path, within: tuple[Path, ...] = ()) -> Weights:
     if not (stored := _lora(source).get("base")):
         return {}
     base = Base(**stored)
+    place = _place(base, source)
 
     def refusal(fault: str) -> UserError:
         return UserError(
-            f"{source} holds only what LoRA trained, and its base model {base.name} {fault}. "
+            f"{source} holds only what LoRA trained, and its base model {place or base.name} {fault}. "
             "Put that model back as it was. The model/ folder of a finished run does not need it."
         )
 
@@ -59,14 +60,13 @@ def open_base(source: Path, within: tuple[Path, ...] = ()) -> Weights:
 
     if source.resolve() in within:
         raise refusal("has been replaced by a run that builds on it")
+    if place is None and base.revision is None:
+        raise refusal("is missing")
     try:
-        origin = _find(base, source)
-        if origin is not None:
-            weights = _open_origin(origin, base.name, source, (*within, source.resolve()))
+        origin = place or download(base.name, revision=base.revision)
+        weights = _open_origin(origin, base.name, source, (*within, source.resolve()))
     except UserError as error:
         raise refusal(f"cannot be opened ({str(error).rstrip('.')})") from error
-    if origin is None:
-        raise refusal("is missing")
     if lacking := sorted(base.checksums.keys() - weights.keys()):
         raise refusal(f"has changed ({lacking[0]} is missing)")
     return {name: replace(weights[name], read=partial(checked, name)) for name in base.checksums}
@@ -79,7 +79,7 @@ def as_base(
 
     `origin` is the folder that the user's `name` stands for.
     """
-    if Path(name).expanduser().exists():
+    if Path(name).expanduser().parent.is_dir():  # which no hub name has
         path = origin.resolve()
         base = asdict(Base(str(path), None, os.path.relpath(path, run_dir.resolve()), {}))
     else:
@@ -97,10 +97,11 @@ def _lora(source: Path) -> dict[str, Any]:
     return checkpoint.read_manifest(source)["state"].get("lora") or {}
 
 
-def _find(base: Base, source: Path) -> Path | None:
+def _place(base: Base, source: Path) -> Path | None:
+    """The base model's folder; None if it is gone, or on the hub."""
     if base.from_run is None:
-        return download(base.name, revision=base.revision)
-    places = (source.resolve().parent.parent / base.from_run, Path(base.name))
+        return None
+    places = ((source.resolve().parent.parent / base.from_run).resolve(), Path(base.name))
     return next((place for place in places if (place / folder.CONFIG).is_file()), None)
 
 

@@ -291,4 +291,5 @@ def test_presets_have_about_their_size(preset, size):
 def test_a_dry_run_counts_the_published_decoders_parameters(preset, decoder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert call("train", f"experiment={preset}", "model.latent_bits=0", "dry_run=true") == 0
-    assert decoder in capsys.readouterr().out and not list(tmp_path.iterdir())
+    output = capsys.readouterr().out
+    assert decoder in output and "host memory per node" in output and not list(tmp_path.iterdir())

@@ -76,6 +76,12 @@ def test_the_probability_is_unbiased_and_converges_to_the_exact_one(case, propos
     assert abs(many.mean()) < 0.04 and many.std() < few.std() / 6
 
 
+def test_qk_norm_and_blocks_without_rope_are_honoured():
+    model, row = enumerable(qk_norm=True, nope_layers=[2]), {"tokens": TOKENS, "targets": TARGETS}
+    found = particle_filter(model, **repeated(row, 8), particles=1024).sum(1).mean()
+    assert found == pytest.approx(exact(model, row), abs=0.04)
+
+
 class Scaled(Block):
     def forward(self, x, context, source=None):
         return super().forward(x, context, source) * 0.5 + 1

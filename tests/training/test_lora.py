@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -11,11 +12,14 @@ from freetf.cli import evaluation, generate
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.model.transformer import is_latent
+from freetf.runs.estimate import estimate_host_memory, estimate_memory
+from freetf.settings import RunConfig, TrainConfig
 from freetf.weights.checkpoint import checkpoint_path, stored_tensors
 from freetf.weights.lazy import in_shards
 from tests.tiny import tiny_model
 from tests.training.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train
 
+ROOT = Path(__file__).parents[2]
 LORA = ["train.lora_rank=2", "train.lora_alpha=6", "train.steps=4", "train.val_every=2", "train.particles=2"]
 
 
@@ -89,10 +93,10 @@ def test_a_base_may_move_with_the_run_but_not_change_or_vanish(tuning, unbroken,
     model, tokenizer = freetf.load(new / "base")
     model.norm.weight.data[0] += 1e-6
     freetf.save(model, tokenizer, new / "base")
-    for fault in (r"has changed \(norm.weight", "is missing"):
-        with pytest.raises(UserError, match=f"base model {base} {fault}"):
+    for fault in (rf"{new}/base has changed \(norm.weight", f"{base} is missing"):
+        with pytest.raises(UserError, match=f"base model {fault}"):
             freetf.load(new / "run")
-        with pytest.raises(UserError, match=f"base model {base} {fault}"):
+        with pytest.raises(UserError, match=f"base model {fault}"):
             freetf.train([*settings, "train.stop_at=2"], new / "run")
         shutil.rmtree(new / "base", ignore_errors=True)
     assert [path.name for path in (new / "run/checkpoints").iterdir()] == ["step_000001"]
@@ -100,6 +104,58 @@ def test_a_base_may_move_with_the_run_but_not_change_or_vanish(tuning, unbroken,
     shutil.copytree(checkpoint_path(new / "run", 1), new / "base")
     with pytest.raises(UserError, match="base model"):
         freetf.load(new / "run")
+
+
+def test_the_preset_tunes_an_import_and_keeps_to_its_commit(run, tmp_path, monkeypatch):
+    from tests.weights.test_pretrained import write
+
+    newest = ["old"]
+    for commit in ("old", "new"):
+        write(tmp_path / commit, "Qwen3", head_dim=8, tie_word_embeddings=True, max_position_embeddings=512)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, revision, **__: tmp_path / (revision or newest[0])
+    )
+    settings = "experiment=chat_lora data=files data.seq_len=384 model.embedding_rank=8 logger=none"
+    short = ["train.steps=2", "train.val_tokens=384", "train.particles=0", "trainer.accelerator=cpu"]
+    train(*settings.split(), *short, f"data.path={ROOT / 'examples/conversations.jsonl'}", f"run_dir={run}")
+    newest[0] = "new"
+    assert_same_weights(checkpoint_path(run, 2), run / "model")
+    assert "blocks.0.attention.key_norm.weight" not in stored_tensors(checkpoint_path(run, 2) / "weights")
+
+
+class Gated(freetf.Block):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, x, context, source=None):
+        return super().forward(x, context, source) * self.gain
+
+
+class WithGains(freetf.FreeTransformer):
+    block_class = Gated
+
+
+class Thaw(L.Callback):
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["params"].append(module.model.norm.weight.requires_grad_())
+
+
+def test_what_a_subclass_adds_or_a_callback_thaws_is_trained_and_stored(tuning, unbroken, run):
+    settings = [*tuning, f"init_from={unbroken().run}/best", "train.stop_at=1"]
+    freetf.train(settings, run, model=WithGains, callbacks=[Thaw()])
+    model = freetf.load(run, model_class=WithGains)[0]
+    assert model.blocks[0].gain != 1
+    assert not torch.equal(model.norm.weight, freetf.load(unbroken().run / "best")[0].norm.weight)
+
+
+def test_the_estimate_counts_only_what_trains():
+    config = freetf.FreeTransformerConfig(latent_bits=4, qk_norm=True, nope_layers=[5])
+    module = FreeTransformerModule(freetf.FreeTransformer(config), lora_rank=2)
+    trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
+    settings = RunConfig(train=TrainConfig(lora_rank=2))
+    assert estimate_memory(config, settings, 1, 1, gpu=True)["optimizer"] == 8 * trained
+    assert estimate_host_memory(config, settings, 8, 2, gpu=True)["saving"] == 12 * trained / 2
 
 
 def test_a_model_that_the_caller_built_is_stored_whole(tiny, tuned, unbroken, run):
@@ -149,3 +205,21 @@ def test_lora_on_a_stock_trainer(tmp_path, optimizer, half):
 def test_settings_that_make_no_sense_are_refused(tuning, run, mistake, named):
     with pytest.raises(UserError, match=named):
         freetf.train([*tuning, mistake], run)
+
+
+def test_a_stored_lora_run_and_its_base_open_and_resume_as_they_did(tmp_path):
+    """The base has `qk_norm` and `nope_layers`. Never regenerate either fixture."""
+    logits = {
+        "attention_model_v3": [0.004781, 0.984727, 1.073379, -2.202614],
+        "lora_run_v2": [0.086608, 0.989095, 0.897125, -2.065669],
+    }
+    tokens = torch.tensor([[1, 2, 3, 4]])
+    for name, expected in logits.items():
+        model, _ = freetf.load(shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / name))
+        assert model(tokens, codes=tokens % 4).logits[0, -1, :4].tolist() == pytest.approx(expected, abs=1e-5)
+    settings = """
+    init_from=attention_model_v3 data=synthetic train.lora_rank=2 train.lora_alpha=4 optimizer.lr=0.05
+    train.steps=4 train.batch_size=2 train.val_tokens=128 train.sample_tokens=0 train.particles=0 logger=none
+    trainer.accelerator=cpu
+    """
+    assert freetf.train(settings, tmp_path / "lora_run_v2").metrics["nll"] == pytest.approx(2.75856, abs=1e-4)
