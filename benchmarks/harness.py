@@ -69,7 +69,7 @@ def logit_difference(ours: HarnessModel, theirs: Any, texts: list[str]) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a Llama or Qwen2 model: hub name or folder")
+    parser.add_argument("model", help="a model that from_pretrained takes: hub name or folder")
     parser.add_argument("lambada", type=Path, help="JSONL with `context` and `continuation`")
     parser.add_argument("arc", type=Path, help="JSONL with `query`, `choices` and `gold`")
     parser.add_argument("--limit", type=int, help="rows of each file (default: all)")

@@ -15,7 +15,7 @@ data:
 train:
   steps: 300
   batch_size: 1
-  val_every: 100
+  val_every: 50
   val_tokens: 1024
   keep_checkpoints: 1
   sample_tokens: 0
