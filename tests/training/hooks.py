@@ -163,6 +163,23 @@ def poison(steps, rank=0, part="loss"):
 
 
 @hook
+def cramp(rank):
+    """That rank runs out of memory in the forward pass with three rows, and in the backward pass with two."""
+    forward = FreeTransformer.forward
+
+    def exhaust(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def cramped(*args, **kwargs):
+        out = forward(*args, **kwargs)
+        if torch.is_grad_enabled() and _rank() == rank and (rows := len(out.codes)) > 1:
+            out.loss.register_hook(exhaust) if rows == 2 else exhaust()
+        return out
+
+    FreeTransformer.forward = cramped
+
+
+@hook
 def die_while_saving(step):
     """After one file of tensors, and before the other."""
 

@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import shutil
 import string
@@ -18,6 +19,7 @@ from tests.training.jobs import (
     column,
     contents,
     finish,
+    history,
     launch,
     rank_environments,
     saved_steps,
@@ -54,8 +56,15 @@ def test_the_layout_may_change_at_every_resume(job, run, unbroken, tmp_path, opt
     # On 3 ranks most shards are uneven, and some are empty.
     for stop, ranks, layout in [(4, 2, FSDP), (8, 1, ()), (12, 2, DDP), (16, 3, FSDP), (20, 2, FSDP)]:
         arguments = [*job, *optimizer, *layout, f"train.stop_at={stop}", f"train.micro_batch_size={ranks}"]
-        launch(arguments, ranks, [hooks.record_batches(batches)]).succeeded()
+        spies = [hooks.record_batches(batches)]
+        if layout == DDP:  # one rank steps down by itself
+            arguments, spies = [*arguments, "train.micro_batch_size=auto"], [*spies, hooks.cramp(0)]
+        output = launch([*arguments, "train.norms_every=1"], ranks, spies).succeeded()
+        assert ("going on with 1." in output) == (layout == DDP)
     assert_agrees(run, reference.run)
+    for line in history(run):
+        parts = [value for key, value in line.items() if key.startswith("grad_norm/")]
+        assert math.hypot(*parts) == pytest.approx(line["train/grad_norm"], rel=1e-4)
     for step in range(1, 21):
         for name in ("tokens", "noise"):
             dealt = torch.stack(hooks.recorded_rows(batches, step, name), 1).flatten(0, 1)
