@@ -1,13 +1,16 @@
 """Importing this module lets transformers' Auto classes open freetf model folders."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import cached_file
 
 from freetf.errors import UserError
 from freetf.model.cache import KVCache
@@ -27,13 +30,6 @@ from freetf.weights.folder import (
     WEIGHTS,
     custom_class_error,
 )
-
-try:
-    import transformers
-    from transformers.modeling_outputs import CausalLMOutputWithPast
-    from transformers.utils import cached_file
-except ImportError as error:
-    raise UserError("freetf.hf needs transformers: install the extra, freetf[transformers].") from error
 
 __all__ = ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"]
 
@@ -60,7 +56,7 @@ class FreetfConfig(transformers.PretrainedConfig):
             kwargs.setdefault(marker, ours.eos_id)
         super().__init__(**kwargs)
         self.format_version = ATTENTION_VERSION if ours.qk_norm or ours.nope_layers else format_version
-        self.freetf = asdict(ours)
+        self.freetf = ours.without_chat()  # transformers keeps that with the tokenizer
         self.vocab_size, self.hidden_size = ours.vocab_size, ours.d_model
         self.num_hidden_layers, self.max_position_embeddings = ours.n_layers, ours.max_seq_len
 

@@ -97,6 +97,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     echo(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
     prompt = outcome.sample_prompt
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
+    flag = ["--chat"] if outcome.chat else flag
     custom = [settings.model[TARGET]] if TARGET in settings.model else []
     steps = [
         command_line("generate", str(run_dir), *flag, *(f"--model-class={name}" for name in custom)),

@@ -145,6 +145,7 @@ def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, not
         tokenizer=tokenizer,
         eos_id=model.config.eos_id,
         training=False,
+        model=model.config,
         start_marker="start" in begun,
         begun=begun,
     )

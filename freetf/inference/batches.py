@@ -72,5 +72,5 @@ def split_rows(batch: dict[str, Any], size: int | None) -> list[dict[str, Any]]:
 
 def model_inputs(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The batch's tensors that `FreeTransformer.forward` takes, on `device`."""
-    names = ("tokens", "targets", "mask", "documents", "noise")
+    names = ("tokens", "targets", "mask", "documents", "noise", "budgeted")
     return {name: batch[name].to(device, non_blocking=True) for name in names if name in batch}

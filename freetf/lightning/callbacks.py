@@ -1,5 +1,6 @@
 """Callbacks that tell how a run is going. Each works on any Trainer."""
 
+import itertools
 import logging
 import math
 import sys
@@ -70,9 +71,12 @@ class LatentWarnings(Callback):
 
 
 class Samples(Callback):
-    """Continues `prompt` after each validation, keeps the result as `text`, and gives it to the loggers."""
+    """Continues `prompt` after each validation, keeps the result as `text`, and gives it to the loggers.
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str, max_new_tokens: int = 64) -> None:
+    A prompt with markers in it, such as a conversation's, is given as ids.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str | list[int], max_new_tokens: int = 64) -> None:
         self.tokenizer, self.prompt, self.max_new_tokens, self.text = tokenizer, prompt, max_new_tokens, ""
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
@@ -80,8 +84,12 @@ class Samples(Callback):
         model, length = module.model, self.max_new_tokens
         if trainer.sanity_checking or not math.isfinite(module.val_metrics["nll"]):
             return
-        prompt = self.prompt[: max(1, model.config.max_seq_len // 8)]
-        ids = encode_prompt(model, self.tokenizer, prompt)[: model.config.max_seq_len]
+        if isinstance(self.prompt, str):
+            prompt = self.prompt[: max(1, model.config.max_seq_len // 8)]
+            ids = encode_prompt(model, self.tokenizer, prompt)[: model.config.max_seq_len]
+        else:
+            ids = self.prompt[-max(1, model.config.max_seq_len // 2) :]
+            prompt = self.tokenizer.decode(ids, skip_special_tokens=False)
         # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
         model.training, self.text = True, ""
         try:
@@ -90,6 +98,9 @@ class Samples(Callback):
                     model, self.tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False
                 )
             self.text = prompt + found[0].text
+            if not isinstance(self.prompt, str):  # An answer is over at its end marker.
+                answer = itertools.takewhile(lambda i: i not in model.config.end_ids, found[0].tokens)
+                self.text = self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
             for logger in trainer.loggers if trainer.is_global_zero else ():
                 log_sample(logger, trainer.global_step, self.text)
         except (RuntimeError, OSError) as error:  # such as no memory; this step has not been saved yet

@@ -1,7 +1,7 @@
 """The LightningDataModule: a corpus as batches, shared out among the ranks."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from freetf.data.batch import IGNORE, Windows
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig, uses_start_marker
 from freetf.ranks import STOP_SIGNALS, rank_and_size
 
 
@@ -34,6 +35,7 @@ class CorpusDataModule(LightningDataModule):
         workers: int = 0,
         tokenizer: Tokenizer | None = None,
         eos_id: int | None = None,
+        model: FreeTransformerConfig | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1 or workers < 0 or (val_tokens is not None and val_tokens < 1):
@@ -42,17 +44,22 @@ class CorpusDataModule(LightningDataModule):
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
         self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
         self._resumed = {"step": 0, "samples": 0}
-        self._options: dict[str, Any] = {"start_marker": False, "begun": None}
+        self._model = model or FreeTransformerConfig()
+        self._begun: Mapping[str, str] | None = None
 
-    def _adapt(self, **options: Any) -> None:
-        """Takes the options of `prepare` that the model and the run folder decide."""
-        if self._options | options != self._options:
-            self._options |= options
+    def adapt(self, model: FreeTransformerConfig, begun: Mapping[str, str] | None = None) -> None:
+        """From now on the data has this model's start marker and chat template.
+
+        `begun` is the fingerprint of a run that has made steps, which keeps the text that it began with.
+        """
+        if _conventions(model) != _conventions(self._model) or begun != self._begun:
             vars(self).pop("corpus", None)
+        self._model, self._begun = model, begun
 
     @cached_property
     def corpus(self) -> Corpus:
-        return prepare(self.config, tokenizer=self._given[0], eos_id=self._given[1], **self._options)
+        tokenizer, eos_id = self._given
+        return prepare(self.config, tokenizer=tokenizer, eos_id=eos_id, model=self._model, begun=self._begun)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -63,9 +70,11 @@ class CorpusDataModule(LightningDataModule):
         return self.corpus.eos_id
 
     def prepare_data(self) -> None:
+        self._adapt_to_trainer()
         _ = self.corpus  # fills the cache, in which the other ranks then find it
 
     def setup(self, stage: str | None = None) -> None:
+        self._adapt_to_trainer()
         self._resumed = {"step": 0, "samples": 0}  # a checkpoint's state arrives after this
         if getattr(self.trainer, "overfit_batches", 0):
             raise UserError(
@@ -73,6 +82,11 @@ class CorpusDataModule(LightningDataModule):
             )
         if stage in (None, "fit"):
             self.corpus.require_batch(self.batch_size)
+
+    def _adapt_to_trainer(self) -> None:
+        network = getattr(self.trainer and self.trainer.lightning_module, "model", None)
+        if isinstance(config := getattr(network, "config", None), FreeTransformerConfig):
+            self.adapt(config, self._begun)
 
     def state_dict(self) -> dict[str, int]:
         """The next step, and the index of its first sample."""
@@ -117,6 +131,10 @@ class CorpusDataModule(LightningDataModule):
             worker_init_fn=_ignore_stop_signals,
             generator=torch.Generator(),  # or else each pass would draw from the global one
         )
+
+
+def _conventions(model: FreeTransformerConfig) -> tuple:
+    return uses_start_marker(model), model.chat_template, model.chat_variables, model.stop_ids
 
 
 class _Indices(DistributedSampler):

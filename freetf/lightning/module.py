@@ -24,7 +24,7 @@ from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
 from freetf.lightning.micro_batches import MicroBatches
 from freetf.lightning.optimizers import PEAK_LR, build_optimizer, choose_trained, lr_factor
-from freetf.model.config import FreeTransformerConfig, uses_start_marker
+from freetf.model.config import FreeTransformerConfig
 from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
@@ -208,8 +208,6 @@ class FreeTransformerModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data, config = getattr(self.trainer, "datamodule", None), self.model.config
-        if isinstance(data, CorpusDataModule):
-            data._adapt(start_marker=uses_start_marker(config))
         tokenizer = getattr(data, "tokenizer", None)
         if tokenizer is not None and (size := len(tokenizer.get_vocab())) > config.vocab_size:
             raise UserError(
@@ -218,6 +216,8 @@ class FreeTransformerModule(LightningModule):
             )
         if config.eos_id is None:
             self.model.config = replace(config, eos_id=getattr(data, "eos_id", None))
+        if stage == "fit" and isinstance(data, CorpusDataModule) and data.corpus.chat:
+            self.model.config = data.corpus.chat.kept_in(self.model.config)
 
     def cpu(self) -> Any:
         """Lightning calls this after an error, which a model that is still empty would hide with its own."""

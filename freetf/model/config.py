@@ -1,8 +1,8 @@
 """The model's sizes and switches."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 from freetf.errors import UserError
 
@@ -79,6 +79,11 @@ class FreeTransformerConfig:
         """Every id that ends generation, `eos_id` first."""
         return [i for i in dict.fromkeys([self.eos_id, *(self.stop_ids or ())]) if i is not None]
 
+    def overridden(self, fields: dict[str, Any]) -> Self:
+        """A copy with these fields, in which the template keeps the variables that they do not name."""
+        variables = (self.chat_variables or {}) | (fields.get("chat_variables") or {})
+        return replace(self, **fields | {"chat_variables": variables or None})
+
     def without_chat(self) -> dict[str, Any]:
         """The fields by name, but for the chat template's, which are long and no part of the network."""
         return {name: value for name, value in asdict(self).items() if name not in CHAT_FIELDS}
@@ -108,6 +113,8 @@ class FreeTransformerConfig:
             problems.append(f"stop_ids ({self.stop_ids}) must be below vocab_size ({self.vocab_size})")
         if not all(layer in range(self.n_layers) for layer in self.nope_layers or ()):
             problems.append(f"nope_layers ({self.nope_layers}) must be from 0 to {self.n_layers - 1}")
+        if self.chat_template is not None and "{" not in self.chat_template:
+            problems.append(f"chat_template must be the template's own text, not {self.chat_template[:40]!r}")
         if self.rope_scaling is not None:
             kind = self.rope_scaling.get("rope_type")
             if kind not in ROPE_SCALINGS:

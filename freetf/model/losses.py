@@ -19,9 +19,20 @@ def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:
 
 
 def free_bits_kl(
-    kl: Tensor, charged: Tensor, segments: Tensor | None, free_bits: float, scope: str
+    kl: Tensor,
+    charged: Tensor,
+    segments: Tensor | None,
+    free_bits: float,
+    scope: str,
+    budgeted: Tensor | None = None,
 ) -> Tensor:
-    """The sum over `charged` positions of the KL (B, T; nats) above the budget."""
+    """The sum over `charged` positions of the KL (B, T; nats) above the budget.
+
+    Positions that are not `budgeted` (B, T) pay all of theirs, and add nothing to their sequence's budget.
+    """
+    if budgeted is not None:
+        whole = torch.where(charged & ~budgeted, kl, 0).sum()
+        return whole + free_bits_kl(kl, charged & budgeted, segments, free_bits, scope)
     excess = torch.where(charged, kl - free_bits * math.log(2), 0)
     judged = excess if scope == "token" else _segment_sum(excess.detach(), segments)
     # Written so that a NaN is kept, for the trainer to see.

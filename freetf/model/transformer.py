@@ -72,6 +72,7 @@ class FreeTransformer(Rebuildable):
         draws: int = 1,
         last: int | None = None,
         free_bits: float | None = None,
+        budgeted: Tensor | None = None,
         z_loss: float = 0.0,
     ) -> Output:
         """Runs tokens (B, T) through the model.
@@ -87,6 +88,7 @@ class FreeTransformer(Rebuildable):
                 the outputs then have B * draws rows, with a row's draws side by side.
             last: compute logits for only so many final positions.
             free_bits: a budget to use in place of the config's.
+            budgeted: (B, T), false where a position gets no free bits, as in a conversation's questions.
             z_loss: the weight of the logits' squared log-sum-exp, which `loss` has and `ce` has not.
         """
         self._check(tokens, targets, codes, cache, draws)
@@ -117,7 +119,8 @@ class FreeTransformer(Rebuildable):
         out.charged = charged_positions(targets, segments)
         if bit_logits is not None:
             budget = self.config.free_bits if free_bits is None else free_bits
-            total = total + free_bits_kl(kl, out.charged, segments, budget, self.config.free_bits_scope)
+            scope, budgeted = self.config.free_bits_scope, repeat_rows(budgeted, draws)
+            total = total + free_bits_kl(kl, out.charged, segments, budget, scope, budgeted)
         out.loss = total / (targets != IGNORE).sum().clamp(min=1)
         return out
 

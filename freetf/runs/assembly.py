@@ -22,7 +22,6 @@ from freetf.errors import UserError
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.stopping import blocked_signals
-from freetf.model.config import uses_start_marker
 from freetf.model.initialisation import seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.ranks import rank_and_size
@@ -107,11 +106,10 @@ class Parts:
                 seed=settings.seed,
                 val_tokens=settings.train.val_tokens,
                 workers=2 * gpu if settings.trainer.workers is None else settings.trainer.workers,
-                tokenizer=spec.tokenizer,
-                eos_id=spec.tokenizer and spec.model.eos_id,
+                **spec.data_options,
             )
         if isinstance(data, CorpusDataModule):
-            data._adapt(start_marker=uses_start_marker(spec.model), begun=begun)
+            data.adapt(spec.model, begun)
         tokenizer = getattr(data, "tokenizer", None)
         if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
             if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():
@@ -217,7 +215,7 @@ def _describe(given: Any, stock: type) -> dict[str, Any]:
 @dataclass
 class _OwnData:
     tokenizer: Tokenizer
-    sample_prompt = ""
+    sample_prompt, sample_ids, chat = "", None, None
     fingerprint = {"loader": "own"}  # noqa: RUF012
 
     def describe(self) -> str:

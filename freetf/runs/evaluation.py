@@ -140,6 +140,7 @@ class Evaluation:
             eos_id=self.config.eos_id,
             split=split,
             training=False,
+            model=self.config,
             start_marker=marked,
             begun=begun,
         )

@@ -38,6 +38,7 @@ _FINGERPRINT_CAUSES = {
     "windows": "the windows",
     "start": "the start marker",
     "template": "the chat template",
+    "parse_markers": "how markers in the text are read",
     "weights": "the mixture's weights",
     "order": "the data module's seed",
     "loader": "the kind of loader",

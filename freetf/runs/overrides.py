@@ -45,7 +45,7 @@ TrainKeys = make_dataclass(
 # Their values are paths or names, which are taken as typed: Hydra's grammar rejects or retypes many.
 _LITERAL = re.compile(
     r"(run_dir|init_from|resume|fork|checkpoint|output|task_dir|data\.(?:cache_dir|tokenizer|eos_token)"
-    r"|\+*data\.(?:sources\.[\w-]+\.)?(?:path|\w+_field))=(.*)",
+    r"|\+*data\.(?:sources\.[\w-]+\.)?(?:path|\w+_field|prompt_template))=(.*)",
     re.DOTALL,
 )
 

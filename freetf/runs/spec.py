@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig, uses_start_marker
+from freetf.model.config import FreeTransformerConfig
 from freetf.model.lora import adapters, decoder_names
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.forking import Parent, position_at
@@ -35,14 +35,14 @@ class RunSpec:
     tokenizer: Tokenizer | None = None  # the starting model's, which replaces the data's own
     position: tuple[int, int] = (0, 0)  # a step that a fork has reached, and the samples seen by then
 
+    @property
+    def data_options(self) -> dict[str, Any]:
+        """What the model decides about its data, as `prepare` and `CorpusDataModule` take it."""
+        eos_id = self.tokenizer and self.model.eos_id
+        return {"tokenizer": self.tokenizer, "eos_id": eos_id, "model": self.model}
+
     def prepare_data(self, begun: Mapping[str, str] | None = None) -> Corpus:
-        corpus = prepare(
-            self.settings.data,
-            tokenizer=self.tokenizer,
-            eos_id=self.tokenizer and self.model.eos_id,
-            start_marker=uses_start_marker(self.model),
-            begun=begun,
-        )
+        corpus = prepare(self.settings.data, **self.data_options, begun=begun)
         self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
         self.fit_length(corpus.train_windows)
         return corpus
@@ -90,7 +90,7 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
         resumed = resumed or Parent.at(settings.resume or settings.fork).checkpoint
         stored, tokenizer = folder.read_description(resumed)
         stored.max_seq_len = max(stored.max_seq_len, settings.data.seq_len)
-        spec = RunSpec(settings, replace(stored, **settings.model_fields), tokenizer, position_at(resumed))
+        spec = RunSpec(settings, stored.overridden(settings.model_fields), tokenizer, position_at(resumed))
     elif settings.init_from is None:
         spec = RunSpec(
             settings,
@@ -98,7 +98,7 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
         )
     elif folder.is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
         stored, tokenizer = folder.read_description(origin)
-        spec = RunSpec(settings, replace(stored, **settings.model_fields), tokenizer)
+        spec = RunSpec(settings, stored.overridden(settings.model_fields), tokenizer)
         if resumed is None and _shapes(spec.model) != _shapes(stored):
             changed = [
                 f"model.{key}" for key, value in asdict(stored).items() if getattr(spec.model, key) != value

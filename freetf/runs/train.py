@@ -61,6 +61,7 @@ class Outcome:
     sample_prompt: str
     dashboard_url: str | None
     steps: int = 0  # of the whole run
+    chat: bool = False  # whether it trained on conversations
 
 
 def train(
@@ -172,6 +173,7 @@ def train(
         source.sample_prompt,
         url,
         steps,
+        source.chat is not None,
     )
 
 

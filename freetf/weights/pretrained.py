@@ -20,6 +20,7 @@ from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder, llama
+from freetf.weights.chat_files import read_chat_fields
 from freetf.weights.lazy import Weights, in_memory
 from freetf.weights.locating import resolve
 
@@ -89,7 +90,7 @@ def _describe(
     known = [field.name for field in fields(FreeTransformerConfig)]
     if unknown := sorted(overrides.keys() - set(known)):
         raise UserError(f"a model has no setting {', '.join(unknown)}: use one of {', '.join(known)}.")
-    original = FreeTransformerConfig(**llama.read_fields(source, name) | _LATENT)
+    original = FreeTransformerConfig(**llama.read_fields(source, name) | _LATENT | read_chat_fields(source))
     config = _override(original, name, overrides)
     llama.require_no_window(source, name, config.max_seq_len)
     if Path(name).expanduser().exists():
@@ -112,9 +113,8 @@ def _override(original: FreeTransformerConfig, name: str, overrides: dict[str, A
     if clashes:
         raise UserError(f"the weights of {name} have {'; '.join(clashes)}: leave those settings out.")
     try:
-        config = replace(
-            original,
-            **{key: value for key, value in overrides.items() if key not in _FIXED or value is not None},
+        config = original.overridden(
+            {key: value for key, value in overrides.items() if key not in _FIXED or value is not None}
         )
     except (TypeError, AttributeError) as error:
         raise UserError(f"a setting in {overrides} has the wrong type ({error}): correct it.") from error
