@@ -20,6 +20,7 @@ from freetf.inference.steering import Steering, encode_prompt
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import RECORD, SUMMARY, RunFolder
 from freetf.runs.likelihood import filtered_metrics, read_likelihood
+from freetf.runs.lost_lines import checked_metrics
 from freetf.storage import read_json
 from freetf.weights.loading import load_for_sampling
 from freetf.weights.locating import RUN_CONFIG, find_run, resolve, stored_step
@@ -67,7 +68,7 @@ def read_run(path: Path, variant: str | None = None) -> Run:
     needed = {"seed", "model.latent_bits", "model.free_bits", "train.steps", "fingerprint", "parameters"}
     if missing := sorted(needed - settings.keys() - record.keys()):
         raise UserError(f"{RUN_CONFIG} or {RECORD} in {path} lacks {missing[0]}: restore it from a copy.")
-    history = History(folder.stream_metrics())
+    history = History(checked_metrics(folder))
     likelihood = read_likelihood(path, history.validation.get("step", -1))
     run = Run(path, settings, record["fingerprint"], record["parameters"], history, variant, likelihood)
     with suppress(UserError, KeyError, TypeError):  # errors are extras, and the report does without

@@ -136,7 +136,7 @@ class RunFolder:
                     record = parse_json(line)
                 except ValueError:
                     continue
-                if isinstance(record, dict) and "step" in record and line.endswith(b"\n"):
+                if isinstance(record, dict) and type(record.get("step")) is int and line.endswith(b"\n"):
                     yield record, file.tell()
 
     def writing(self, name: str = "") -> AbstractContextManager[Path]:
@@ -235,7 +235,8 @@ class RunFolder:
             raise UserError(
                 f"no checkpoint in {self.path} is whole: {faults[0]} To start again, choose another run_dir."
             )
-        if newest is None and (self.model_step() or (settings.get("fork") and self.holds_work())):
+        exported = self.model_step() or any((self.path / MODEL).glob("*.safetensors"))
+        if newest is None and (exported or (settings.get("fork") and self.holds_work())):
             raise UserError(
                 f"the run in {self.path} has no checkpoint left, so it cannot go on. "
                 "Choose another run_dir; init_from starts a new run from this one's weights."

@@ -36,6 +36,7 @@ from freetf.runs.forking import Parent, find_parent
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
 from freetf.runs.length import describe_length, schedule_warning
 from freetf.runs.likelihood import add_likelihood, affordable_tokens
+from freetf.runs.lost_lines import warn_of_lost_lines
 from freetf.runs.overrides import as_settings
 from freetf.runs.profiling import step_profiler
 from freetf.runs.saving import assign_weights
@@ -130,6 +131,7 @@ def train(
                 folder.begin(resolved, source.fingerprint, parameters, state)
                 stack.enter_context(folder.noting_errors())
                 mend_model(folder, state.step)
+                warn_of_lost_lines(folder)
         resume_from, state = on_first_rank(lambda: (resume_from, state))
         if cluster.nodes > 1:
             _require_same_view(folder, source.fingerprint, cluster.rank)

@@ -30,7 +30,7 @@ class Snapshot:
     @torch.no_grad()
     def take(self, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
         """`parts` are a checkpoint's subfolders with their tensors, whose names all ranks agree on."""
-        before, self._copies = self._copies, {}
+        before, self._copies = self._copies, {part: {} for part in parts}
         for part, name in _own_share(parts):
             tensor = parts[part][name]
             offsets = [0] * tensor.dim()
@@ -39,13 +39,15 @@ class Snapshot:
             copy = before.get(part, {}).pop(name, None)
             if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
                 copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            self._copies.setdefault(part, {})[name] = copy.copy_(tensor)
+            self._copies[part][name] = copy.copy_(tensor)
             self._offsets[part, name] = offsets
 
     def write(self, folder: Path) -> dict[str, dict[str, int]]:
         """Returns the files' fingerprints by name, once they are on the disk."""
         files = {}
         for part, copies in self._copies.items():
+            if not copies:
+                continue
             name = f"{part}/shard-{rank_and_size()[0] + 1:05d}-model-00001-of-00001.safetensors"
             places = {key: {"saved_offsets": self._offsets[part, key]} for key in copies}
             metadata = {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
