@@ -15,6 +15,7 @@ from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.errors import UserError
 from freetf.progress import progress
+from freetf.runs.listing import find_runs
 from freetf.storage import check_output, replacing, write_json
 from freetf.terminal import echo
 
@@ -32,13 +33,14 @@ def report(arguments: list[str]) -> int:
     parser.add_argument("--out", default="report", metavar="FOLDER", help="default: %(default)s")
     _add_probe_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
+    runs = find_runs(options.runs)
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import group_runs
-    from freetf.experiments.run_reader import find_runs, read_run
+    from freetf.experiments.run_reader import read_run
 
     out = Path(options.out).expanduser()
     check_folder(out)
-    _report(group_runs([read_run(path) for path in find_runs(options.runs)]), out, options.probe_tokens)
+    _report(group_runs([read_run(path) for path in runs]), out, options.probe_tokens)
     return 0
 
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "prepare": "tokenize a corpus ahead of training",
     "eval": "score a model on held-out text or benchmark tasks",
     "generate": "continue prompts, and steer the latent",
+    "runs": "list runs, with their state, score and the settings in which they differ",
     "report": "write an HTML page about one run or several",
     "compare": "train a Free Transformer and its baselines over seeds, and compare them",
     "study": "tune a Free Transformer and its baselines, and ask whether the latent wins",
@@ -26,7 +27,7 @@ USAGE = "\n".join(
     [
         "usage: freetf COMMAND [ARGUMENTS]\n",
         *(f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items()),
-        "\n`freetf COMMAND --help` lists a command's arguments.",
+        "\n`freetf COMMAND --help` lists a command's arguments, and `freetf --version` prints the version.",
     ]
 )
 
@@ -39,6 +40,11 @@ def main(command: str | None = None) -> NoReturn:
             echo(USAGE)
             sys.exit(0 if arguments else 2)
         command, *arguments = arguments
+    if "--version" in (command, *arguments[:1]):
+        from importlib.metadata import version
+
+        echo(f"freetf {version('freetf')}")
+        sys.exit(0)
     die_with_parent()
     try:
         if command not in COMMANDS:

@@ -1,9 +1,13 @@
 """`freetf train --multirun`: Hydra's sweeper and launchers, with a run folder for each job."""
 
 import hashlib
+import math
 import os
 import re
 import sys
+import uuid
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import hydra
@@ -11,15 +15,26 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from freetf.cli.runs import print_runs
+from freetf.cli.train import run_dir_of
 from freetf.errors import UserError
 from freetf.experiments.jobs import run_job
-from freetf.runs.overrides import CONF, TrainKeys, quote_literals, read_run_config, register
+from freetf.runs.arguments import CONFIG_FLAG, SEARCH_PATH, plain_arguments, quoted
+from freetf.runs.folder import RECORD
+from freetf.runs.overrides import CONF, forced, quote_literals, read_run_config, with_recipe
+from freetf.storage import read_json, write_json
+from freetf.terminal import echo
+
+MAX_JOBS = 10_000
 
 
 def sweep(arguments: list[str]) -> int:
-    overrides = quote_literals(arguments, sweep=True)
+    arguments = plain_arguments(arguments)
+    file = [word for word in arguments if word.startswith(CONFIG_FLAG)]
+    search = [word for word in arguments if word.startswith(SEARCH_PATH)]
+    overrides = quote_literals([word for word in arguments if word not in file], sweep=True)
     try:
         parsed = OverridesParser.create().parse_overrides(overrides)
     except HydraException as error:
@@ -31,33 +46,67 @@ def sweep(arguments: list[str]) -> int:
     fixed = [text for text in fixed if not re.match(r"[+~]*hydra[./]", text)]
     if open_ended := [key for key, override in swept.items() if not _is_listed(override)]:
         raise UserError(f"cannot sweep over {open_ended[0]} like this: use KEY=A,B,C or KEY=range(...).")
+    if math.prod(map(_length, swept.values())) > MAX_JOBS:
+        raise UserError(f"the sweep has more than {MAX_JOBS:,} jobs: list fewer values.")
     first = [f"{key}={next(override.sweep_string_iterator())}" for key, override in swept.items()]
-    checked = [text for text in (*fixed, *first) if "${hydra:" not in text]
+    checked = [text for text in (*file, *search, *fixed, *first) if "${hydra:" not in text]
     read_run_config(checked)  # a mistake that all jobs share is reported once
-    own_folders = "run_dir" in swept or any(text.startswith("run_dir=") and "${" in text for text in fixed)
+    # Hydra composes every job too. Each job reads the file and the stored run for itself.
+    recipe, added, _ = with_recipe(checked)
+    if recipe.values:
+        overrides, swept = forced(overrides), dict(zip(forced(list(swept)), swept.values(), strict=True))
+    logs = _log_folder([*added, *search], overrides)
+    note = f"freetf-{uuid.uuid4().hex[:8]}.json"  # a job may run on another machine
 
     def job(config: DictConfig) -> None:
-        chosen = list(HydraConfig.get().overrides.task)
-        if config.run_dir is not None:  # resolved here, as ${hydra:job.num} means nothing to the job
+        chosen = [text for text in HydraConfig.get().overrides.task if text not in added]
+        resumes = config.resume is not None and not any(text.startswith("run_dir=") for text in chosen)
+        if (
+            config.run_dir is not None and not resumes
+        ):  # resolved here, as ${hydra:job.num} means nothing to the job
             folder = Path(config.run_dir)
-            if not own_folders:
+            if not ("run_dir" in swept or OmegaConf.is_interpolation(config, "run_dir")):
                 folder /= _folder_name([text for text in chosen if text.split("=")[0] in swept])
             chosen = [text for text in chosen if not text.startswith("run_dir=")] + [f"run_dir={folder}"]
-        if status := run_job(chosen, Path(HydraConfig.get().runtime.output_dir)):
+        chosen, output = [*file, *search, *chosen], Path(HydraConfig.get().runtime.output_dir)
+        write_json(output / note, {"arguments": chosen})
+        if status := run_job(chosen, output):
             raise UserError(
                 f"the job {' '.join(chosen)} ended with status {status}. The same command resumes."
             )
 
-    register("train", TrainKeys)
     # Hydra reads sys.argv, and prints a traceback unless it is asked to raise.
-    sys.argv[1:] = ["--multirun", *overrides]
+    sys.argv[1:] = ["--multirun", *added, *overrides, f"hydra.sweep.dir={quoted(str(logs))}"]
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         hydra.main(str(CONF), "train", version_base="1.3")(job)()
     except HydraException as error:
         cure = " For submitit, install the slurm extra." if "hydra/launcher" in str(error) else ""
         raise UserError(f"{str(error).strip().splitlines()[0]}.{cure}") from None
+    finally:
+        _print_table(sorted(logs.rglob(note)))
     return 0
+
+
+def _log_folder(presets: list[str], overrides: list[str]) -> Path:
+    """Where Hydra would keep the logs of a sweep that begins now."""
+    given = [text for text in overrides if text.startswith("hydra.sweep.dir=")]
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return Path(hydra.compose("train", [*presets, *given], return_hydra_config=True).hydra.sweep.dir)
+
+
+def _print_table(notes: list[Path]) -> None:
+    folders = []
+    for note in notes:
+        with suppress(UserError):  # the job has reported it
+            folders.append(run_dir_of(*read_run_config(read_json(note)["arguments"])))
+    if begun := [folder for folder in dict.fromkeys(folders) if (folder / RECORD).is_file()]:
+        echo("\nThe sweep's runs, best first:\n")
+        print_runs(begun)
+
+
+def _length(override: Override) -> int:
+    return sum(1 for _ in islice(override.sweep_string_iterator(), MAX_JOBS + 1))
 
 
 def _is_listed(override: Override) -> bool:

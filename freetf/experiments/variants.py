@@ -38,7 +38,12 @@ def _key(override: str) -> str:
 
 def refuse_keys(overrides: Sequence[str], **cures: str) -> None:
     """For keys that a sweep sets itself, and would otherwise replace in silence."""
-    cures |= {"run_dir": "use --out", "dry_run": "give it to `freetf train`"}
+    cures |= {
+        "run_dir": "use --out",
+        "resume": "the same command resumes",
+        "dry_run": "give it to `freetf train`",
+    }
+    cures |= {"resume": "the same command resumes"}
     for key in map(_key, overrides):
         if key in cures:
             raise UserError(f"this command takes no {key}: {cures[key]}.")

@@ -3,12 +3,14 @@
 import inspect
 import re
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any
 
 from freetf.model.config import FreeTransformerConfig
 from freetf.settings import TARGET, RunConfig
 
 NO_KEYS = ("eos_id", "stop_ids")  # The data or the starting model decides these fields of a model.
+_source = cache(inspect.getsource)
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Key:
             return "a FreeTransformer class of your own, such as my_blocks.MyModel"
         pattern = rf"^((?:    # .*\n)*)    {self.name}: .*?(?:  # (.*))?$"
         for owner in self.owner.__mro__[:-1]:
-            if found := re.search(pattern, inspect.getsource(owner), re.MULTILINE):
+            if found := re.search(pattern, _source(owner), re.MULTILINE):
                 return found[2] or " ".join(found[1].replace("    # ", "").split())
         return ""
 

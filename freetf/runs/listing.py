@@ -65,8 +65,7 @@ def _runs_below(root: Path, damaged: bool) -> Iterator[Path]:
 
 
 def _is_run(path: Path, damaged: bool) -> bool:
-    marks = (RECORD, RUN_CONFIG, METRICS, ".lock")
-    found = {name for name in marks if os.path.isfile(path / name)}  # noqa: PTH113
+    found = {name for name in (RECORD, RUN_CONFIG, METRICS, "checkpoints") if os.path.lexists(path / name)}
     return found >= {RECORD, RUN_CONFIG} or (damaged and len(found) == 3)
 
 

@@ -139,10 +139,12 @@ def _explain(error: BaseException, schema: DictConfig) -> str:
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     key = getattr(cause, "full_key", None)
     unknown = re.match(r"Could not override '([^']*)'", text)
+    if preset := re.match(r"In '([^']*)': .*\n(.*)\n\s*full_key: (.*)", text):
+        if preset[3] == "experiment":
+            return f"{preset[1]}.yaml must begin with the line `# @package _global_`."
+        return f"in {preset[1]}.yaml, {preset[3]}: {preset[2]}. --help lists the keys."
     if unknown or re.match("Key '.*' (is )?not in", str(cause)):
         key = unknown[1] if unknown else key
-        if key == "experiment":
-            return "an experiment's file must begin with the line `# @package _global_`."
         close = difflib.get_close_matches(str(key), _keys(schema), 1, 0.7)
         return f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else "--help lists the keys.")
     reason = (str(cause).strip() or text).splitlines()[0]

@@ -9,7 +9,8 @@ import pytest
 from freetf.cli import train
 from freetf.cli.experiments import report
 from freetf.errors import UserError
-from freetf.experiments.run_reader import examine, find_runs
+from freetf.experiments.run_reader import examine
+from freetf.runs.listing import find_runs
 
 LINE = "<b>5 € &amp; 猫</b>\n"
 TINY = [
