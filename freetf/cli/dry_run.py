@@ -1,19 +1,28 @@
 """`freetf train dry_run=true`: what a run would cost."""
 
+import logging
+
 import torch
 
 from freetf.cli.output import print_table
-from freetf.data.config import DataConfig
+from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer
+from freetf.memory import device_memory
 from freetf.model.cost import count_parameters, flops_per_token
-from freetf.runs.estimate import estimate_host_memory, estimate_memory
-from freetf.runs.spec import make_spec
+from freetf.runs.capacity import Capacity
+from freetf.runs.estimate import estimate_host_memory
+from freetf.runs.spec import RunSpec, make_spec
 from freetf.settings import RunConfig
+
+log = logging.getLogger(__name__)
+
+ABSENT_GPU = 80e9  # bytes, for micro_batch_size=auto on a machine without one
+ANY_DEVICE = 4e12  # bytes; a run that needs more is refused here too
 
 
 def print_estimate(settings: RunConfig) -> None:
-    """Allocates no model, reads no corpus, and needs none of the devices that it plans for."""
+    """Allocates no model, needs none of the devices that it plans for, and reads data only for epochs."""
     spec, trainer, data = make_spec(settings), settings.trainer, settings.data
     if spec.tokenizer is None:
         spec.fit_vocabulary(_vocabulary(data), None)
@@ -21,15 +30,23 @@ def print_estimate(settings: RunConfig) -> None:
     devices = trainer.devices if isinstance(trainer.devices, int) else gpus or 1
     nodes = trainer.num_nodes or 1
     gpu = trainer.accelerator == "cuda" or (trainer.accelerator == "auto" and gpus > 0)
-    memory = estimate_memory(spec.model, settings, devices, nodes, gpu)
+    room = (device_memory("cuda") if gpus else ABSENT_GPU) if gpu else device_memory("cpu") / devices
+    plan = Capacity(spec.model, settings, devices, nodes, gpu, room)
+    if plan.needed(1) > ANY_DEVICE:
+        plan.checked_rows()
+    memory = plan.estimate(micro_batch := plan.rows())
+    budgeted = _fit_length(spec)
+    steps = spec.settings.train.steps
     host = estimate_host_memory(spec.model, settings, devices, nodes, gpu)
     flops = flops_per_token(spec.model, data.seq_len)
-    tokens = settings.train.steps * settings.train.batch_size * data.seq_len
+    tokens = steps * settings.train.batch_size * data.seq_len
     rows = [
         ["parameters", f"{count_parameters(spec.model):,}"],
         ["FLOPs per token", f"{flops:,}"],
+        ["steps, if the data fills max_tokens" if budgeted else "steps", f"{steps:,}"],
         ["tokens", f"{tokens:,}"],
         ["FLOPs in all", f"{flops * tokens:.3g}"],
+        ["sequences in a pass", f"{micro_batch:,}"],
         *_sizes("estimated memory per device", memory),
         *_sizes("estimated host memory per node", host),
     ]
@@ -42,6 +59,19 @@ def print_estimate(settings: RunConfig) -> None:
 def _sizes(title: str, parts: dict[str, float]) -> list[list[str]]:
     rows = {title: sum(parts.values())} | {f"  {kind}": size for kind, size in parts.items()}
     return [[name, f"{size / 1e9:.2f} GB"] for name, size in rows.items()]
+
+
+def _fit_length(spec: RunSpec) -> bool:
+    """Returns whether the steps come from the sources' token budgets, which the data may not reach."""
+    data, epochs = spec.settings.data, spec.settings.train.epochs
+    sources: list[SourceConfig] = [*data.sources.values()] or [data]
+    budgets = [source.max_tokens for source in sources if source.max_tokens and not source.pairs]
+    if epochs and len(budgets) < len(sources):
+        log.info("Preparing the data, on whose size train.epochs depends.")
+        spec.prepare_data()
+        return False
+    spec.fit_length(sum(budgets) // data.seq_len)
+    return bool(epochs)
 
 
 def _vocabulary(data: DataConfig) -> int:

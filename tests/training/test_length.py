@@ -1,14 +1,17 @@
 import logging
+import re
 
 import pytest
 
 import freetf
 from freetf.cli.train import default_run_dir
 from freetf.errors import UserError
+from freetf.experiments.variants import make_variant
 from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
 from freetf.runs.length import count_steps
 from freetf.runs.overrides import as_settings, read_run_config
+from freetf.runs.spec import make_spec
 from freetf.settings import OptimizerConfig, TrainConfig
 from tests.training.jobs import assert_identical, saved_steps, train
 
@@ -73,3 +76,16 @@ def test_milestones_outlast_a_job_that_does_not_ask_for_them(job, run):
     assert saved_steps(run) == [3, 6, 7]
     train(*keys, "train.steps=10")
     assert saved_steps(run) == [3, 6, 10]
+
+
+def test_a_dry_run_counts_epochs_from_the_data_or_from_its_budget(tiny, capsys):
+    train(*tiny, "train.epochs=3", "data.path=missing", "dry_run=true")
+    assert re.search(r"max_tokens +20\b", capsys.readouterr().out)
+    train(*tiny, "train.epochs=3", "data.max_tokens=null", "dry_run=true")
+    spec = make_spec(as_settings([*tiny, "train.epochs=3", "data.max_tokens=null"]))
+    assert re.search(rf"steps +{-(-spec.prepare_data().train_windows // 2)}\b", capsys.readouterr().out)
+
+
+def test_a_compared_variant_has_the_length_that_it_names_last(tiny, tmp_path):
+    variant = make_variant(tmp_path, [*tiny, "train.epochs=3", "train.steps=5"])
+    assert variant.spec.settings.train.length_key == "train.steps"
