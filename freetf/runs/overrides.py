@@ -253,12 +253,14 @@ def _same_folder(first: str, second: str) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
-def as_settings(given: Sequence[str] | Mapping[str, Any] | RunConfig, run_dir: str | PathLike) -> RunConfig:
+def as_settings(
+    given: Sequence[str] | Mapping[str, Any] | RunConfig, run_dir: str | PathLike | None = None
+) -> RunConfig:
     """From the command's arguments, or the same as a dictionary: {"model": "free_tiny", "train.steps": 9}."""
     if isinstance(given, RunConfig):
         return given
     # A fork that has begun there has its settings there. Hydra would interpolate a folder's name.
-    place = {} if "${" in str(run_dir) else {"run_dir": os.fspath(run_dir)}
+    place = {} if run_dir is None or "${" in str(run_dir) else {"run_dir": os.fspath(run_dir)}
     if not isinstance(given, Mapping):
         return read_run_config(shlex.split(given) if isinstance(given, str) else list(given), place)[0]
     values = {key: os.fspath(v) if isinstance(v, PathLike) else v for key, v in flatten(given).items()}

@@ -117,12 +117,13 @@ def test_config_dir_adds_presets():
 
 
 def test_a_sweeps_jobs_get_its_file_and_presets_and_its_end_lists_them(monkeypatch, capsys):
+    jobs = []
+
     def job(arguments, _):
-        settings = read_run_config(arguments)[0]
-        assert (settings.train.steps, settings.model["d_ff"]) == (2, 32)
-        summary = shutil.copytree(OLD, settings.run_dir) / "summary.json"
-        summary.write_text(f'{{"nll": {3.0 - settings.seed}}}')
-        return settings.seed  # the second fails
+        summary = shutil.copytree(OLD, arguments[-1].removeprefix("run_dir=")) / "summary.json"
+        summary.write_text(f'{{"nll": {3.0 - len(jobs)}}}')
+        jobs.append(arguments)
+        return len(jobs) - 1  # the second fails
 
     monkeypatch.setattr(sweep, "run_job", job)
     monkeypatch.setattr("sys.argv", ["freetf"])
@@ -131,6 +132,8 @@ def test_a_sweeps_jobs_get_its_file_and_presets_and_its_end_lists_them(monkeypat
     Path("mine.yaml").write_text("model: free_tiny\nmodel.d_ff: 32\nrun_dir: out\n")
     with pytest.raises(UserError, match="status 1"):
         train.run(["-m", "--config", "mine.yaml", "--config-dir", "my conf", "experiment=mine", "--seed=0,1"])
+    found = [read(*arguments) for arguments in jobs]
+    assert [(s.seed, s.train.steps, s.model["d_ff"]) for s in found] == [(0, 2, 32), (1, 2, 32)]
     table = capsys.readouterr().out.partition("best first:")[2]
     assert [line.split()[0] for line in table.strip().splitlines()] == ["run", "out/seed-1", "out/seed-0"]
     with pytest.raises(UserError, match="more than 10,000"):
