@@ -8,6 +8,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.errors import UserError
 from freetf.progress import progress
-from freetf.runs.listing import find_runs
+from freetf.runs.listing import find_runs, named_weights
 from freetf.storage import check_output, replacing, write_json
 from freetf.terminal import echo
 
@@ -29,18 +30,21 @@ PROBE_TOKENS = 2048
 
 def report(arguments: list[str]) -> int:
     parser = Parser("report", "Writes one self-contained HTML page about runs, and its plots as PNG files.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder that holds some")
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a run folder, one of its checkpoints, or a folder of runs"
+    )
     parser.add_argument("--out", default="report", metavar="FOLDER", help="default: %(default)s")
     _add_probe_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
-    runs = find_runs(options.runs)
+    paths, weights = find_runs(options.runs), named_weights(options.runs)
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import group_runs
     from freetf.experiments.run_reader import read_run
 
     out = Path(options.out).expanduser()
     check_folder(out)
-    _report(group_runs([read_run(path) for path in runs]), out, options.probe_tokens)
+    runs = [replace(read_run(path), weights=weights.get(path.resolve())) for path in paths]
+    _report(group_runs(runs), out, options.probe_tokens)
     return 0
 
 
@@ -173,7 +177,7 @@ def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKE
     findings = []
     with progress("Examining the models", len(groups)) as show:
         for group in groups:
-            findings.append(examine(group.lead.path, probe_tokens))
+            findings.append(examine(group.lead.path, probe_tokens, group.lead.weights))
             show(len(findings))
     for warning in caveats(groups) + [note for found in findings for note in found.notes]:
         log.warning(warning)

@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": "score a model on held-out text or benchmark tasks",
     "generate": "continue prompts, and steer the latent",
     "runs": "list runs, with their state, score and the settings in which they differ",
+    "export": "write a checkpoint, such as RUN/best, as a model folder",
     "report": "write an HTML page about one run or several",
     "compare": "train a Free Transformer and its baselines over seeds, and compare them",
     "study": "tune a Free Transformer and its baselines, and ask whether the latent wins",

@@ -7,16 +7,19 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from freetf.advice import Course
 from freetf.cli.help import print_train_help, wants_help
 from freetf.cli.imports import heavy_imports
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.errors import SharedError, UserError
 from freetf.ranks import STOP_SIGNALS, exit_status, has_peers, is_first_rank
 from freetf.runs.arguments import GROUPS
+from freetf.runs.folder import RunFolder
 from freetf.runs.overrides import read_run_config
 from freetf.runs.preflight import check_run
 from freetf.settings import TARGET, RunConfig
 from freetf.terminal import echo
+from freetf.weights.locating import BEST
 
 if TYPE_CHECKING:
     from freetf.runs.train import Outcome
@@ -95,14 +98,19 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         echo(f"Sample:\n\n{outcome.sample}\n")
     echo(f"Model: {run_dir / 'model'}")
     echo(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
+    setback = Course(lines=RunFolder(run_dir).stream_metrics()).setback()
+    if setback:
+        echo(setback)
+    chosen = run_dir / BEST if setback else run_dir
     prompt = outcome.sample_prompt
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
     flag = ["--chat"] if outcome.chat else flag
     custom = [settings.model[TARGET]] if TARGET in settings.model else []
     steps = [
-        command_line("generate", str(run_dir), *flag, *(f"--model-class={name}" for name in custom)),
-        command_line("eval", f"checkpoint={run_dir}", *(f"model_class={name}" for name in custom)),
+        command_line("generate", str(chosen), *flag, *(f"--model-class={name}" for name in custom)),
+        command_line("eval", f"checkpoint={chosen}", *(f"model_class={name}" for name in custom)),
         command_line("report", str(run_dir)),
+        *([command_line("export", str(chosen), str(run_dir / "best-model"))] if setback else []),
     ]
     if outcome.dashboard_url:
         echo(f"Dashboard: {outcome.dashboard_url}")

@@ -1,7 +1,5 @@
 """From run folders to the metrics and findings that a report takes."""
 
-import os
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,40 +21,11 @@ from freetf.runs.likelihood import filtered_metrics, read_likelihood
 from freetf.runs.lost_lines import checked_metrics
 from freetf.storage import read_json
 from freetf.weights.loading import load_for_sampling
-from freetf.weights.locating import RUN_CONFIG, find_run, resolve, stored_step
+from freetf.weights.locating import RUN_CONFIG, resolve, stored_step
 
 SAMPLES, SAMPLE_TOKENS = 4, 96
 SHADED_TOKENS = 512  # roughly, over all passages
 REFERENCE_TOKENS = 65_536  # among which the samples' trigrams are looked up
-
-
-def find_runs(names: Sequence[str]) -> list[Path]:
-    """The run folders at, below or around the named paths, each once."""
-    found: dict[Path, Path] = {}
-    for name in names:
-        path = Path(name).expanduser()
-        if not os.path.isdir(path):  # noqa: PTH112, as Path.is_dir raises on a folder that is not ours to read
-            raise UserError(f"{path} is not a folder: give a run folder, or a folder that holds some.")
-        runs = list(_runs_below(path))
-        if not runs and (around := find_run(path)):
-            runs = [around]
-        if not runs:
-            raise UserError(f"{path} holds no run: give a folder that `freetf train` wrote, or one above it.")
-        for run in runs:
-            found.setdefault(run.resolve(), run)
-    return list(found.values())
-
-
-def _runs_below(root: Path) -> Iterator[Path]:
-    for folder, inner, files in os.walk(root):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        # os.walk follows no link, so that it cannot loop; a link to a run counts all the same.
-        links = [path for name in inner if (path := Path(folder, name)).is_symlink()]
-        if RECORD in files and RUN_CONFIG in files:
-            inner.clear()
-            yield Path(folder)
-        else:
-            yield from (path for path in links if (path / RECORD).is_file() and (path / RUN_CONFIG).is_file())
 
 
 def read_run(path: Path, variant: str | None = None) -> Run:
@@ -80,10 +49,10 @@ def read_run(path: Path, variant: str | None = None) -> Run:
     return run
 
 
-def examine(path: Path, probe_tokens: int) -> Findings:
+def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findings:
     """As much as the run's weights and data still allow, with a note on the rest."""
     try:
-        source = resolve(path)
+        source = resolve(weights or path)
         model, tokenizer = load_for_sampling(source)
     except UserError as error:
         return Findings(notes=[f"No samples and no shaded text for {path}: {error}"])

@@ -14,8 +14,8 @@ from freetf.runs.folder import ERROR, METRICS, RECORD, SUMMARY, RunFolder
 from freetf.runs.keys import NO_KEYS
 from freetf.settings import RunConfig, flatten
 from freetf.storage import read_json
-from freetf.weights.checkpoint import list_checkpoints
-from freetf.weights.locating import RUN_CONFIG, find_run
+from freetf.weights.checkpoint import MANIFEST, list_checkpoints
+from freetf.weights.locating import BEST, RUN_CONFIG, find_run, resolve
 
 # These tell no run from another.
 _UNLISTED = (
@@ -41,6 +41,8 @@ def find_runs(names: Sequence[str], damaged: bool = False) -> list[Path]:
     found: dict[Path, Path] = {}
     for name in names:
         path = Path(name).expanduser()
+        if path.name == BEST and os.path.isfile(path.parent / RUN_CONFIG):  # noqa: PTH113
+            path = resolve(path)
         if not os.path.isdir(path):  # noqa: PTH112, as Path.is_dir raises on a folder that is not ours to read
             raise UserError(f"{path} is not a folder: give a run folder, or a folder that holds some.")
         runs = list(_runs_below(path, damaged))
@@ -51,6 +53,13 @@ def find_runs(names: Sequence[str], damaged: bool = False) -> list[Path]:
         for run in runs:
             found.setdefault(run.resolve(), run)
     return list(found.values())
+
+
+def named_weights(names: Sequence[str]) -> dict[Path, Path]:
+    """The checkpoints among names that `find_runs` has taken, by their runs' resolved paths."""
+    paths = [Path(name).expanduser() for name in names]
+    sources = [path if path.exists() else resolve(path) for path in paths]
+    return {run.resolve(): s for s in sources if (s / MANIFEST).is_file() and (run := find_run(s))}
 
 
 def _runs_below(root: Path, damaged: bool) -> Iterator[Path]:
