@@ -16,6 +16,7 @@ from freetf.runs.overrides import compose_run, plain_values
 
 # What the manual names, besides the package's exports.
 DOCUMENTED = {
+    "freetf.data.chat": ["ChatTemplate"],
     "freetf.errors": ["UserError"],
     "freetf.hf": ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"],
     "freetf.inference.continuations": ["ContinuationScorer"],

@@ -21,7 +21,7 @@ RESTORE = "Restore it from a copy. In a run's model/, that run's `freetf train` 
 def resolve(name: str | PathLike, weights: bool = True) -> Path:
     """The folder that holds the weights which `name` stands for, downloaded if it is a hub name.
 
-    Without `weights` only its JSON files are, so that an unusable model is refused before the long wait.
+    Without `weights` only its small files are, so that an unusable model is refused before the long wait.
     """
     path = Path(name).expanduser()
     try:
@@ -103,9 +103,10 @@ def download(name: str, weights: bool = True, revision: str | None = None) -> Pa
     from huggingface_hub.errors import GatedRepoError
 
     try:
-        patterns = ["*.json", "model*.safetensors"] if weights else ["*.json"]
+        patterns = ["*.json", "*.jinja", *["model*.safetensors"] * weights]
+        nested = ["*/*.json", "*/*.safetensors"]
         path = Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=nested)
         )
     except GatedRepoError as error:
         raise gated_error(name) from error
