@@ -120,7 +120,7 @@ def test_a_sweeps_jobs_get_its_file_and_presets_and_its_end_lists_them(monkeypat
     jobs = []
 
     def job(arguments, _):
-        summary = shutil.copytree(OLD, arguments[-1].removeprefix("run_dir=")) / "summary.json"
+        summary = shutil.copytree(OLD, Path(arguments[-1].removeprefix("run_dir="))) / "summary.json"
         summary.write_text(f'{{"nll": {3.0 - len(jobs)}}}')
         jobs.append(arguments)
         return len(jobs) - 1  # the second fails
