@@ -314,5 +314,7 @@ class EvalConfig(TaskOptions):
             + _positive(self, "", "max_tokens", "stride", "samples")
             + _at_most(self, "", MAX_DRAWS, "samples")
             + self.option_problems("")
+            + ["chat, repeats and temperature apply to tasks: give tasks=[...], or leave them out"]
+            * (not self.tasks and (self.chat or self.repeats > 1 or self.temperature is not None))
         )
         return [problem.removeprefix(".") for problem in found] + self.trainer.problems()

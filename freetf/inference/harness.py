@@ -31,7 +31,7 @@ OnBatch = Callable[[float], object]  # takes the share of the work just done
 
 
 class _Settings(NamedTuple):
-    """The arguments of `generate` that a batch shares."""
+    """What the prompts of one batch share."""
 
     max_new_tokens: int
     temperature: float
@@ -131,8 +131,9 @@ class HarnessModel(LM):
             groups[jobs[index][1]].append(index)
         texts = [""] * len(jobs)
         ends = (self._chat or self.model.config).end_ids
-        for (length, *sampling, stops, seed), indices in groups.items():
-            writer = Writer(self.model, self.tokenizer, Sampler(*sampling), length, ends, stops, seed)
+        for (length, temperature, top_k, top_p, stops, seed), indices in groups.items():
+            sampler = Sampler(temperature, top_k, top_p)
+            writer = Writer(self.model, self.tokenizer, sampler, length, ends, stops, seed)
             for start in range(0, len(indices), self.batch_size):
                 batch = indices[start : start + self.batch_size]
                 done = writer.complete([list(jobs[index][0]) for index in batch])

@@ -55,6 +55,7 @@ class Tasks(Callback):
         step, started = trainer.global_step, time.perf_counter()
         if step % self.every and step != trainer.estimated_stepping_batches:
             return
+        assert self.tokenizer is not None
         try:
             with _evaluating(module.model), trainer.precision_plugin.forward_context(), self._no_bars():
                 self.metrics = self.suite.run(module.model, self.tokenizer)

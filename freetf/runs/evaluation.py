@@ -64,6 +64,8 @@ class Evaluation:
         with process_group(cluster), ExitStack() as stack:
             with failing_together():
                 suite = TaskSuite(settings.tasks, **settings.arguments()) if settings.tasks else None
+                if suite:
+                    suite.load()
                 text = self._choose_text(settings) if score_text else None
                 model_class = find_class(name, FreeTransformer) if (name := settings.model_class) else None
             device = _launch(cluster)

@@ -44,7 +44,8 @@ TrainKeys = make_dataclass(
 
 # Their values are paths or names, which are taken as typed: Hydra's grammar rejects or retypes many.
 _LITERAL = re.compile(
-    r"(run_dir|init_from|resume|fork|checkpoint|output|task_dir|data\.(?:cache_dir|tokenizer|eos_token)"
+    r"(run_dir|init_from|resume|fork|checkpoint|output|(?:tasks\.)?task_dir"
+    r"|data\.(?:cache_dir|tokenizer|eos_token)"
     r"|\+*data\.(?:sources\.[\w-]+\.)?(?:path|\w+_field|prompt_template))=(.*)",
     re.DOTALL,
 )
@@ -110,6 +111,8 @@ def _explaining(schema: DictConfig, where: str = "") -> Iterator[None]:
         raise UserError(where + _explain(error, schema)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"cannot read a preset: {' '.join(str(error).split())}. Mend its YAML.") from None
+    except RecursionError:
+        raise UserError(f"{where}a setting is nested too deep: give a plain value or list.") from None
 
 
 def plain_values(node: DictConfig) -> dict[str, Any]:

@@ -189,6 +189,8 @@ def test_a_file_that_is_not_clear_is_refused(tmp_path, name, text, words):
         ("eval MODEL samples=10000000", "samples must be at most"),
         ("eval MODEL particles=100000 data=files data.path=p.txt", "lower batch_size or particles"),
         ("eval MODEL tasks=[a] repeats=10000000", "repeats must be at most"),
+        ("eval MODEL chat=true", "apply to tasks"),
+        pytest.param("eval MODEL seed=" + "[" * 2000 + "]" * 2000, "nested too deep", id="nested"),
         ("eval MODEL other", "name one model"),
         ("eval runs/seed=1", "runs/seed=1 does not exist"),
         ("train trainer.workers=100000", "trainer.workers must be at most"),
