@@ -18,7 +18,7 @@ WIDE_GAP = 0.3  # between the held-out and the training loss, beyond which more 
 
 WILD = 1.5  # times the loss of guessing
 WILD_SHARE = 0.02  # of the steps. Fewer are a spike, which the validations judge.
-RECENT = 20  # steps over which the training loss is averaged
+RECENT = 20  # steps over which the training loss is averaged; fewer in a short run, where it falls fast
 
 IGNORED = (
     "The decoder ignores the latent: latent_gain is {latent_gain:.3f} nats at a KL of {kl_bits:.2f} bits."
@@ -62,7 +62,8 @@ class Course:
         if "val/nll" in line:
             found = {k.removeprefix("val/"): v for k, v in line.items() if k.startswith("val/")}
             found = {name: value for name, value in found.items() if _is_finite(value)}
-            train = fmean(self.recent) if self.recent else math.nan  # which no comparison passes
+            recent = list(self.recent)[-max(3, self.steps // 5) :]
+            train = fmean(recent) if recent else math.nan  # which no comparison passes
             self.last = (
                 {"ce": found["nll"], **found, "step": line["step"], "train": train} if "nll" in found else {}
             )

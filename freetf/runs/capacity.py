@@ -90,15 +90,17 @@ class Capacity:
             cures.append("set trainer.activation_checkpointing=true")
         if self.devices * self.nodes > 1 and trainer.strategy != "fsdp":
             cures.append("shard the model with trainer=fsdp")
-        return ", or ".join([*cures, self._smaller()])
+        return ", or ".join([*cures, self._smaller(whole)])
 
-    def _smaller(self) -> str:
+    def _smaller(self, whole: float) -> str:
+        """The sizes that have most to do with the `whole` bytes."""
         c, seq_len = self.config, self.settings.data.seq_len
         rows = c.latent_groups * 2 ** (c.latent_bits // c.latent_groups) if c.latent_bits else 0
-        if rows * c.d_model > _decoder_parameters(c):
+        if 16 * rows * c.d_model > whole / 2:  # with its gradient and moments
             return f"raise model.latent_groups or lower model.latent_bits, for a table of under {rows:,} rows"
         if self.settings.init_from:
-            return f"lower data.seq_len ({seq_len:,}), or choose a smaller model as init_from"
+            lora = "set train.lora_rank, or " * (self.settings.train.lora_rank is None)
+            return f"{lora}lower data.seq_len ({seq_len:,}), or choose a smaller model as init_from"
         excess = {f"data.seq_len ({seq_len:,})": seq_len / _MIDDLING_SEQ_LEN} | {
             f"model.{key} ({value:,})": value / usual
             for key, usual in _MIDDLING.items()

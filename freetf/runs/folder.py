@@ -245,8 +245,9 @@ class RunFolder:
             log.warning(f"{fault.removesuffix(' Use another checkpoint.')} Going back to {newest}.")
         state, steps = read_state(newest) if newest else RunState(), settings["train"]["steps"]
         if steps < state.step or steps == state.step != state.summary.get("step"):
+            key = next((key for key in ("epochs", "tokens") if settings["train"].get(key)), "steps")
             raise UserError(
-                f"the run in {self.path} has reached step {state.step}: raise train.steps above that."
+                f"the run in {self.path} has reached step {state.step}: raise train.{key} to go beyond that."
             )
         return newest, state
 

@@ -7,6 +7,9 @@ from freetf.errors import UserError
 from freetf.settings import RunConfig, TrainConfig
 
 
+MOST_STEPS = 10**12
+
+
 def count_steps(
     train: TrainConfig, seq_len: int, windows: int | None, step: int = 0, samples: int = 0
 ) -> int:
@@ -22,7 +25,9 @@ def count_steps(
     elif train.tokens is not None:
         wanted = train.tokens / seq_len
     else:
-        return train.steps
+        wanted = samples + (train.steps - step) * train.batch_size
+    if wanted / train.batch_size > MOST_STEPS:
+        raise UserError(f"the run would take over {MOST_STEPS:,} steps: lower {train.length_key}.")
     # Rounded first, since 0.07 * 100 is a little more than 7.
     return max(1, step + math.ceil(round((wanted - samples) / train.batch_size, 6)))
 

@@ -138,7 +138,14 @@ def _inherited(run: Path, keys: list[str]) -> Tree:
 
 def _make_input(values: Tree, custom: bool = False) -> None:
     """Takes from a stored config what held for one job only, and what the run worked out for itself."""
-    _drop(values, "run_dir", "resume", "train.stop_at", *(f"model.{name}" for name in NO_KEYS))
+    _drop(
+        values,
+        "run_dir",
+        "resume",
+        "train.stop_at",
+        "trainer.profiler",
+        *(f"model.{name}" for name in NO_KEYS),
+    )
     model, data = values.get("model"), values.get("data")
     if not (isinstance(model, dict) and isinstance(data, dict)):
         return

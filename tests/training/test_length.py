@@ -34,8 +34,9 @@ def test_the_last_length_that_is_named_holds(command, steps):
 
 
 def test_lengths_that_cannot_be_counted_are_refused():
-    with pytest.raises(UserError, match="both give the run's length"):
-        as_settings({"train.epochs": 1, "train.tokens": 100})
+    assert "both give the run's length" in TrainConfig(epochs=1, tokens=100).problems()[0]
+    with pytest.raises(UserError, match=r"lower train\.epochs"):
+        count_steps(TrainConfig(epochs=1e308), 10, 100)
     with pytest.raises(UserError, match="endless"):
         count_steps(TrainConfig(epochs=1), 10, None)
     with pytest.raises(UserError, match="schedule=constant"):
@@ -67,6 +68,9 @@ def test_a_run_in_epochs_is_the_run_of_its_steps_and_resumes(unbroken, job, run,
     train(*job, "train.tokens=1920", *QUICK[:1])
     assert_identical(run, unbroken().run)
     assert freetf.train([*job, *QUICK, "train.epochs=3.2"], run).step == 22
+    stored = ["--config", str(run / "config.yaml")]
+    assert read_run_config(stored)[0].train.epochs == 3.2
+    assert read_run_config([*stored, "train.steps=30"])[0].train.length_key == "train.steps"
 
 
 def test_milestones_outlast_a_job_that_does_not_ask_for_them(job, run):

@@ -75,7 +75,7 @@ def test_the_estimate_counts_every_block(layers):
         ("model.n_layers=1000000000", "lower model.n_layers (1,000,000,000)."),
         ("model.d_model=10000000000", "lower model.d_model (10,000,000,000)."),
         ("model.d_ff=3000000", "lower model.d_ff (3,000,000)."),
-        ("data.seq_len=1000000", "lower data.seq_len (1,000,000)."),
+        ("data.seq_len=1000000 model.latent_groups=1", "lower data.seq_len (1,000,000)."),
         ("train.batch_size=10000", "set train.micro_batch_size below 10,000 or to auto"),
         ("train.batch_size=1000000000 train.micro_batch_size=auto", "lower train.batch_size"),
         ("model.latent_bits=60 model.latent_groups=3 model.d_model=1024", "raise model.latent_groups"),
