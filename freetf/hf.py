@@ -13,22 +13,24 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
 from freetf.errors import UserError
+from freetf.inference.batches import prior_inputs, prompt_inputs
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import find_segments
-from freetf.model.latent import prior_codes
+from freetf.model.latent import unpack_bits
 from freetf.model.losses import IGNORE, charged_positions
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.storage import read_json
 from freetf.weights import tensor_file
 from freetf.weights.folder import (
-    ATTENTION_VERSION,
+    ARCHITECTURE_VERSION,
     CONFIG,
     FORMAT_VERSION,
     TOKENIZER,
     WEIGHTS,
     custom_class_error,
+    has_later_architecture,
 )
 
 __all__ = ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"]
@@ -48,14 +50,14 @@ class FreetfConfig(transformers.PretrainedConfig):
     def __init__(self, format_version: int = FORMAT_VERSION, **kwargs: Any) -> None:
         if name := kwargs.get("model_class"):
             raise custom_class_error("the folder", name)
-        if format_version > ATTENTION_VERSION:
+        if format_version > ARCHITECTURE_VERSION:
             raise UserError(f"the model has format {format_version}, which is too new: upgrade freetf.")
         ours = FreeTransformerConfig(**{name: kwargs.pop(name) for name in _FIELDS if name in kwargs})
         kwargs.setdefault("eos_token_id", ours.end_ids if ours.stop_ids else ours.eos_id)
         for marker in ("bos_token_id", "pad_token_id"):
             kwargs.setdefault(marker, ours.eos_id)
         super().__init__(**kwargs)
-        self.format_version = ATTENTION_VERSION if ours.qk_norm or ours.nope_layers else format_version
+        self.format_version = ARCHITECTURE_VERSION if has_later_architecture(ours) else format_version
         self.freetf = ours.without_chat()  # transformers keeps that with the tokenizer
         self.vocab_size, self.hidden_size = ours.vocab_size, ours.d_model
         self.num_hidden_layers, self.max_position_embeddings = ours.n_layers, ours.max_seq_len
@@ -83,36 +85,46 @@ class FreetfTokenizer(transformers.PreTrainedTokenizerFast):
 
 @dataclass
 class _Latents:
-    """The codes of one `generate` call, so that each position's is drawn once even without a cache.
+    """The noise of one `generate` call, so that each position's code is drawn once even without a cache.
 
-    A prompt's beams share theirs: beams then compete on their tokens, and reordering them moves no code.
+    A prompt's beams share theirs: beams then compete on their tokens, and reordering them moves no noise.
     """
 
     beams: int = 1
-    codes: Tensor | None = None  # (rows, slots)
-
-    def noise(self, like: Tensor, length: int, bits: int) -> Tensor:
-        """Uniform numbers (rows, length, bits) for the rows of `like`, from torch's generator."""
-        shared = torch.rand(len(like) // self.beams, length, bits, device=like.device)
-        return shared.repeat_interleave(self.beams, 0)
+    noise: Tensor | None = None  # (rows, slots, bits)
 
     def extend(self, like: Tensor, slots: int, bits: int) -> Tensor:
-        """The codes (rows, slots), with the missing ones drawn from the prior."""
-        known = like[:, :0] if self.codes is None else self.codes
-        self.codes = torch.cat((known, prior_codes(self.noise(like, slots - known.shape[1], bits))), 1)
-        return self.codes
+        """The noise (rows, slots, bits) for the rows of `like`. torch's generator gives what is missing."""
+        known = [] if self.noise is None else [self.noise]
+        missing = slots - sum(part.shape[1] for part in known)
+        shared = torch.rand(len(like) // self.beams, missing, bits, device=like.device)
+        self.noise = torch.cat([*known, shared.repeat_interleave(self.beams, 0)], 1)
+        return self.noise
+
+    def fix(self, codes: Tensor, bits: int) -> None:
+        """Makes the noise one that gives these codes (rows, slots) from any prior."""
+        self.noise = torch.where(unpack_bits(codes, bits).bool(), -1.0, 2.0)
 
 
 class _CacheView(KVCache):
     """Shows a transformers cache to one forward pass, so that `generate` can still reorder its rows."""
 
-    def __init__(self, past: Any, tokens: Tensor, mask: Tensor | None) -> None:
+    def __init__(self, past: Any, tokens: Tensor, mask: Tensor | None, layers: int) -> None:
         if not isinstance(past, transformers.DynamicCache):
             raise UserError(f"a {type(past).__name__} is not supported: use the default, a DynamicCache.")
         self.past, held = past, past.get_seq_length()
         super().__init__(held + tokens.shape[1])
         if held:
             self.advance(tokens.new_zeros(len(tokens), held), None if mask is None else mask[:, :held])
+        self.code_layer = layers
+        if held and len(past.layers) > layers:
+            self.codes = past.layers[layers].keys[:, 0, -1]
+
+    def keep_codes(self, codes: Tensor) -> None:
+        """As one more layer, which beam search reorders with the rest."""
+        while len(self.past.layers) <= self.code_layer:
+            self.past.layers.append(transformers.DynamicLayer())
+        self.past.update(codes[:, None, :, None], codes[:, None, :, None], self.code_layer)
 
     def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self.past.update(k, v, layer)
@@ -176,21 +188,22 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
         cache = past_key_values if cache is None else cache
         if cache is None and use_cache:
             cache = transformers.DynamicCache()
-        view = None if cache is None else _CacheView(cache, input_ids, mask)
+        view = None if cache is None else _CacheView(cache, input_ids, mask, config.n_layers)
         held = 0 if view is None else view.length
         if (held + length if mask is None else int(mask.sum(1).max())) > config.max_seq_len:
             raise UserError(f"the text exceeds max_seq_len ({config.max_seq_len}): ask for fewer tokens.")
 
-        latents, noise = latents or _Latents(), None
-        if codes is None and (held or latents.codes is not None):
-            codes = latents.extend(input_ids, held + length, config.latent_bits)[:, held:]
-        elif codes is None:
-            noise = latents.noise(input_ids, length, config.latent_bits)
+        latents, inputs = latents or _Latents(), {"codes": codes}
+        first = codes is None and not held and latents.noise is None
+        if codes is None:
+            noise = latents.extend(input_ids, held + length, config.latent_bits)[:, held:]
+            inputs = (prompt_inputs if first else prior_inputs)(config, noise)
+            inputs = {"noise": noise} if first and labels is not None else inputs  # a whole text, no prompt
         mask = None if mask is None else mask[:, held:]
         last = logits_to_keep if logits_to_keep and labels is None else None
-        out = self.network(input_ids, codes=codes, mask=mask, noise=noise, cache=view, last=last)
-        if noise is not None:
-            latents.codes = out.codes
+        out = self.network(input_ids, mask=mask, cache=view, last=last, **inputs)
+        if first:
+            latents.fix(out.codes, config.latent_bits)
 
         loss: Any = None if labels is None else _bound(out, labels, mask)
         result = CausalLMOutputWithPast(loss=loss, logits=out.logits, **{_CACHE: cache})

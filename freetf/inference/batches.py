@@ -7,6 +7,8 @@ import torch
 
 from freetf.data.batch import IGNORE
 from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.latent import prior_codes
 from freetf.model.noise import stream_key, uniform
 
 
@@ -15,6 +17,18 @@ def sample_noise(
 ) -> torch.Tensor:
     """The latent noise (B, length, bits) of the samples with these global indices."""
     return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits, device=device)
+
+
+def prior_inputs(config: FreeTransformerConfig, noise: torch.Tensor) -> dict[str, Any]:
+    """`forward`'s arguments for latents that `noise` (B, T, H) draws from the prior."""
+    if config.has_independent_latents:  # quicker, and a subclass's `forward` need not know `draw_from`
+        return {"codes": prior_codes(noise)}
+    return {"noise": noise, "draw_from": "prior"}
+
+
+def prompt_inputs(config: FreeTransformerConfig, noise: torch.Tensor) -> dict[str, Any]:
+    """The same for a text that will be continued, whose latents the encoder draws as far as it can."""
+    return {"noise": noise} | ({} if config.has_independent_latents else {"draw_from": "prompt"})
 
 
 def as_batch(given: Any) -> dict[str, Any]:

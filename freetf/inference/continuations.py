@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from freetf.errors import UserError
+from freetf.inference.batches import prior_inputs, prompt_inputs
 from freetf.inference.decoding import align_noise, left_pad
 from freetf.inference.footprint import require_room
 from freetf.inference.resampling import Particles
 from freetf.model.cache import KVCache
-from freetf.model.latent import prior_codes
 from freetf.model.losses import IGNORE
 from freetf.model.noise import stream_key, uniform
 from freetf.model.precision import widen
@@ -124,9 +124,10 @@ class ContinuationScorer:
         copies = len(contexts) * draws  # the draws share the first half of the layers
         require_room(self.model, copies * width, copies * (width + ahead) // 2 * bool(ahead), copies)
         noise, cache = self._noise(contexts, ahead), KVCache(width + ahead) if ahead else None
-        out = self.model(tokens, mask=mask, noise=noise[:, :width], cache=cache, draws=draws, last=1)
+        latents = prompt_inputs(self.model.config, noise[:, :width])
+        out = self.model(tokens, mask=mask, cache=cache, draws=draws, last=1, **latents)
         first = _log_softmax(out.logits, draws)
-        codes = prior_codes(noise[:, width:]).unflatten(0, (len(contexts), draws))
+        later = noise[:, width:].unflatten(0, (len(contexts), draws))
 
         todo = [(row, ids) for row, context in enumerate(contexts) for ids in choices[context]]
         # One-token continuations need no second pass, so they are kept apart.
@@ -135,25 +136,26 @@ class ContinuationScorer:
                 length = len(batch[0][1])
                 rows = tokens.new_tensor([row for row, _ in batch])
                 targets = tokens.new_tensor([ids + (IGNORE,) * (length - len(ids)) for _, ids in batch])
-                ahead_codes = codes[rows, :, : length - 1].flatten(0, 1)
+                own_noise = later[rows, :, : length - 1].flatten(0, 1)
                 if cache is None or length == 1:
                     scores = _average([first[rows]], targets)
                 elif self.particles and draws > 1:
                     keys = [stream_key(self.seed, "resampling", contexts[row]) for row, _ in batch]
-                    scores = self._filter(first[rows], targets, ahead_codes, cache.select(rows), keys)
+                    scores = self._filter(first[rows], targets, own_noise, cache.select(rows), keys)
                 else:
-                    rest = self._continue(targets[:, :-1], ahead_codes, cache.select(rows))
+                    rest = self._continue(targets[:, :-1], own_noise, cache.select(rows))
                     scores = _average([first[rows], rest], targets)
                 for (row, ids), score in zip(batch, scores, strict=True):
                     yield (contexts[row], ids), score
 
-    def _continue(self, ids: Tensor, codes: Tensor, cache: KVCache) -> Tensor:
+    def _continue(self, ids: Tensor, noise: Tensor, cache: KVCache) -> Tensor:
         """Log-probabilities (B, draws, T, vocab) after ids (B, T). No real token attends to their padding."""
-        logits = self.model(ids.clamp(min=0), codes=codes, cache=cache, draws=self._draws).logits
+        latents = prior_inputs(self.model.config, noise)
+        logits = self.model(ids.clamp(min=0), cache=cache, draws=self._draws, **latents).logits
         return _log_softmax(logits, self._draws)
 
     def _filter(
-        self, log_p: Tensor, targets: Tensor, codes: Tensor, cache: KVCache, keys: list[int]
+        self, log_p: Tensor, targets: Tensor, noise: Tensor, cache: KVCache, keys: list[int]
     ) -> list[Score]:
         """Scores targets (B, T) a token at a time, from the first one's log_p (B, draws, 1, vocab).
 
@@ -161,12 +163,12 @@ class ContinuationScorer:
         """
         rows, length = targets.shape
         particles = Particles(cache, rows, self._draws, targets.device)
-        noise = uniform(keys, length, 1).to(targets.device)
+        offsets = uniform(keys, length, 1).to(targets.device)
         total, greedy = targets.new_zeros(rows, dtype=torch.float64), targets.new_ones(rows, dtype=torch.bool)
         for t, ids in enumerate(targets.unbind(1)):
             if t:
-                particles.resample(noise[:, t, 0])
-                log_p = self._continue(targets[:, t - 1 : t], codes[:, t - 1 : t], cache)
+                particles.resample(offsets[:, t, 0])
+                log_p = self._continue(targets[:, t - 1 : t], noise[:, t - 1 : t], cache)
             mixture = (log_p[:, :, 0] + particles.log_weights.to(log_p.dtype).unsqueeze(2)).logsumexp(1)
             greedy &= (mixture.argmax(1) == ids) | (ids == IGNORE)
             picked = log_p[torch.arange(rows), :, 0, ids.clamp(min=0)]

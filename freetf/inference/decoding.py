@@ -7,8 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from freetf.inference.batches import prior_inputs, prompt_inputs
 from freetf.model.cache import KVCache
-from freetf.model.latent import prior_codes
 from freetf.model.transformer import FreeTransformer, Output
 
 
@@ -50,35 +50,43 @@ class Decoder:
         # Nor may the weights that FSDP gathers be inference tensors.
         self._alone = not (model.training or hasattr(model, "unshard"))
         self.cache = KVCache(width + steps, static=tokens.is_cuda and self._alone)
-        noise = align_noise(noise, [len(prompt) for prompt in prompts], width + steps).to(model.device)
-        self.codes = prior_codes(noise)  # (B, slots), aligned with the cache
-        given = self.codes[:, :width] if prior_prompt else None
-        self.prefill: Output = model(
-            tokens, codes=given, mask=mask, noise=noise[:, :width], cache=self.cache, last=1
-        )
+        self._noise = align_noise(noise, [len(prompt) for prompt in prompts], width + steps).to(model.device)
+        self.codes = tokens.new_zeros(len(tokens), width + steps)  # aligned with the cache
+        latents = (prior_inputs if prior_prompt else prompt_inputs)(model.config, self._noise[:, :width])
+        self.prefill: Output = model(tokens, mask=mask, cache=self.cache, last=1, **latents)
         self.codes[:, :width] = self.prefill.codes
         self._slot = self.width = width
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def step(self, tokens: Tensor) -> Tensor:
         """Reads tokens (B, 1), and returns the logits (B, 1, vocab) of the next ones."""
-        codes = self.codes[:, self._slot : self._slot + 1]
+        at = slice(self._slot, self._slot + 1)
         self._slot += 1
         if not self.cache.static or self._slot == self.width + 1:  # the first step warms the kernels up
             with torch.inference_mode() if self._alone and not self.cache.static else nullcontext():
-                return self.model(tokens, codes=codes, cache=self.cache).logits
+                out = self._read(tokens, self._noise[:, at])
+        else:
+            out = self._replay(tokens, self._noise[:, at])
+        assert out.logits is not None
+        self.codes[:, at] = out.codes
+        return out.logits
+
+    def _read(self, tokens: Tensor, noise: Tensor) -> Output:
+        return self.model(tokens, cache=self.cache, **prior_inputs(self.model.config, noise))
+
+    def _replay(self, tokens: Tensor, noise: Tensor) -> Output:
         with torch.cuda.device(tokens.device):
             if self._graph is None:
-                self._tokens, self._codes = tokens.clone(), codes.clone()
+                self._inputs = tokens.clone(), noise.clone()
                 self._graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(
                     self._graph, stream=_capture_stream(tokens.device), capture_error_mode="thread_local"
                 ):
-                    self._logits = self.model(self._tokens, codes=self._codes, cache=self.cache).logits
-            self._tokens.copy_(tokens)
-            self._codes.copy_(codes)
+                    self._output = self._read(*self._inputs)
+            self._inputs[0].copy_(tokens)
+            self._inputs[1].copy_(noise)
             self._graph.replay()
-        return self._logits
+        return self._output
 
 
 @cache

@@ -4,6 +4,7 @@ Each function takes held-out `text`: a string, which is cut into windows of the 
 with `tokens` and `targets` (B, T), and optionally `mask` and `documents`. Results depend on the seed and the
 order of the windows, and not on how they are batched. The latent at position t is the last one that the
 prediction of token t + 1 can use, so that token is "1 token later".
+A latent that spans several positions stands at the first.
 """
 
 import math
@@ -21,7 +22,6 @@ from freetf.data.tokenizer import encode_text
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.inference.generation import generate
-from freetf.model.latent import bit_kl, prior_codes
 from freetf.model.transformer import FreeTransformer, Output
 
 DISTANCES = 32
@@ -51,7 +51,7 @@ class Bit:
     number: int
     gain: float  # nats per token that are lost when the prior draws this bit everywhere
     stderr: float | None
-    kl_bits: float  # per position
+    kl_bits: float  # per latent
     on: float  # its mean probability
     on_tokens: list[tuple[str, float]]  # with the bit's mean probability before each
     off_tokens: list[tuple[str, float]]
@@ -101,14 +101,18 @@ def redraw_one_latent(
     `out` is the model's output for `inputs` (B, T). `noise` (N, T, H + 1) holds N / B trials for each row,
     and chooses the position and its new code. This is one forward pass, whatever the inputs hold.
     """
-    assert out.ce is not None and out.charged is not None
+    assert out.ce is not None and out.charged is not None and out.distributions is not None
     draws, length = len(noise) // len(out.ce), noise.shape[1]
 
     def repeated(values: Tensor) -> Tensor:
         return values.repeat_interleave(draws, 0)
 
     place = (noise[..., -1] * repeated(out.charged)).argmax(1, keepdim=True)
-    codes = repeated(out.codes).scatter(1, place, prior_codes(noise[..., :-1]).gather(1, place))
+    bits = out.distributions
+    starts = torch.arange(length, device=place.device).expand(len(noise), -1)
+    starts = starts if bits.spans is None else repeated(bits.spans.starts)
+    place = starts.gather(1, place)
+    codes = torch.where(starts == place, bits.without_encoder().draw(noise[..., :-1]), repeated(out.codes))
     rise = model(**inputs, codes=codes, draws=draws).ce.double() - repeated(out.ce)
     scored = repeated(out.charged & (inputs["targets"] != IGNORE))
     if "documents" in inputs:
@@ -135,7 +139,7 @@ def describe_bits(
     """What each bit gains, and the `top` tokens and contexts in which it is most on and most off."""
     _require(model, top=top)
     masks = 1 << torch.arange(model.config.latent_bits, device=model.device).view(-1, 1)
-    gains, targets, logits = [], [], []
+    gains, targets, logits, kls = [], [], [], []
     places: list[tuple[list[int], int]] = []  # a window's ids, and the index of a scored token
     for index, window in enumerate(_windows(model, tokenizer, text)):
         out, scored, ids = (
@@ -143,11 +147,12 @@ def describe_bits(
             window["targets"][0] != IGNORE,
             _ids(window),
         )
-        assert out.bit_logits is not None and out.ce is not None
-        prior = prior_codes(_noise(model, window, index, seed, "prior"))
+        assert out.distributions is not None and out.ce is not None
+        prior = out.distributions.without_encoder().draw(_noise(model, window, index, seed, "prior"))
         gains.append((_ce(model, window, out.codes & ~masks | prior & masks) - out.ce).sum(1))
         targets.append(scored.sum())
-        logits.append(out.bit_logits[0, scored].cpu())
+        logits.append(out.distributions.posterior[0, scored].cpu())
+        kls.append(out.distributions.bit_kl()[0, scored].cpu())
         places += [(ids, t + 1) for t in scored.nonzero().flatten().tolist()]
     gain, error = map(_listed, _ratio(torch.stack(gains), torch.stack(targets).view(-1, 1)))
     vocabulary, token_of, counts = torch.tensor([ids[t] for ids, t in places]).unique(True, True, True)
@@ -171,7 +176,7 @@ def describe_bits(
             )
             surest = (sign * logit).argsort(descending=True)[: 4 * top].tolist()  # text repeats itself
             contexts.append(list(dict.fromkeys(map(context, surest)))[:top])
-        kl_bits = float(bit_kl(logit).mean()) / math.log(2)
+        kl_bits = float(torch.cat(kls)[:, bit].double().mean()) / math.log(2)
         known = math.nan if (value := gain[bit]) is None else value
         bits.append(Bit(bit, known, error[bit], kl_bits, float(on.mean()), tokens[0], tokens[1], *contexts))
     return bits
@@ -191,9 +196,9 @@ def token_gains(
         out = _posterior(model, window, index, seed)
         # One noise for both, so that a bit which the encoder leaves to chance makes no difference.
         noise = torch.cat([_noise(model, window, index, seed, f"posterior {n}") for n in range(draws)])
-        assert out.bit_logits is not None
-        posterior = model.mapper.draw(out.bit_logits, noise)
-        gain = (_ce(model, window, prior_codes(noise)) - _ce(model, window, posterior)).mean(0)
+        assert out.distributions is not None
+        posterior, prior = out.distributions.draw(noise), out.distributions.without_encoder().draw(noise)
+        gain = (_ce(model, window, prior) - _ce(model, window, posterior)).mean(0)
         gain = torch.where(window["targets"][0] != IGNORE, gain, math.nan)
         values = [None, *_listed(gain)], [None, *_listed(out.kl[0] / math.log(2))]
         passages.append(_pieces(tokenizer, _ids(window), *values))

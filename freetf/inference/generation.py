@@ -18,6 +18,7 @@ from freetf.inference.steering import Steering, encode_prompt, too_long
 from freetf.inference.text_stream import TextStream
 from freetf.model.noise import stream_key, uniform
 from freetf.model.precision import widen
+from freetf.model.spans import settled_positions
 from freetf.model.transformer import FreeTransformer
 
 
@@ -115,7 +116,8 @@ class Writer:
         ]
 
         names = [self._name(tuple(prompt)) for prompt in prompts]
-        noise = steering.noise(self._seed, names, longest + steps, config.latent_bits, lengths)
+        settled = [settled_positions(config.latent_span, length) for length in lengths]
+        noise = steering.noise(self._seed, names, longest + steps, config.latent_bits, settled)
         draws = uniform([stream_key(self._seed, "tokens", name) for name in names], steps, 1).to(model.device)
         decoder = Decoder(model, prompts, steps - 1, noise, steering.shared or steering.prior_prompt)
         logits, known = decoder.prefill.logits, self.tokenizer.get_vocab_size()

@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from freetf.data.batch import Windows
-from freetf.inference.batches import model_inputs, sample_noise
+from freetf.inference.batches import model_inputs, prior_inputs, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
 from freetf.inference.footprint import require_room
 from freetf.inference.particles import particle_filter
-from freetf.model.latent import bit_kl, prior_codes, unpack_bits
+from freetf.model.latent import bit_kl
 from freetf.model.losses import IGNORE
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.ranks import rank_and_size
 
 HEADLINE = ("nll", "bits_per_byte", "ce", "kl_bits", "prior_ce", "latent_gain")
-LIVE_BIT = 0.005  # bits of information per position, from which a bit counts as live
+LIVE_BIT = 0.005  # bits of information per latent, from which a bit counts as live
 LN2 = math.log(2)
 
 Metrics = dict[str, Any]
@@ -79,7 +78,7 @@ class Scorer:
 
         out = model(**inputs, noise=noise("posterior 0"))
         ce, kl = _total(out.ce), _total(out.kl * out.charged)
-        prior_ce = _total(model(**inputs, codes=prior_codes(noise("prior"))).ce) if bits else ce
+        prior_ce = _total(model(**inputs, **prior_inputs(model.config, noise("prior"))).ce) if bits else ce
         sums = {
             "targets": (inputs["targets"] != IGNORE).sum(1),
             "nll": ce + kl,
@@ -99,8 +98,9 @@ class Scorer:
             charged = out.charged.unsqueeze(-1)
             sums["positions"] = out.charged.sum(1)
             sums["over_budget"] = (out.charged & (out.kl > model.config.free_bits * LN2)).sum(1)
-            sums["bit_kl"] = _total(bit_kl(out.bit_logits) * charged)
-            sums["bit_on"] = _total(torch.sigmoid(out.bit_logits) * charged)
+            sums["bit_kl"] = _total(out.distributions.bit_kl() * charged)
+            if out.distributions.prior is None:  # a learned prior has already taken up a bit's lean
+                sums["bit_on"] = _total(torch.sigmoid(out.bit_logits) * charged)
         if bits and self.reach:
             trials = sample_noise(self.seed, "reach 0", indices, batch["tokens"].shape[1], bits + 1)
             sums["rise"], sums["rise_targets"] = redraw_one_latent(
@@ -122,10 +122,8 @@ class Scorer:
 
 
 def _log_weight(out: Output) -> Tensor:
-    assert out.bit_logits is not None and out.charged is not None and out.ce is not None
-    signs = 2 * unpack_bits(out.codes, out.bit_logits.shape[-1]) - 1
-    log_ratio = (F.logsigmoid(signs * out.bit_logits) + LN2).sum(-1)
-    return -_total(out.ce) - _total(log_ratio * out.charged)
+    assert out.distributions is not None and out.charged is not None and out.ce is not None
+    return -_total(out.ce) - _total(out.distributions.log_ratio(out.codes) * out.charged)
 
 
 def _total(values: Tensor) -> Tensor:
@@ -181,9 +179,9 @@ def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
                 errors[in_bits] = (per_byte := error(name, "bytes")) and per_byte / LN2
         result["scored_bytes"] = sum(int(s["bytes"].sum()) for _, s in sources)
     if "bit_kl" in present:
-        per_bit = mean("bit_kl", "positions") / LN2
-        # A bit that always leans one way has a KL, but tells the decoder nothing.
-        information = per_bit - bit_kl(torch.logit(mean("bit_on", "positions"), 1e-12)) / LN2
+        per_bit = information = mean("bit_kl", "positions") / LN2
+        if "bit_on" in present:  # A bit that always leans one way has a KL, but tells the decoder nothing.
+            information = per_bit - bit_kl(torch.logit(mean("bit_on", "positions"), 1e-12)) / LN2
         result["kl_per_bit"] = per_bit.tolist()
         result["live_bits"] = int((information > LIVE_BIT).sum())
         result["over_budget"] = float(mean("over_budget", "positions"))

@@ -1,6 +1,5 @@
 """A particle filter over the latents: the tightest bound on the likelihood that we have."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -17,7 +16,8 @@ from freetf.model.cache import KVCache
 from freetf.model.context import Positions, find_segments, repeat_rows
 from freetf.model.latent import pack_bits
 from freetf.model.losses import IGNORE
-from freetf.model.precision import compute_dtype, widen
+from freetf.model.precision import compute_dtype
+from freetf.model.prior import BitDistributions
 from freetf.model.transformer import FreeTransformer
 
 # Bytes of keys and values that exist at a time, unless a single row's particles need more.
@@ -64,24 +64,24 @@ def particle_filter(
     require_room(model, cached=positions // 2)  # only the second half's layers differ between particles
     for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
         own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
-        logits, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
+        proposed, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
         noise = sample_noise(seed, "particles", indices[rows], tokens.shape[1], particles * bits + 1)
-        costs[rows] = _filter(step, logits, targets[rows], own_mask, own_documents, noise.to(tokens.device))
+        costs[rows] = _filter(step, proposed, targets[rows], own_mask, own_documents, noise.to(tokens.device))
     return costs
 
 
 def _begin(
     model: FreeTransformer, tokens: Tensor, mask: Tensor | None, documents: Tensor | None, encode: bool
-) -> tuple[Tensor, Step]:
-    """Does the work that the particles share. Returns the proposal's logits (B, T, H), and the rest."""
-    fair = widen(model.norm.weight.new_zeros(*tokens.shape, model.config.latent_bits))
+) -> tuple[BitDistributions, Step]:
+    """Does the work that the particles share. Returns the proposal with the prior, and the rest."""
     if type(model).forward is not FreeTransformer.forward:  # the two halves would bypass a subclass's changes
 
         def whole(at: slice, codes: Tensor, targets: Tensor, real: Tensor | None, cache: KVCache) -> Tensor:
             draws = len(codes) // len(tokens)
             return model(tokens[:, at], targets, codes=codes, mask=real, cache=cache, draws=draws).ce
 
-        return model(tokens, mask=mask, documents=documents, last=1).bit_logits if encode else fair, whole
+        bits = model(tokens, mask=mask, documents=documents, last=1).distributions
+        return bits if encode else bits.without_encoder(), whole
 
     x = model.embed(tokens)
     positions = Positions(model.config, x, mask, documents, None)
@@ -92,27 +92,30 @@ def _begin(
         here = Positions(model.config, x[:, at], real, None, cache)
         if real is None:  # all rows stand at one position, and a rotation for each particle is slow
             here.cos, here.sin = here.cos[:1], here.sin[:1]
-        hidden = model.second_half(repeat_rows(x[:, at], draws), codes, here.decoder(draws))
+        hidden = model.second_half(repeat_rows(x[:, at], draws), codes, here.decoder(draws), None, here.spans)
         return ops.linear_cross_entropy(*model.head_factors(hidden), repeat_rows(targets, draws), False)[1]
 
-    return model.bit_logits(x, positions.encoder()) if encode else fair, half
+    return model.distributions(x, positions, "encoder" if encode else "prior"), half
 
 
 def _filter(
     step: Step,
-    bit_logits: Tensor,
+    proposed: BitDistributions,
     targets: Tensor,
     mask: Tensor | None,
     documents: Tensor | None,
     noise: Tensor,
 ) -> Tensor:
     """Costs (B, T). `noise` (B, T, K * H + 1) has a number for each particle's bits, and one to resample."""
-    rows, length, bits = bit_logits.shape
-    codes, log_ratios = _propose(bit_logits, noise[..., :-1].unflatten(2, (-1, bits)))
+    rows, length, bits = proposed.posterior.shape
+    codes, log_ratios = _propose(proposed, noise[..., :-1].unflatten(2, (-1, bits)))
     relevant = _relevant(targets, find_segments(mask, documents))
     log_ratios = torch.where(relevant.unsqueeze(2), log_ratios, 0)
     if documents is not None and mask is None:
         mask = torch.ones_like(relevant)  # only with a mask does attention heed `cache.real`
+
+    # Within a span the weights have paid for the whole latent, and not yet seen all that it is good for.
+    ends = None if proposed.spans is None else proposed.spans.opens.roll(-1, 1)
 
     cache, costs = KVCache(length), torch.zeros_like(targets, dtype=torch.float64)
     particles = Particles(cache, rows, codes.shape[2], targets.device)
@@ -124,16 +127,19 @@ def _filter(
             at, codes[:, t].reshape(-1, 1), targets[:, at], None if mask is None else mask[:, at], cache
         )
         costs[:, t] = -particles.weigh(log_ratios[:, t] - ce.view(rows, -1))
-        particles.resample(noise[:, t, -1])
+        particles.resample(noise[:, t, -1], None if ends is None else ends[:, t])
     return torch.where(relevant, costs, 0)
 
 
-def _propose(bit_logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes z (B, T, K) drawn from q with noise (B, T, K, H), and log p(z) / q(z) of each."""
-    logits = bit_logits.unsqueeze(2)
-    on = noise < torch.sigmoid(logits)
-    log_q = torch.where(on, F.logsigmoid(logits), F.logsigmoid(-logits))
-    return pack_bits(on), -(log_q + math.log(2)).sum(3).double()
+def _propose(bits: BitDistributions, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes z (B, T, K) drawn from q with noise (B, T, K, H), and log p(z) / q(z) where each is drawn."""
+    q, p = bits.posterior.unsqueeze(2), bits.without_encoder().posterior.unsqueeze(2)
+    on = noise < torch.sigmoid(q)
+    ratios = (F.logsigmoid(sign * p) - F.logsigmoid(sign * q) for sign in (1, -1))
+    codes, log_ratios = pack_bits(on), torch.where(on, *ratios).sum(3).double()
+    if bits.spans is None:
+        return codes, log_ratios
+    return bits.spans.from_start(codes), torch.where(bits.spans.opens.unsqueeze(2), log_ratios, 0)
 
 
 def _relevant(targets: Tensor, segments: Tensor | None) -> Tensor:
@@ -151,7 +157,7 @@ def _relevant(targets: Tensor, segments: Tensor | None) -> Tensor:
 
 def _rows_at_once(model: FreeTransformer, length: int, particles: int) -> int:
     c = model.config
-    numbers = 2 * (c.n_layers - c.n_layers // 2) * c.kv_heads * c.head_size * length * particles
+    numbers = 2 * (c.n_layers - c.first_half_layers) * c.kv_heads * c.head_size * length * particles
     budget = GPU_CACHE_BYTES if model.device.type == "cuda" else CPU_CACHE_BYTES
     return max(1, budget // (numbers * compute_dtype(model.norm.weight).itemsize))
 

@@ -26,10 +26,14 @@ class Particles:
         self.log_weights = weighed - log_mean
         return log_mean.squeeze(1)
 
-    def resample(self, noise: Tensor) -> None:
-        """Resamples systematically, by uniform noise (B,), each row with under K / 2 effective particles."""
+    def resample(self, noise: Tensor, allowed: Tensor | None = None) -> None:
+        """Resamples systematically, by uniform noise (B,), each row with under K / 2 effective particles.
+
+        Rows that are not `allowed` (B,) stay as they are.
+        """
         weights = self.log_weights.exp()
         due = weights.square().sum(1, keepdim=True) > 2 / self.count
+        due = due if allowed is None else due & allowed.unsqueeze(1)
         if not due.any():
             return
         edges = weights.cumsum(1)
@@ -43,6 +47,8 @@ class Particles:
 
     def _copy(self, parents: Tensor, replaced: Tensor) -> None:
         """Particles soon descend from one ancestor, so only the few positions since that one are copied."""
+        if self.cache.codes is not None:
+            self.cache.codes[replaced] = self.cache.codes[parents]
         authors = self._authors[:, : self.cache.length]
         pair, slot = (authors[parents] != authors[replaced]).nonzero(as_tuple=True)
         source, target = parents[pair], replaced[pair]

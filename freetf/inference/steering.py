@@ -58,7 +58,7 @@ class Steering:
     ) -> Tensor:
         """The numbers (rows, length, bits) that decide each bit, for the rows that `names` tell apart.
 
-        `prompts` is the number of tokens in each row's prompt.
+        `prompts` is the number of positions in each row whose latents are the prompt's own.
         """
         codes = None if self.codes is None else _rows(self.codes)
         self._check(codes, len(names), bits)

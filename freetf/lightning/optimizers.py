@@ -16,12 +16,12 @@ PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule 
 
 
 def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
-    return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block."))
+    return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block.", "encoder.blocks."))
 
 
 def freeze_lower_half(model: FreeTransformer) -> None:
     """The embedding, with a head tied to it, and the blocks before the injection."""
-    for module in (model.embedding, model.blocks[: model.config.n_layers // 2]):
+    for module in (model.embedding, model.blocks[: model.config.first_half_layers]):
         module.requires_grad_(False)
 
 
@@ -33,7 +33,7 @@ def choose_trained(
     seed: int,
 ) -> None:
     """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
-    add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * (model.config.n_layers // 2))
+    add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * model.config.first_half_layers)
     if freeze_first_half:
         freeze_lower_half(model)
 

@@ -21,6 +21,7 @@ class KVCache:
         self.padded = False
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # (rows, kv heads, capacity, head size) each
         self.real = self.slots = self._next_slot = torch.empty(0)
+        self.codes: Tensor | None = None  # (rows, 1), the newest position's, if a latent spans several
 
     def advance(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """Gives tokens (B, T) the next slots, and returns their positions (B, T), which skip padding."""
@@ -60,6 +61,10 @@ class KVCache:
         values.index_copy_(2, self.slots, v)
         return (k, v) if first else (keys[:, :, : self._shown], values[:, :, : self._shown])
 
+    def keep_codes(self, codes: Tensor) -> None:
+        """Notes the codes (rows, T) of the newest positions. In place, for a CUDA graph's sake."""
+        self.codes = codes[:, -1:].clone() if self.codes is None else self.codes.copy_(codes[:, -1:])
+
     def select(self, rows: Tensor) -> "KVCache":
         """An independent cache of the given rows, which may repeat. Each row takes its draws along."""
         chosen = copy.copy(self)
@@ -69,6 +74,7 @@ class KVCache:
             return x.unflatten(0, (len(self.real), -1))[rows].flatten(0, 1)
 
         chosen.layers = {layer: (pick(k), pick(v)) for layer, (k, v) in self.layers.items()}
+        chosen.codes = None if self.codes is None else pick(self.codes)
         return chosen
 
     @property

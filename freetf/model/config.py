@@ -14,6 +14,7 @@ ROPE_SCALINGS = {
 }
 MAX_BITS = 62  # a code is one int64
 MAX_GROUP_BITS = 20
+MAX_ENCODER_LAYERS = 32
 CHAT_FIELDS = ("chat_template", "chat_variables")  # A folder keeps them with the tokenizer.
 
 
@@ -55,6 +56,11 @@ class FreeTransformerConfig:
     chat_variables: dict[str, Any] | None = None  # for the template; None: only the starting model's markers
     qk_norm: bool = False  # an RMSNorm on each head's queries and keys, before RoPE
     nope_layers: list[int] | None = None  # the blocks, from 0, that have no RoPE; None: all have it
+    latent_span: int = 1  # positions that share one latent; 0: a sequence, or a masked document
+    latent_prior: str = "uniform"  # or learned, which reads the first half's output
+    latent_layer: int | None = None  # the block, from 0, that receives the latent; None: n_layers / 2
+    encoder_layers: int = 1  # the encoder's blocks
+    kl_floor: float = 0.0  # the KL's weight below the budget: 0 is the paper's hinge, and 1 the ELBO
 
     def __post_init__(self) -> None:
         problems = self._size_problems() or self._shape_problems() + self._latent_problems()
@@ -72,7 +78,17 @@ class FreeTransformerConfig:
     @property
     def injection_layer(self) -> int | None:
         """Index, from 0, of the block that receives the latent; None for the plain decoder."""
-        return self.n_layers // 2 if self.latent_bits else None
+        return self.first_half_layers if self.latent_bits else None
+
+    @property
+    def first_half_layers(self) -> int:
+        """How many blocks come before the latent, or would in a plain decoder."""
+        return self.n_layers // 2 if self.latent_layer is None else self.latent_layer
+
+    @property
+    def has_independent_latents(self) -> bool:
+        """Whether the prior is the paper's: a uniform draw at each position, whatever came before."""
+        return not self.latent_bits or (self.latent_span == 1 and self.latent_prior == "uniform")
 
     @property
     def end_ids(self) -> list[int]:
@@ -143,11 +159,21 @@ class FreeTransformerConfig:
             problems.append(f"latent_init must be live, plain or gated, not {self.latent_init!r}")
         problems += [
             f"{name} must be finite and not negative, not {getattr(self, name)}"
-            for name in ("latent_focus", "latent_look_ahead", "free_bits")
+            for name in ("latent_focus", "latent_look_ahead", "free_bits", "latent_span")
             if not 0 <= getattr(self, name) < math.inf
         ]
         if self.free_bits_scope not in ("token", "sequence"):
             problems.append(f"free_bits_scope must be token or sequence, not {self.free_bits_scope!r}")
+        if self.latent_prior not in ("uniform", "learned"):
+            problems.append(f"latent_prior must be uniform or learned, not {self.latent_prior!r}")
+        if self.first_half_layers not in range(self.n_layers):
+            problems.append(f"latent_layer must be from 0 to {self.n_layers - 1}, not {self.latent_layer}")
+        if not 1 <= self.encoder_layers <= MAX_ENCODER_LAYERS:
+            problems.append(
+                f"encoder_layers must be from 1 to {MAX_ENCODER_LAYERS}, not {self.encoder_layers}"
+            )
+        if not 0 <= self.kl_floor <= 1:
+            problems.append(f"kl_floor must be from 0 to 1, not {self.kl_floor}")
         return problems
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from freetf.model import ops
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
+from freetf.model.spans import Spans, find_spans
 
 PADDING = -1
 
@@ -53,6 +54,9 @@ class Positions:
         else:
             positions = torch.arange(x.shape[1], device=x.device).unsqueeze(0)
         self.cos, self.sin = rotation(config, positions, x.dtype)
+        self.spans: Spans | None = None  # if each position has a latent of its own
+        if config.latent_bits and config.latent_span != 1:
+            self.spans = find_spans(config.latent_span, positions.expand(x.shape[:2]), mask, documents)
 
     def decoder(self, draws: int = 1) -> AttentionContext:
         """For the causal blocks, with every row repeated `draws` times."""

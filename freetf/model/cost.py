@@ -37,5 +37,7 @@ def flops_per_token(config: FreeTransformerConfig, seq_len: int) -> int:
     if not c.latent_bits:
         return 6 * products
     encoder = block - d * width + attention + d * c.latent_bits  # its one query is projected once
+    encoder += (c.encoder_layers - 1) * (block + attention)
+    encoder += d * c.latent_bits if c.latent_prior == "learned" else 0
     table = d * c.latent_groups * 2 ** (c.latent_bits // c.latent_groups)  # one product, in the backward pass
     return 6 * (products + encoder) + 2 * table

@@ -11,7 +11,7 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import AttentionContext, frequencies
 from freetf.model.initialisation import GAIN, VECTOR_RMS, Rebuildable, normal
 
-ENCODER = -1  # the `layer` of the encoder's block
+ENCODER = -1  # the `layer` of the encoder's last block; its others count on downwards
 
 
 class Linear(nn.Linear):
@@ -136,7 +136,8 @@ class Block(Rebuildable):
 
     def __init__(self, config: FreeTransformerConfig, layer: int) -> None:
         super().__init__()
-        name = "encoder.block" if layer == ENCODER else f"blocks.{layer}"
+        name = f"blocks.{layer}" if layer >= 0 else f"encoder.blocks.{ENCODER - 1 - layer}"
+        name = "encoder.block" if layer == ENCODER else name
         self.attention_norm = RMSNorm(config)
         self.attention = Attention(config, layer, f"{name}.attention")
         self.feed_forward_norm = RMSNorm(config)
@@ -154,14 +155,20 @@ class Block(Rebuildable):
 
 
 class Encoder(nn.Module):
-    """The non-causal block. Its queries are one learned vector, told apart by RoPE alone."""
+    """The non-causal `block`. Its queries are one learned vector, told apart by RoPE alone.
+
+    A deeper encoder first passes its input through ordinary `blocks`, also without a causal mask.
+    """
 
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
         self.query = nn.Parameter(normal("encoder.query", VECTOR_RMS, config.d_model))
+        self.blocks = nn.ModuleList(Block(config, ENCODER - 1 - i) for i in range(config.encoder_layers - 1))
         self.block = Block(config, ENCODER)
         self.norm = RMSNorm(config)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """The first half's output (B, T, d) to the features (B, T, d) that the bits are read from."""
+        for block in self.blocks:
+            x = block(x, context, None)
         return self.norm(self.block(self.query.to(x.dtype).view(1, 1, -1), context, x))

@@ -1,12 +1,14 @@
 """Which positions pay for their latent, and how much: the free-bits KL."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from freetf.model.context import PADDING
 from freetf.model.ops.cross_entropy import IGNORE
+from freetf.model.prior import BitDistributions
 
 
 def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:
@@ -16,6 +18,26 @@ def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:
     """
     scored = _segment_sum((targets != IGNORE).long(), segments) > 0
     return scored if segments is None else scored & (segments != PADDING)
+
+
+def kl_penalty(
+    bits: BitDistributions,
+    charged: Tensor,
+    segments: Tensor | None,
+    free_bits: float,
+    scope: str,
+    floor: float,
+) -> Tensor:
+    """What the latents add to the loss: the KL above the budget, and `floor` times the KL below it."""
+    kl = replace(bits, prior=None if bits.prior is None else bits.prior.detach()).kl()
+    penalty = free_bits_kl(kl, charged, segments, free_bits, scope)
+    if floor:
+        penalty = floor * torch.where(charged, kl, 0).sum() + (1 - floor) * penalty
+    if bits.prior is not None:
+        # The budget is the encoder's. The prior always follows it, or samples would get other latents.
+        distance = torch.where(charged, replace(bits, posterior=bits.posterior.detach()).kl(), 0).sum()
+        penalty = penalty + (distance - distance.detach())
+    return penalty
 
 
 def free_bits_kl(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,14 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import AttentionContext, Positions, repeat_rows
 from freetf.model.embedding import FEDEmbedding, tied_head_scale, token_embedding
 from freetf.model.initialisation import Rebuildable, build, model_seed, own_class, rebuild
-from freetf.model.latent import LatentTable, binary_mapper, bit_kl
+from freetf.model.latent import LatentTable, binary_mapper
 from freetf.model.layers import Adapter, Block, Encoder, Linear, RMSNorm
-from freetf.model.losses import IGNORE, charged_positions, free_bits_kl
-from freetf.model.precision import compute_dtype
+from freetf.model.losses import IGNORE, charged_positions, kl_penalty
+from freetf.model.precision import compute_dtype, widen
+from freetf.model.prior import BitDistributions, LearnedPrior
+from freetf.model.spans import Spans
+
+Source = Literal["encoder", "prompt", "prior"]
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Output:
     loss: Tensor | None = None  # the objective, in nats per scored target
     ce: Tensor | None = None  # (B, T), nats; zero where there is no target; has no gradient
     charged: Tensor | None = None  # (B, T), the positions whose KL counts
+    distributions: BitDistributions | None = None  # that the codes were drawn from, and their prior
 
 
 class FreeTransformer(Rebuildable):
@@ -58,6 +64,7 @@ class FreeTransformer(Rebuildable):
             self.encoder = build(seed, "encoder", Encoder, c)
             self.mapper = build(seed, "mapper", binary_mapper, c)
             self.table = build(seed, "table", LatentTable, c)
+            self.prior = build(seed, "prior", LearnedPrior, c) if c.latent_prior == "learned" else None
 
     def forward(
         self,
@@ -74,6 +81,7 @@ class FreeTransformer(Rebuildable):
         free_bits: float | None = None,
         budgeted: Tensor | None = None,
         z_loss: float = 0.0,
+        draw_from: Source = "encoder",
     ) -> Output:
         """Runs tokens (B, T) through the model.
 
@@ -90,25 +98,30 @@ class FreeTransformer(Rebuildable):
             free_bits: a budget to use in place of the config's.
             budgeted: (B, T), false where a position gets no free bits, as in a conversation's questions.
             z_loss: the weight of the logits' squared log-sum-exp, which `loss` has and `ce` has not.
+            draw_from: where latents come from, without `codes`. "prior" runs no encoder. "prompt" is for
+                a text that goes on: the encoder, but the prior for a last span that is unfinished.
         """
-        self._check(tokens, targets, codes, cache, draws)
-        mask = None if mask is None else mask.bool()
+        self._check(tokens, targets, codes, cache, draws, draw_from)
+        c, mask = self.config, None if mask is None else mask.bool()
         x = self.embed(tokens)
-        positions = Positions(self.config, x, mask, documents, cache)
-        context, bit_logits = positions.decoder(), None
+        positions = Positions(c, x, mask, documents, cache)
+        context, bits, bit_logits = positions.decoder(), None, None
         x = self.first_half(x, context)
-        if self.config.latent_bits:
+        if c.latent_bits:
             if codes is None:
-                bit_logits = repeat_rows(self.bit_logits(x, positions.encoder()), draws)
+                bits = self.distributions(x, positions, draw_from).repeat(draws)
+                bit_logits = bits.posterior
                 codes = self.mapper.draw(bit_logits, noise)
+                codes = codes if bits.spans is None else bits.spans.hold(codes, cache and cache.codes)
+            if cache is not None and positions.spans is not None:
+                cache.keep_codes(codes)
             if draws > 1:
                 x, context = repeat_rows(x, draws), positions.decoder(draws)
-            x = self.second_half(x, codes, context, bit_logits)
+            x = self.second_half(x, codes, context, bit_logits, positions.spans)
 
-        zero = x.new_zeros(x.shape[:2], dtype=torch.float32)
-        kl = zero if bit_logits is None else bit_kl(bit_logits).sum(-1)
+        kl = x.new_zeros(x.shape[:2], dtype=torch.float32) if bits is None else bits.kl()
         kl = kl if mask is None else torch.where(repeat_rows(mask, draws), kl, 0)
-        out = Output(torch.zeros_like(tokens) if codes is None else codes, kl, bit_logits)
+        out = Output(torch.zeros_like(tokens) if codes is None else codes, kl, bit_logits, distributions=bits)
         if targets is None:
             out.logits = ops.linear(*self.head_factors(x if last is None else x[:, -last:]))
             return out
@@ -117,10 +130,9 @@ class FreeTransformer(Rebuildable):
         segments = repeat_rows(positions.segments, draws)
         total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss, z_loss)
         out.charged = charged_positions(targets, segments)
-        if bit_logits is not None:
-            budget = self.config.free_bits if free_bits is None else free_bits
-            scope, budgeted = self.config.free_bits_scope, repeat_rows(budgeted, draws)
-            total = total + free_bits_kl(kl, out.charged, segments, budget, scope, budgeted)
+        if bits is not None:
+            budget = c.free_bits if free_bits is None else free_bits
+            total = total + kl_penalty(bits, out.charged, segments, budget, c.free_bits_scope, c.kl_floor)
         out.loss = total / (targets != IGNORE).sum().clamp(min=1)
         return out
 
@@ -134,15 +146,39 @@ class FreeTransformer(Rebuildable):
             x = block(x, context, None)
         return x
 
-    def bit_logits(self, x: Tensor, context: AttentionContext) -> Tensor:
-        """The encoder's logits (B, T, H) for the first half's output."""
-        return self.mapper.bit_logits(self.encoder(x, context))
+    def distributions(self, x: Tensor, positions: Positions, source: Source = "encoder") -> BitDistributions:
+        """What to draw the latents from, and their prior, for the first half's output (B, T, d)."""
+        spans, prior = positions.spans, None if self.prior is None else self.prior(x)
+        if prior is not None and spans is not None:
+            prior = spans.from_start(prior)  # later ones have seen tokens that the latent helps to choose
+        if source == "encoder" or (source == "prompt" and spans is None):
+            return BitDistributions(self.bit_logits(x, positions), prior, spans)
+        logits = widen(x.new_zeros(*x.shape[:2], self.config.latent_bits)) if prior is None else prior
+        if source == "prompt" and spans is not None and self.config.latent_span:
+            unfinished = spans.unfinished(self.config.latent_span).unsqueeze(2)
+            logits = torch.where(unfinished, logits, self.bit_logits(x, positions))
+        return BitDistributions(logits, prior, spans)
+
+    def bit_logits(self, x: Tensor, positions: Positions) -> Tensor:
+        """The encoder's logits (B, T, H) for the first half's output. A span's positions pool theirs."""
+        features, spans = self.encoder(x, positions.encoder()), positions.spans
+        if spans is None:
+            return self.mapper.bit_logits(features)
+        return spans.pool(self.mapper.bit_logits(spans.turn(features)))
 
     def second_half(
-        self, x: Tensor, codes: Tensor, context: AttentionContext, bit_logits: Tensor | None = None
+        self,
+        x: Tensor,
+        codes: Tensor,
+        context: AttentionContext,
+        bit_logits: Tensor | None = None,
+        spans: Spans | None = None,
     ) -> Tensor:
         """Injects the codes (B, T) and runs the other blocks. Given `bit_logits`, those get a gradient."""
-        source = x + self.table(codes, bit_logits).to(x.dtype)
+        rows = self.table(codes, bit_logits)
+        if spans is not None:
+            rows = spans.repeat(len(rows) // len(spans.starts)).turn(rows)
+        source = x + rows.to(x.dtype)
         if self.config.latent_residual:
             x, source = source, None
         for block in islice(self.blocks, self.config.injection_layer, None):
@@ -200,8 +236,16 @@ class FreeTransformer(Rebuildable):
         return self.norm.weight.device
 
     def _check(
-        self, tokens: Tensor, targets: Tensor | None, codes: Tensor | None, cache: KVCache | None, draws: int
+        self,
+        tokens: Tensor,
+        targets: Tensor | None,
+        codes: Tensor | None,
+        cache: KVCache | None,
+        draws: int,
+        source: Source = "encoder",
     ) -> None:
+        if source not in get_args(Source):
+            raise UserError(f"draw_from must be encoder, prompt or prior, not {source!r}")
         if tokens.ndim != 2 or tokens.numel() == 0:
             raise UserError(f"tokens must be (batch, length) and not empty, not {tuple(tokens.shape)}")
         rows, length = tokens.shape
@@ -218,13 +262,15 @@ class FreeTransformer(Rebuildable):
             raise UserError("codes must be a tensor of integers: pass torch.as_tensor(codes).long()")
         if codes is not None and codes.shape != (rows * draws, length):
             raise UserError(f"codes must have the shape {(rows * draws, length)}, not {tuple(codes.shape)}")
-        if codes is None and self.config.latent_bits and cache is not None and cache.length:
-            raise UserError("the encoder cannot see cached positions: pass codes to continue from a cache")
+        if codes is None and source != "prior" and self.config.latent_bits and cache and cache.length:
+            raise UserError(
+                'the encoder cannot see cached positions: pass codes or draw_from="prior" to go on'
+            )
 
 
 def is_latent(name: str) -> bool:
     """Whether the parameter is one of those that the latent adds to the decoder."""
-    return name.startswith(("encoder.", "mapper.", "table.")) or name.endswith("_focus")
+    return name.startswith(("encoder.", "mapper.", "table.", "prior.")) or name.endswith("_focus")
 
 
 def _tensors(module: nn.Module, prefix: str) -> dict[str, Tensor]:

@@ -20,11 +20,11 @@ def estimate_memory(
     c, trainer, train = config, settings.trainer, settings.train
     model = _twin(c, settings)
     named = dict(model.named_parameters())
-    sizes = {name: p.numel() * _copies(name, c.n_layers) for name, p in named.items()}
+    sizes = {name: p.numel() * _copies(name, c) for name, p in named.items()}
     total = sum(sizes.values())
     trained = sum(sizes[name] for name, p in named.items() if p.requires_grad)
     hidden = sum(sizes[name] for name, p in named.items() if p.requires_grad and is_hidden_matrix(name, p))
-    blocks = c.n_layers + bool(c.latent_bits)
+    blocks = c.n_layers + bool(c.latent_bits) * c.encoder_layers
     block = sum(p.numel() for p in model.blocks[0].parameters())
     table = model.table.weight.numel() if c.latent_bits else 0
 
@@ -44,7 +44,7 @@ def estimate_memory(
     if trainer.activation_checkpointing:
         activations = blocks * size * tokens * c.d_model + per_block
     else:
-        activations = (blocks - train.freeze_first_half * (c.n_layers // 2)) * per_block
+        activations = (blocks - train.freeze_first_half * c.first_half_layers) * per_block
     if sharded:  # the whole root, the block in use and the next
         copies = size * (total - blocks * block + 2 * block)
     else:  # autocast's, which the backward pass reads
@@ -77,7 +77,7 @@ def estimate_host_memory(
     for name, p in _twin(config, settings).named_parameters():
         moments = 1 if settings.optimizer.name == "muon" and is_hidden_matrix(name, p) else 2
         saved = 1 + moments if p.requires_grad else settings.train.lora_rank is None
-        stored += saved * p.numel() * _copies(name, config.n_layers)
+        stored += saved * p.numel() * _copies(name, config)
         latent += is_latent(name) * p.numel()
         largest = max(largest, p.numel())
     # A tensor as its file has it and in float32, beside the new latent that an import is given.
@@ -91,15 +91,18 @@ def estimate_host_memory(
 
 def _twin(config: FreeTransformerConfig, settings: RunConfig) -> FreeTransformer:
     """The run's model on the meta device. Four blocks have every kind, and a million would take an hour."""
+    if config.n_layers > 4:
+        config = replace(config, n_layers=4, nope_layers=None, latent_layer=None)
     with torch.device("meta"):
-        model = FreeTransformer(replace(config, n_layers=min(config.n_layers, 4), nope_layers=None))
+        model = FreeTransformer(config)
     train = settings.train
     choose_trained(model, train.freeze_first_half, train.lora_rank, train.lora_alpha, settings.seed)
     return model
 
 
-def _copies(name: str, layers: int) -> int:
+def _copies(name: str, config: FreeTransformerConfig) -> int:
     """For how many of a model's parameters this one of its four-block twin stands."""
+    layers, first_half = config.n_layers, config.first_half_layers
     if layers > 4 and name.startswith("blocks.0."):
-        return layers // 2 - 1
-    return layers - layers // 2 - 1 if layers > 4 and name.startswith("blocks.3.") else 1
+        return first_half - 1
+    return layers - first_half - 1 if layers > 4 and name.startswith("blocks.3.") else 1

@@ -28,8 +28,9 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # Only for a folder that names a class, which a reader of version 1 would open as the stock model.
 CUSTOM_VERSION = 2
-# Only for a model with `qk_norm` or `nope_layers`, which an earlier reader would not heed.
-ATTENTION_VERSION = 3
+# Only for a model that sets one of these fields, which an earlier reader would not heed.
+ARCHITECTURE_VERSION = 3
+_LATER_FIELDS = ("qk_norm", "nope_layers", "latent_span", "latent_prior", "latent_layer", "encoder_layers")
 WEIGHTS, TOKENIZER, CARD = "model.safetensors", "tokenizer.json", "README.md"
 
 ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
@@ -112,9 +113,13 @@ def write_description(
     header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     if model_class is not None:
         header |= {"format_version": CUSTOM_VERSION, "model_class": model_class}
-    if config.qk_norm or config.nope_layers:
-        header["format_version"] = ATTENTION_VERSION
+    if has_later_architecture(config):
+        header["format_version"] = ARCHITECTURE_VERSION
     write_json(folder / CONFIG, header | config.without_chat())
+
+
+def has_later_architecture(config: FreeTransformerConfig) -> bool:
+    return any(getattr(config, name) != getattr(FreeTransformerConfig, name) for name in _LATER_FIELDS)
 
 
 def is_ours(folder: Path) -> bool:
@@ -135,7 +140,7 @@ def read_config(folder: Path) -> FreeTransformerConfig:
             f"{folder} is not a freetf model. For a model of transformers, train with init_from, "
             "or call freetf.from_pretrained."
         )
-    stored = read_config_json(folder, ATTENTION_VERSION)
+    stored = read_config_json(folder, ARCHITECTURE_VERSION)
     try:
         return FreeTransformerConfig(
             **{

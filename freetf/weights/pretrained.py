@@ -188,7 +188,8 @@ def _calibrate(empty: FreeTransformer, weights: Weights, tokenizer: Tokenizer) -
         x = run(f"blocks.{index}", x, positions.decoder())
     # At a fine-tune's learning rate, what the encoder reads would never outgrow its constant query.
     weights["encoder.block.attention.out.weight"].read().mul_(4 * math.sqrt(2 * config.n_layers))
-    logits = run("mapper.logit_projection", run("encoder", x, positions.encoder()))[0]
+    features, spans = run("encoder", x, positions.encoder()), positions.spans
+    logits = run("mapper.logit_projection", features if spans is None else spans.turn(features))[0]
     # A pretrained stream has a large constant part, on which the bits would spend their budget.
     weights["mapper.logit_projection.bias"].read().sub_(logits.mean(0))
     rms = x[0].square().mean(-1).sqrt()

@@ -7,9 +7,9 @@ import sys
 from unittest import mock
 
 import pytest
-import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import wandb
 from freetf.lightning.dashboards import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
 from freetf.settings import LoggerConfig

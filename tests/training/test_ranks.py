@@ -28,11 +28,17 @@ from tests.training.jobs import (
 
 DDP, FSDP, MUON = ("trainer=ddp",), ("trainer=fsdp",), ("optimizer.name=muon",)
 RECOMPUTE = ("trainer.activation_checkpointing=true",)
+PLANNING = (
+    "model.latent_span=4",
+    "model.latent_prior=learned",
+    "model.encoder_layers=2",
+    "model.kl_floor=0.5",
+)
 
 
 @pytest.mark.parametrize(
     ("layout", "optimizer"),
-    [(DDP, ()), (FSDP, ()), (DDP + RECOMPUTE, MUON), (FSDP + RECOMPUTE, MUON)],
+    [(DDP, ()), (FSDP, ()), (DDP + RECOMPUTE, MUON), (FSDP + RECOMPUTE, MUON), (FSDP, PLANNING)],
     ids=str,
 )
 def test_two_ranks_agree_with_one_and_resume_exactly(job, run, unbroken, layout, optimizer):
