@@ -33,7 +33,8 @@ TURN_SECONDS = 4
 
 
 def documents(megabytes: int) -> Iterator[str]:
-    records = open_source(SourceConfig(source="stdlib"), Path()).read()
+    with open_source(SourceConfig(source="stdlib"), Path()).sections(None) as (modules,):
+        records = modules.read()
     text = b"".join(b"".join(r.chunks) for r in records if isinstance(r, Document)).decode()
     starts = itertools.cycle(range(0, len(text) - DOCUMENT_CHARS, DOCUMENT_CHARS))
     for number, start in zip(range(megabytes * 10**6 // DOCUMENT_CHARS), starts, strict=False):

@@ -1,13 +1,15 @@
 """`freetf prepare`."""
 
 from freetf.cli.help import print_train_help, wants_help
+from freetf.ranks import is_first_rank
 from freetf.runs.overrides import read_run_config
 from freetf.runs.preflight import check_paths
 from freetf.terminal import echo
 
 USAGE = """usage: freetf prepare [--config FILE] [KEY=VALUE ...]
 
-Tokenizes the data that `freetf train` would read with the same arguments, on all cores."""
+Tokenizes the data that `freetf train` would read with the same arguments, on all cores.
+Under srun or torchrun, all tasks share the work."""
 
 
 def run(arguments: list[str]) -> int:
@@ -18,5 +20,7 @@ def run(arguments: list[str]) -> int:
     check_paths(settings)
     from freetf.runs.spec import make_spec
 
-    echo(make_spec(settings).prepare_data().describe())
+    corpus = make_spec(settings).prepare_data()
+    if is_first_rank():
+        echo(corpus.describe())
     return 0

@@ -1,6 +1,7 @@
 """What to read, how to tokenize it, and how to cut it into windows."""
 
 import math
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, get_type_hints
@@ -10,10 +11,12 @@ from freetf.errors import UserError
 
 BUILT_IN_TOKENIZERS = ("bpe", "bytes")
 SYNTHETIC_SEQ_LEN = 65
+MAX_VOCAB_SIZE = 1 << 22
+VALIDATION_KEYS = ("val_fraction", "val_path", "val_split")  # at most one is set
 
 _FIELD_KEYS = ("text_field", "prompt_field", "completion_field", "prompt_template", "parse_markers")
-_HUB_KEYS = ("hub_name", "hub_config", "hub_split", "hub_revision")
-_SPLIT_KEYS = ("max_tokens", "val_fraction")
+_HUB_KEYS = ("hub_name", "hub_config", "hub_split", "hub_revision", "val_split")
+_SPLIT_KEYS = ("max_tokens", "val_fraction", "val_path")
 _KEYS_OF_SOURCE = {
     "stdlib": _SPLIT_KEYS,
     "files": ("path", "encoding", *_FIELD_KEYS, *_SPLIT_KEYS),
@@ -41,6 +44,8 @@ class SourceConfig:
     val_fraction: float | None = None  # share of the bytes held out; None: 5%, but at most 4 MiB
     prompt_template: str | None = None  # makes the prompt from columns, as in "Q: {question}\nA:"
     parse_markers: bool | None = None  # a special token that is written out becomes that token; None: no
+    val_path: str | None = None  # a file, folder or glob to validate on; None: a part of the data is held out
+    val_split: str | None = None  # hf: the split to validate on; None: a part of the data is held out
 
     @property
     def pairs(self) -> bool:
@@ -74,6 +79,11 @@ class SourceConfig:
             found.append(f"{at}.max_tokens must be positive, not {self.max_tokens}.")
         if self.val_fraction is not None and not 0 < self.val_fraction < 1:
             found.append(f"{at}.val_fraction must be above 0 and below 1, not {self.val_fraction}.")
+        if sum(getattr(self, key) is not None for key in VALIDATION_KEYS) > 1:
+            found.append(f"Set only one of {', '.join(f'{at}.{key}' for key in VALIDATION_KEYS)}.")
+        if self.val_path == "" or self.val_split in ("", self.hub_split or "train"):
+            key = "val_path" if self.val_path == "" else "val_split"
+            found.append(f"{at}.{key} must name other data than that for training. Or leave it out.")
         if self.encoding is not None:
             try:
                 "a".encode(self.encoding)
@@ -83,7 +93,7 @@ class SourceConfig:
 
     def absolute(self) -> Self:
         """A copy whose local paths hold from any working directory."""
-        return replace(self, path=_absolute(self.path))
+        return replace(self, path=_absolute(self.path), val_path=_absolute(self.val_path))
 
 
 @dataclass
@@ -116,6 +126,8 @@ class DataConfig(SourceConfig):
             found.append(f"The synthetic task needs data.seq_len={SYNTHETIC_SEQ_LEN}, not {self.seq_len}.")
         if self.vocab_size < 257:
             found.append("data.vocab_size must be at least 257: the 256 bytes and the end-of-text marker.")
+        if self.vocab_size > MAX_VOCAB_SIZE:
+            found.append(f"data.vocab_size must be at most {MAX_VOCAB_SIZE:,}, not {self.vocab_size:,}.")
         if found:
             raise UserError("\n".join(found))
 
@@ -140,6 +152,7 @@ class DataConfig(SourceConfig):
         return replace(
             self,
             path=_absolute(self.path),
+            val_path=_absolute(self.val_path),
             cache_dir=_absolute(self.cache_dir),
             tokenizer=str(_absolute(self.tokenizer)) if local else self.tokenizer,
             sources={name: part.absolute() for name, part in self.sources.items()},
@@ -162,4 +175,5 @@ def _mixture_source(name: str, part: object) -> MixtureSource:
 
 
 def _absolute(path: str | None) -> str | None:
-    return None if path is None else str(Path(path).expanduser().absolute())
+    # Path.expanduser raises for an unknown user.
+    return path and str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111

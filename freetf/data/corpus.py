@@ -1,6 +1,5 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +9,22 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from freetf.data.batch import Batch, Collator, Windows
-from freetf.data.cache_folder import build_once, cache_root, digest
+from freetf.data.cache_folder import cache_root, digest, recording_entries
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.examples import Examples
 from freetf.data.order import SampleOrder, spread
+from freetf.data.reading import NOUNS
 from freetf.data.resuming import documents_digest, stores_of_run
-from freetf.data.shards import TokenStream, is_complete, write_shards
+from freetf.data.shards import TokenStream
 from freetf.data.split import Part, load_split
-from freetf.data.store import NOUNS, describe_skips, load_store
+from freetf.data.store import TextStore, describe_skips, load_store, title_of
 from freetf.data.summary import describe_fields, describe_markers, describe_sample, first_document
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, find_start, token_bytes, tokenizer_digest
+from freetf.data.tokenizing import Shards
+from freetf.data.uses import Lease, note_corpus, preparing
+from freetf.data.validation import load_validation
 from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig, uses_start_marker
@@ -85,6 +88,24 @@ def prepare(
     if config.source == "synthetic":
         return SyntheticCorpus(tokenizer)
     root = cache_root(config.cache_dir)
+    with preparing(root), recording_entries() as entries:
+        corpus = _prepare(config, root, tokenizer, eos_id, split, training, model, start_marker, begun)
+        title = " + ".join(map(title_of, config.absolute().sources.values() or [config.absolute()]))
+        corpus.lease = note_corpus(root, title, corpus.fingerprint, entries)
+    return corpus
+
+
+def _prepare(
+    config: DataConfig,
+    root: Path,
+    tokenizer: Tokenizer | None,
+    eos_id: int | None,
+    split: str,
+    training: bool,
+    model: FreeTransformerConfig | None,
+    start_marker: bool | None,
+    begun: Mapping[str, str] | None,
+) -> "_TextCorpus":
     # Sorted, since a config file may come back from storage with its keys in another order.
     configs: dict[str, SourceConfig] = dict(sorted(config.sources.items())) or {config.source: config}
     total = sum(part.weight for part in config.sources.values())
@@ -99,6 +120,8 @@ def prepare(
         source = configs[name]
         if split == "all":
             parts[name] = None, Part(store, [[0, store.size]], is_validation=True)
+        elif source.val_path or source.val_split:
+            parts[name] = load_validation(name, source, store, root)
         else:
             parts[name] = load_split(store, source.val_fraction, root)
     if tokenizer is None:
@@ -127,7 +150,7 @@ def prepare(
             stream = shards.load(f"Tokenizing {name}", train, rendered, budget)
             windows = _windows(stream, config.seq_len, None, pad=False)
         stream = shards.load(f"Tokenizing {name}, held out", held_out, rendered, None if train else budget)
-        sources[name] = _Source(configs[name], held_out, windows, stream)
+        sources[name] = _Source(configs[name], train, held_out, windows, stream)
     return _TextCorpus(config, sources, weights, shards)
 
 
@@ -146,14 +169,8 @@ class _ShardCache:
         if rendered or kind not in ("text", "pair"):
             more += [kind, rendered, self.chat.digest if self.chat and kind == "chat" else None]
         folder = self.root / "shards" / digest(part.digest, self.digest, kind == "pair", budget, *more)
-        build_once(
-            folder,
-            lambda: is_complete(folder),
-            lambda: write_shards(
-                folder, title, part, self.tokenizer, self.eos_id, budget, self.start_id, self.chat, rendered
-            ),
-        )
-        return TokenStream(folder)
+        shards = Shards(folder, part, self.tokenizer, self.eos_id, budget, self.start_id, self.chat, rendered)
+        return shards.open(title)
 
 
 def _windows(stream: TokenStream, seq_len: int, stride: int | None, pad: bool) -> WindowIndex:
@@ -165,23 +182,40 @@ def _windows(stream: TokenStream, seq_len: int, stride: int | None, pad: bool) -
 @dataclass
 class _Source:
     config: SourceConfig
+    kept: Part | None  # for training
     held_out: Part
     train: WindowIndex | None
     validation: TokenStream
 
+    @property
+    def store(self) -> TextStore:
+        return (self.kept or self.held_out).store
+
+    @property
+    def split(self) -> list[object]:
+        """What decides which text is held out, and which is trained on."""
+        separate = [] if self.held_out.store is self.store else [self.held_out.store.digest]
+        return [self.held_out.held_out, self.config.max_tokens, *separate]
+
     def describe(self, seq_len: int, tokenizer: Tokenizer, chat: ChatTemplate | None) -> str:
-        store = self.held_out.store
+        store = self.store
         kind = NOUNS[store.kind]
         lines = [
             f"{store.documents:,} {kind}{'s' * (store.documents != 1)}, {store.size:,} bytes"
             + describe_skips(store.skips),
             *(describe_fields(store.fields, store.kind == "pair") if store.fields else ()),
         ]
+        if store.revision:
+            lines.append(f"  revision: {store.revision}")
         if self.train is not None:
             lines.append(f"  training: {len(self.train.stream) - 1:,} tokens in {len(self.train):,} windows")
             if self.config.max_tokens is not None:
                 lines[-1] += f" (max_tokens is {self.config.max_tokens:,})"
         lines.append(f"  validation: {len(self.validation) - 1:,} tokens, {self.held_out.size:,} bytes")
+        if self.kept and (own := self.held_out.store) is not store:
+            lines[-1] += f", from {self.config.val_path or self.config.val_split}{describe_skips(own.skips)}"
+            if copies := len(self.kept.held_out):
+                lines.append(f"  left out of training: {copies:,} copies of its {kind}s")
         sides = self.train, _windows(self.validation, seq_len, None, pad=True)
         if long := sum(windows.long_pairs for windows in sides if isinstance(windows, PairWindows)):
             part = "reply" if store.kind == "chat" else "completion"
@@ -207,15 +241,7 @@ class _Source:
         """A held-out prompt, or the first words of a held-out document."""
         if self.config.source == "stdlib":
             return "def main("
-        store, span = self.held_out.store, next(self.held_out.spans())
-        pair = span.body > span.start
-        start = max(span.start, span.body - 256)
-        text = store.read(start, span.body if pair else min(span.end, start + 256)).decode(errors="ignore")
-        if start > next(store.index(start))["start"][0] and not store.read(start - 1, start).isspace():
-            text = re.sub(r"^\S*\s+(?=\S)", "", text)  # the cut fell inside a word
-        if pair:
-            return text
-        return text.strip()[:32].rsplit(maxsplit=1)[0] if text.strip() else text[:1]
+        return self.held_out.opening() if self.validation.opening is None else self.validation.opening
 
 
 class _TextCorpus:
@@ -230,6 +256,7 @@ class _TextCorpus:
         ids = self.sample_ids = largest.prompt_ids()
         self.sample_prompt = largest.prompt() if ids is None else self.tokenizer.decode(ids, False)
         self._sources = sources
+        self.lease = Lease()
         self._train = [source.train for source in sources.values() if source.train is not None]
         self.train_tokens: int | None = sum(len(windows.stream) - 1 for windows in self._train)
         self.train_windows: int | None = sum(map(len, self._train))
@@ -239,9 +266,9 @@ class _TextCorpus:
         self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id)
         self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
         self.fingerprint = {
-            "documents": documents_digest(s.held_out.store for s in sources.values()),
+            "documents": documents_digest(s.store for s in sources.values()),
             "tokenizer": shards.digest,
-            "split": digest([(s.held_out.held_out, s.config.max_tokens) for s in sources.values()]),
+            "split": digest([source.split for source in sources.values()]),
             "windows": digest(config.seq_len, config.mask_documents),
             "weights": digest([round(weight, 12) for weight in weights.values()]),
         }
@@ -299,7 +326,7 @@ class _TextCorpus:
             store = source.held_out.store
             examples = Examples(store.kind, self.tokenizer, self._collate.eos_id, None, self.chat)
             for span in source.held_out.spans():
-                stored = store.read(span.start, span.end)
+                stored = store.text.read(span.start, span.end)
                 if store.kind in ("text", "pair"):
                     yield stored.decode()
                 else:

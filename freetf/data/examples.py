@@ -1,7 +1,7 @@
 """Tokenizing the documents that are encoded whole: conversations, rows of ids, and rendered pairs."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,23 +35,23 @@ class Examples:
         return self.kind != "ids"
 
     def blocks(
-        self, part: Part, dtype: np.dtype, offset: int
-    ) -> Generator[tuple[np.ndarray, np.ndarray, int], None, None]:
-        """(n,) ids and (n,) flags of whole documents from byte `offset` on, and the offset after them."""
+        self, part: Part, dtype: np.dtype, offset: int, until: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """(n,) ids and (n,) flags of the whole documents between two byte offsets."""
         ids: list[int] = []
         flags = []
-        with part.store.text_path.open("rb") as file:
-            for start, body, end in part.spans(offset):
+        with part.store.text.open() as file:
+            for start, body, end in part.spans(offset, until):
                 file.seek(start)
                 more, scored = self.encode(file.read(end - start), body - start)
                 flags.append(np.where(scored, 0, UNSCORED).astype(np.uint8))
                 flags[-1][0] = UNSCORED | OPENS
                 ids += more
                 if len(ids) >= _BLOCK_TOKENS:
-                    yield np.array(ids, dtype), np.concatenate(flags), end
+                    yield np.array(ids, dtype), np.concatenate(flags)
                     ids, flags = [], []
         if ids:
-            yield np.array(ids, dtype), np.concatenate(flags), end
+            yield np.array(ids, dtype), np.concatenate(flags)
 
     def encode(self, stored: bytes, prompt_bytes: int = 0) -> tuple[list[int], np.ndarray]:
         """(n,) ids, and (n,) flags that are True on those to score."""

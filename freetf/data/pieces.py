@@ -29,20 +29,19 @@ class Piece(NamedTuple):
     # of their input specially, by adding a space for example.
     context: str
     text: str
-    end: int  # byte offset in the store
     is_prompt: bool
     opens: bool  # whether its document begins here
     closes: bool  # whether its document ends here
 
 
-def pieces(part: Part, tokenizer: Tokenizer, offset: int = 0) -> Iterator[Piece]:
-    """The part's text from `offset`, which is 0 or the end of an earlier piece."""
+def pieces(part: Part, tokenizer: Tokenizer, offset: int, until: int) -> Iterator[Piece]:
+    """The part's text between two offsets, each of which lies between documents or is from `cut_from`."""
     by_words = splits_at_word_ends(tokenizer)
-    with part.store.text_path.open("rb") as file:
-        for span in part.spans(offset):
+    with part.store.text.open() as file:
+        for span in part.spans(offset, until):
             at, afresh = max(span.start, offset), False
-            while at < span.end:
-                stop = span.body if at < span.body else span.end
+            while at < min(span.end, until):
+                stop = span.body if at < span.body else min(span.end, until)
                 end, safe = stop, None
                 if stop - at > PIECE_BYTES:
                     safe = _word_end(file, at + PIECE_BYTES // 2, stop) if by_words else None
@@ -52,8 +51,14 @@ def pieces(part: Part, tokenizer: Tokenizer, offset: int = 0) -> Iterator[Piece]
                     context = _read(file, max(span.start, at - 4 * _CONTEXT_CHARS), at)[1][-_CONTEXT_CHARS:]
                 file.seek(at)
                 text = file.read(end - at).decode()
-                yield Piece(context, text, end, at < span.body, at == span.start, end == span.end)
+                yield Piece(context, text, at < span.body, at == span.start, end == span.end)
                 at, afresh = end, safe is not None
+
+
+def cut_from(part: Part, tokenizer: Tokenizer, near: int, stop: int) -> int:
+    """The first offset from `near` on at which a document that ends at `stop` can be tokenized in two."""
+    with part.store.text.open() as file:
+        return _cut(file, tokenizer, near, stop, near)
 
 
 def _read(file: IO[bytes], start: int, end: int) -> tuple[int, str]:

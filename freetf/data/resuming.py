@@ -10,7 +10,8 @@ from freetf.data.cache_folder import cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.readers import changes_in_reading
 from freetf.data.readers.fields import GuessError
-from freetf.data.store import NOUNS, TextStore, earlier_store, is_cached, load_store
+from freetf.data.reading import NOUNS
+from freetf.data.store import TextStore, earlier_store, is_cached, load_store
 from freetf.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def _is_earlier(store: TextStore, config: SourceConfig) -> bool:
 
 def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextStore], str | None]:
     """The source's stores, today's first, and why today's may not be what earlier readers gave."""
-    cached = [store] if (store := earlier_store(config, root)) else []
+    cached = [store] if (store := earlier_store(name, config, root)) else []
     # A hub dataset is fetched once, so only its first rows are looked at again.
     probing = bool(cached and config.hub_name and not is_cached(config, root))
     try:

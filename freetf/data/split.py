@@ -1,6 +1,8 @@
 """Which bytes of a store are held out. The choice depends on the documents alone."""
 
 import bisect
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freetf.data.cache_folder import build_once, digest, read_note, write_note
+from freetf.data.cache_folder import cached_note, digest
 from freetf.data.store import TextStore
+from freetf.data.text import INDEX
 from freetf.errors import UserError
 
 DEFAULT_FRACTION = 0.05
@@ -56,30 +59,38 @@ class Part:
         if not self.is_validation and self.store.size > max(previous, offset):
             yield previous, self.store.size
 
-    def spans(self, offset: int = 0) -> Iterator[Span]:
-        """The part's documents that end after `offset`."""
-        ranges = self.ranges(offset)
-        low = high = -1
-        for block in self.store.index(offset):
-            for start, body, end, _ in _rows(block):
-                while high <= start:
-                    low, high = next(ranges, (None, None))  # type: ignore[assignment]
-                    if low is None:
-                        return
-                if low < end:
-                    yield Span(max(start, low), max(body, low), min(end, high))
+    def spans(self, offset: int = 0, until: float = math.inf) -> Iterator[Span]:
+        """The part's documents that end after `offset`, and start before `until`."""
+        rows = np.empty(0, INDEX)
+        for low, high in self.ranges(offset):
+            at, stop = max(low, offset), min(high, until)
+            if at >= until:
+                return
+            while at < stop:
+                # Looked up, so that a small part of a large store takes little of its index.
+                if not len(rows) or rows["end"][-1] <= at:
+                    rows = next(self.store.text.index(at))
+                within = slice(rows["end"].searchsorted(at, "right"), rows["start"].searchsorted(stop))
+                for start, body, at, _ in rows[within].tolist():
+                    yield Span(max(start, low), max(body, low), min(at, high))
 
-
-def _rows(block: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
-    for i in range(0, len(block), 256):  # Many callers stop after a few rows.
-        yield from block[i : i + 256].tolist()
+    def opening(self) -> str:
+        """The first prompt, or the first words of the first document."""
+        stored, span = self.store.text, next(self.spans())
+        pair = span.body > span.start
+        start = max(span.start, span.body - 256)
+        text = stored.read(start, span.body if pair else min(span.end, start + 256)).decode(errors="ignore")
+        if start > next(stored.index(start))["start"][0] and not stored.read(start - 1, start).isspace():
+            text = re.sub(r"^\S*\s+(?=\S)", "", text)  # the cut fell inside a word
+        if pair:
+            return text
+        return text.strip()[:32].rsplit(maxsplit=1)[0] if text.strip() else text[:1]
 
 
 def load_split(store: TextStore, fraction: float | None, root: Path) -> tuple[Part, Part]:
     """The training part and the validation part; neither is empty."""
     path = root / "splits" / f"{digest(_REVISION, store.digest, fraction, store.whole)}.json"
-    build_once(path, lambda: read_note(path) is not None, lambda: write_note(path, _choose(store, fraction)))
-    held_out = read_note(path)
+    held_out = cached_note(path, lambda: _choose(store, fraction))
     return Part(store, held_out, False), Part(store, held_out, True)
 
 
@@ -88,6 +99,7 @@ def _choose(store: TextStore, fraction: float | None) -> list[list[int]]:
 
     Copies of a document share a hash and go together, so none is on both sides.
     """
+    store.text.require()
     if fraction is None:
         budget = min(DEFAULT_FRACTION * store.size, DEFAULT_MAX_BYTES)
     else:
@@ -95,7 +107,7 @@ def _choose(store: TextStore, fraction: float | None) -> list[list[int]]:
     # Only the lowest hashes can be chosen, so memory follows the held-out part and not the corpus.
     share = 2 * budget / store.size + 1024 / store.documents
     threshold = np.uint64(min(int(share * 2**64), 2**64 - 1))
-    rows = np.concatenate([block[block["hash"] <= threshold] for block in store.index()])
+    rows = np.concatenate([block[block["hash"] <= threshold] for block in store.text.index()])
     hashes, group = np.unique(rows["hash"], return_inverse=True)
     sizes = np.bincount(group, rows["end"] - rows["start"], len(hashes))
 
@@ -125,12 +137,14 @@ def _tail(store: TextStore, taken: list[list[int]], size: float) -> list[list[in
     """`size` bytes from the ends of the longest document left and its copies, cut between characters."""
     starts = [start for start, _ in taken]
     start = end = name = 0
-    for block in store.index():
+    for block in store.text.index():
         lengths = np.where(np.isin(block["start"], starts), 0, block["end"] - block["start"])
         if lengths.max() >= max(1, end - start):
             start, _, end, name = block[len(block) - 1 - lengths[::-1].argmax()].tolist()
-    ends = [at for block in store.index() for at in block["end"][block["hash"] == np.uint64(name)].tolist()]
+    ends = [
+        at for block in store.text.index() for at in block["end"][block["hash"] == np.uint64(name)].tolist()
+    ]
     cut = max(start, end - max(1, round(size / max(1, len(ends)))))
-    while cut > start and store.read(cut, cut + 1)[0] & 0xC0 == 0x80:
+    while cut > start and store.text.read(cut, cut + 1)[0] & 0xC0 == 0x80:
         cut -= 1
     return [[at - (end - cut), at] for at in ends]

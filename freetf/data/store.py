@@ -1,229 +1,216 @@
-"""A source's documents as one UTF-8 file with an index.
+"""A source's documents as one UTF-8 text with an index.
 
 Every later step reads this copy. So none can depend on file names or formats, a stream is fetched
-once, and tokenizing can resume at any byte.
+once, and tokenizing can begin at any document.
 """
 
-import hashlib
-import os
-import shutil
-import struct
+import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from freetf.data.cache_folder import build_once, digest, has_size, read_note, write_note
+from freetf.data.cache_folder import (
+    build_once,
+    cached_note,
+    digest,
+    find,
+    read_note,
+    write_note,
+    writing_cache,
+)
+from freetf.data.checksums import DamageError
 from freetf.data.config import SourceConfig
-from freetf.data.readers import earlier_signature, open_source
-from freetf.data.readers.fields import Fields, GuessError
-from freetf.data.readers.records import Record, Skip
+from freetf.data.readers import Source, earlier_signature, open_source
+from freetf.data.readers.fields import GuessError
+from freetf.data.readers.hf_datasets import pin_revision
+from freetf.data.readers.hub import has_commits
+from freetf.data.reading import ChangedError, FieldUse, SegmentTask, one_kind, read_segments
+from freetf.data.sharing import lock_of
+from freetf.data.text import Segment, Text
 from freetf.errors import UserError
-from freetf.progress import progress
 
-# Byte offsets in text.bin: a document is [start, end), and its prompt [start, body).
-INDEX = np.dtype([("start", "<i8"), ("body", "<i8"), ("end", "<i8"), ("hash", "<u8")])
-_INDEX_ROWS_AT_ONCE = 1 << 14
+log = logging.getLogger(__name__)
+
 # Text is read before there is a tokenizer, so a token budget is first applied as a generous byte budget.
 BYTES_PER_BUDGET_TOKEN = 8
-_FIELDS_SHOWN = 12
-NOUNS = {
-    "text": "document",
-    "pair": "pair",
-    "chat": "conversation",
-    "ids": "tokenized document",
-    "labelled": "tokenized example",
-}
-
-
-@dataclass
-class FieldUse:
-    """What a source's tables were read by, and what that left."""
-
-    used: list[str] = field(default_factory=list)  # in words, one entry for each choice that a file led to
-    read: int = 0  # characters
-    unread: dict[str, int] = field(default_factory=dict)  # likewise, of the fields with the most text
-    implied: str | None = None  # a filled field that joined the prompt without being named
-    objection: str | None = None  # to a guess that only a run which began on it may keep
-    tools: bool = False  # whether a conversation comes with tools
-
-    def add(self, fields: Fields | None, lenient: bool) -> None:
-        """Takes in a table that has been read, unless its field was a bad guess."""
-        if fields is None:
-            return
-        if objection := fields.objection():
-            if not (lenient and fields.is_plausible()):
-                raise GuessError(objection)
-            self.objection = objection
-        self.used = list(dict.fromkeys([*self.used, fields.describe()]))[:_FIELDS_SHOWN]
-        self.tools |= fields.beside.get("tools") in fields.filled
-        self.read += fields.read
-        self.unread = dict((Counter(self.unread) + fields.unread).most_common(_FIELDS_SHOWN))
-        self.implied = fields.implied if fields.implied_rows else self.implied
 
 
 @dataclass(frozen=True)
 class TextStore:
-    folder: Path
+    """Its facts come from a note, so they need none of its `text`."""
+
+    text: Text
     digest: str  # of the documents' texts, in order
     documents: int
     size: int  # bytes
     skips: dict[str, int]
     fields: FieldUse | None  # None in a note of an earlier version
     kind: str = "text"  # of all its documents, as in Fields
+    revision: str | None = None  # the commit of a dataset on the hub
 
     @property
     def whole(self) -> bool:
         """Whether a document must not be cut."""
         return self.kind != "text"
 
-    @property
-    def text_path(self) -> Path:
-        return self.folder / "text.bin"
-
-    def intact(self) -> bool:
-        index_size = self.documents * INDEX.itemsize
-        return has_size(self.text_path, self.size) and has_size(self.folder / "index.bin", index_size)
-
-    def index(self, offset: int = 0) -> Iterator[np.ndarray]:
-        """Blocks of INDEX rows, from the document that holds byte `offset`."""
-        path = self.folder / "index.bin"
-        first, last = 0, self.documents
-        with path.open("rb") as file:
-            while first < last:
-                middle = (first + last) // 2
-                file.seek(middle * INDEX.itemsize)
-                end = np.frombuffer(file.read(INDEX.itemsize), INDEX)["end"][0]
-                first, last = (middle + 1, last) if end <= offset else (first, middle)
-            file.seek(first * INDEX.itemsize)
-            # Read rather than mapped, to keep resident memory flat.
-            while block := file.read(_INDEX_ROWS_AT_ONCE * INDEX.itemsize):
-                yield np.frombuffer(block, INDEX)
-
-    def read(self, start: int, end: int) -> bytes:
-        with self.text_path.open("rb") as file:
-            file.seek(start)
-            return file.read(end - start)
-
 
 def load_store(name: str, config: SourceConfig, root: Path, lenient: bool = False) -> TextStore:
     """The source's store, read anew if its files have changed. `lenient` lets a plausible guess pass."""
-    source = open_source(config, root)
-    note = _note(source.signature, config, root)
-
-    def build() -> None:
-        partial = root / "text" / f"{note.stem}.partial"
-        partial.mkdir(parents=True, exist_ok=True)
-        try:
-            store = _write(name, source.read(), partial, _limit(config), lenient)
-            _publish(store, root / "text" / store.digest)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        # Earlier versions share the standard library's note, and take no key that they do not know.
-        dropped = ("folder", "fields", "kind") if config.source == "stdlib" else ("folder",)
-        write_note(note, {key: value for key, value in asdict(store).items() if key not in dropped})
-
-    build_once(note, lambda: _find(note, root) is not None, build)
-    store = _find(note, root)
-    if store is None:
-        raise UserError(f"The data cache at {root} was changed while in use. Run the command again.")
+    source, origin = open_source(config, root), _Origin.of(name, config, root)
+    store = find(origin.note(source.signature), origin.load) or origin.read(source, lenient)
     if store.fields and store.fields.objection and not lenient:
         raise GuessError(store.fields.objection)
     return store
 
 
 def is_cached(config: SourceConfig, root: Path) -> bool:
-    return _find(_note(open_source(config, root).signature, config, root), root) is not None
+    return read_note(_Origin.of("", config, root).note(open_source(config, root).signature)) is not None
 
 
-def earlier_store(config: SourceConfig, root: Path) -> TextStore | None:
+def earlier_store(name: str, config: SourceConfig, root: Path) -> TextStore | None:
     """What an earlier version's readers made of the same files, if the cache still has it."""
     if config.source == "stdlib":
         return None
-    store = _find(_note(earlier_signature(config, root), config, root), root)
+    origin = _Origin.of(name, config, root)
+    store = find(origin.note(earlier_signature(config, root)), origin.load)
     return store and replace(store, kind="pair" if config.pairs else "text")
 
 
-def _limit(config: SourceConfig) -> int | None:
-    return None if config.max_tokens is None else config.max_tokens * BYTES_PER_BUDGET_TOKEN
-
-
-def _note(signature: object, config: SourceConfig, root: Path) -> Path:
-    return root / "sources" / f"{digest(signature, _limit(config))}.json"
-
-
-def _find(note: Path, root: Path) -> TextStore | None:
+def can_be_read_again(note: Path) -> bool:
+    """Whether the files behind a source's note are there as they were. The hub is not asked."""
     if not (facts := read_note(note)):
-        return None
-    facts["fields"] = FieldUse(**facts["fields"]) if "fields" in facts else None
-    store = TextStore(root / "text" / facts["digest"], **facts)
-    return store if store.intact() else None
+        return False
+    origin = _Origin(facts["title"], SourceConfig(**facts["config"]), note.parents[1])
+    try:
+        return origin.note(open_source(origin.config, origin.root).signature) == note
+    except UserError:
+        return False
 
 
-def _publish(store: TextStore, folder: Path) -> None:
-    # File by file: another source with the same documents may be publishing the same bytes.
-    folder.mkdir(exist_ok=True)
-    for file in store.folder.iterdir():
-        file.replace(folder / file.name)
+@dataclass(frozen=True)
+class _Origin:
+    """Where a store's text comes from."""
 
+    name: str
+    config: SourceConfig
+    root: Path
+    revision: str | None = None
+    digest: str | None = None  # of the store, once it has been read
 
-def _write(name: str, records: Iterable[Record], folder: Path, limit: int | None, lenient: bool) -> TextStore:
-    everything, skips = hashlib.sha256(), Counter[str]()
-    documents = size = shown = 0
-    use, table, kind = FieldUse(), None, ""
-    with (
-        (folder / "text.bin").open("wb") as text,
-        (folder / "index.bin").open("wb") as index,
-        progress(f"Reading {name}", announce=True) as show,
-    ):
-        for record in records:
-            if isinstance(record, Fields):
-                use.add(table, lenient)
-                table = record
-                continue
-            if isinstance(record, Skip):
-                skips[record.reason] += 1
-                continue
-            start = size
-            size = body = start + text.write(record.prompt)
-            content = hashlib.sha256(record.prompt)
-            for chunk in record.chunks:
-                size += text.write(chunk)
-                content.update(chunk)
-                if size - shown > 1 << 20:
-                    show(shown := size, f"{size / 1e6:,.0f} MB")
-            if size == body:
-                skips["empty text"] += 1
-                size = text.seek(start)
-                continue
-            kind = one_kind(name, kind, record.kind)
-            full = content.digest()
-            row = struct.pack("<qqq", start, body, size) + full[:8]
-            index.write(row)
-            everything.update(row + full)
-            documents += 1
-            if limit is not None and size >= limit:
-                break
-        use.add(table, lenient)
-        text.truncate(size)
-        for file in (text, index):
-            file.flush()
-            os.fsync(file.fileno())
-    if not documents:
-        raise UserError(f"There is no text in {name}{describe_skips(skips)}. Check the path and the field.")
-    return TextStore(folder, everything.hexdigest()[:16], documents, size, dict(skips), use, kind)
+    @classmethod
+    def of(cls, name: str, config: SourceConfig, root: Path) -> "_Origin":
+        return cls(name, source_keys(config).absolute(), root)
 
+    @property
+    def limit(self) -> int | None:
+        return self.config.max_tokens and self.config.max_tokens * BYTES_PER_BUDGET_TOKEN
 
-def one_kind(name: str, so_far: str, kind: str) -> str:
-    """The kind of a source whose documents were of one kind `so_far` ("" for none), and now of `kind`."""
-    if so_far and kind and so_far != kind:
-        raise UserError(
-            f"The files of {name} hold both {NOUNS[so_far]}s and {NOUNS[kind]}s. Choose one kind with a "
-            "glob, such as 'data/*.jsonl', or give each kind a source of its own with data=mixture."
+    def note(self, signature: object) -> Path:
+        return self.root / "sources" / f"{digest(signature, self.limit)}.json"
+
+    def load(self, note: Path) -> TextStore | None:
+        if not (facts := read_note(note)):
+            return None
+        whole = {"key": facts["digest"], "checked": False} | {k: facts[k] for k in _SEGMENT_FACTS}
+        folder = note.parents[1] / "text"
+        segments = [Segment(folder / found.pop("key"), **found) for found in facts.get("segments", [whole])]
+        origin = replace(self, revision=facts.get("revision"), digest=facts["digest"])
+        facts["fields"] = FieldUse(**facts["fields"]) if facts.get("fields") else None
+        known = {key.name: facts[key.name] for key in fields(TextStore) if key.name in facts}
+        return TextStore(Text(segments, origin.restore), **known)
+
+    def read(self, source: Source, lenient: bool) -> TextStore:
+        note, origin = self.note(source.signature), self
+        if has_commits(self.config.hub_name):
+            revision = cached_note(note.with_suffix(".revision"), lambda: pin_revision(self.config))
+            origin = replace(self, revision=revision)
+        with origin.tasks(source, lenient) as tasks:
+            notes = read_segments(self.name, tasks, self.limit, source.size)
+        segments = [task.segment(facts) for task, facts in zip(tasks, notes, strict=False)]
+        build_once(
+            note, lambda: read_note(note) is not None, lambda: write_note(note, origin.join(segments, notes))
         )
-    return kind or so_far
+        if (store := self.load(note)) is None:
+            raise UserError(f"The data cache at {self.root} was changed while in use. Run the command again.")
+        return store
+
+    @contextmanager
+    def tasks(self, source: Source, lenient: bool) -> Iterator[list[SegmentTask]]:
+        # Where a limit ends a segment depends on all that comes before it.
+        context = self.limit and digest(source.signature, self.limit)
+        with source.sections(self.revision) as sections:
+            keys = [digest(one.signature, context and [context, n]) for n, one in enumerate(sections)]
+            folders = [self.root / "text" / key for key in keys]
+            yield [SegmentTask(self.name, *pair, lenient) for pair in zip(sections, folders, strict=True)]
+
+    def join(self, segments: Sequence[Segment], notes: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The source's note, from those of its segments."""
+        use, skips, kind = FieldUse(), Counter[str](), ""
+        for facts in notes:
+            use.join(FieldUse(**facts["fields"]))
+            skips.update(facts["skips"])
+            kind = one_kind(self.name, kind, facts["kind"])
+        if not (documents := sum(segment.documents for segment in segments)):
+            raise UserError(
+                f"There is no text in {self.name}{describe_skips(skips)}. Check the path and the field."
+            )
+        return {
+            "title": title_of(self.config),
+            "config": asdict(self.config),
+            "revision": self.revision,
+            "digest": Text(segments, self.restore).digest(),
+            "documents": documents,
+            "size": sum(segment.size for segment in segments),
+            "skips": dict(skips),
+            "fields": asdict(use),
+            "kind": kind,
+            "segments": [
+                {"key": s.folder.name} | {k: getattr(s, k) for k in _SEGMENT_FACTS} for s in segments
+            ],
+        }
+
+    def restore(self, segments: Sequence[Segment], numbers: range, error: DamageError) -> Sequence[Segment]:
+        try:
+            source = open_source(self.config, self.root)
+            if not segments[0].checked:
+                log.warning(f"{error} Reading {self.name} again.")
+                if (store := self.read(source, lenient=True)).digest != self.digest:
+                    raise ChangedError
+                return store.text.segments
+            with self.tasks(source, lenient=True) as every:
+                if any(n >= len(every) or every[n].folder != segments[n].folder for n in numbers):
+                    raise ChangedError
+                tasks = [replace(every[n], expected=segments[n].digest) for n in numbers]
+                if len(numbers) == 1:  # Otherwise they are missing, which needs no search.
+                    _discard_if_damaged(tasks[0], segments[numbers[0]], error)
+                room = self.limit and self.limit - sum(segment.size for segment in segments[: numbers[0]])
+                read_segments(self.name, tasks, room, source.size)
+            return segments
+        except UserError as cause:
+            raise DamageError(f"{error} It cannot be read again: {cause}") from cause
+
+
+_SEGMENT_FACTS = ("documents", "size", "digest")
+
+
+def _discard_if_damaged(task: SegmentTask, segment: Segment, error: DamageError) -> None:
+    with writing_cache(task.note.parent), lock_of(task):
+        if segment.exists() and not segment.is_sound():  # Another process may just have read it again.
+            log.warning(f"{error} Reading that part of {task.name} again.")
+            task.note.unlink(missing_ok=True)
+
+
+def source_keys(config: SourceConfig) -> SourceConfig:
+    """Without those of a mixture or a corpus."""
+    return SourceConfig(**{key.name: getattr(config, key.name) for key in fields(SourceConfig)})
+
+
+def title_of(config: SourceConfig) -> str:
+    """What a list calls the source."""
+    return " ".join(filter(None, [config.path or config.hub_name or config.source, config.hub_split]))
 
 
 def describe_skips(skips: dict[str, int]) -> str:

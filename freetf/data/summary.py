@@ -6,8 +6,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from freetf.data.readers.fields import listed
+from freetf.data.reading import FieldUse
 from freetf.data.shards import TokenStream
-from freetf.data.store import FieldUse
 
 _SAMPLE_TOKENS = 1 << 16
 _SAMPLE_PARTS = 6

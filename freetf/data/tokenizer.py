@@ -9,14 +9,13 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from freetf.data.cache_folder import build_once, digest, read_note
+from freetf.data.cache_folder import cached_note, digest
 from freetf.data.config import DataConfig
 from freetf.data.order import spread
 from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
 from freetf.errors import UserError
 from freetf.progress import progress
-from freetf.storage import replacing
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -206,21 +205,22 @@ def choose_tokenizer(
     sizes = [round(total * weight) for weight in weights]
     path = root / "tokenizers" / f"{digest([part.digest for part in parts], sizes, config.vocab_size)}.json"
 
-    def build() -> None:
+    def train() -> object:
+        for part in parts:
+            part.store.text.require()
         with progress(f"Training a BPE of {config.vocab_size:,} tokens", announce=True):
-            tokenizer = train_bpe(itertools.chain(*map(_sample, parts, sizes)), config.vocab_size)
-        with replacing(path, locked=True) as partial:
-            partial.write_bytes(tokenizer.to_str().encode())
+            return json.loads(
+                train_bpe(itertools.chain(*map(_sample, parts, sizes)), config.vocab_size).to_str()
+            )
 
-    build_once(path, lambda: read_note(path) is not None, build)
-    return load_tokenizer(str(path))
+    return Tokenizer.from_str(json.dumps(cached_note(path, train)))
 
 
 def _sample(part: Part, size: int) -> Iterator[str]:
     """About `size` bytes, in blocks spread evenly over the part."""
     blocks = -(-part.store.size // _BLOCK_BYTES)
     count = -(-blocks * size // part.size)
-    with part.store.text_path.open("rb") as file:
+    with part.store.text.open() as file:
         for low in (spread(blocks, count) * _BLOCK_BYTES).tolist():
             high = low + _BLOCK_BYTES
             for span in part.spans(low):

@@ -1,17 +1,22 @@
 """Cuts a token stream into windows that score each target exactly once."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from freetf.data.batch import Batch, Collator, Row
-from freetf.data.cache_folder import build_once, has_size, read_note, write_note
-from freetf.data.shards import TokenStream, mapped
-from freetf.storage import replacing
+from freetf.data.cache_folder import FORMAT_VERSION, build_once, in_version, read_note, write_note
+from freetf.data.checksums import CheckedFile, DamageError, writing_checked
+from freetf.data.shards import TokenStream
+
+log = logging.getLogger(__name__)
 
 _SCAN_TOKENS = 1 << 20
+_WINDOW_BYTES = 24
 
 
 class Window(NamedTuple):
@@ -69,33 +74,42 @@ class PairWindows:
     """
 
     def __init__(self, stream: TokenStream, seq_len: int, stride: int) -> None:
-        self.stream = stream
-        self._path = stream.folder / f"windows-{seq_len}-{stride}.bin"
-        note = self._path.with_suffix(".json")
-
-        def done() -> bool:
-            facts = read_note(note)
-            return facts is not None and has_size(self._path, facts["windows"] * 24)
-
-        def build() -> None:
-            facts = {"windows": 0, "long_pairs": 0}
-            with replacing(self._path, locked=True) as partial, partial.open("wb") as file:
-                for group, long in _pack_pairs(stream, seq_len, stride):
-                    file.write(np.array(group, dtype="<i8").tobytes())
-                    facts["windows"] += len(group)
-                    facts["long_pairs"] += long
-            write_note(note, facts)
-
-        build_once(self._path, done, build)
-        facts = read_note(note)
-        self._length: int = facts["windows"]
-        self.long_pairs: int = facts["long_pairs"]
+        self.stream, self._shape = stream, (seq_len, stride)
+        name = f"windows-{seq_len}-{stride}.bin"
+        self._path = in_version(stream.folder, FORMAT_VERSION) / name
+        # Version 1 has no checksums, but it may be read-only.
+        if not (self._path.parent != stream.folder and self._open(stream.folder / name)):
+            build_once(self._path, lambda: self._open(self._path), self._build)
 
     def __len__(self) -> int:
-        return self._length
+        return self._table.size // _WINDOW_BYTES
 
     def window(self, index: int) -> Window:
-        return Window(*mapped(self._path, "<i8")[3 * index : 3 * index + 3].tolist())
+        span = index * _WINDOW_BYTES, (index + 1) * _WINDOW_BYTES
+        try:
+            stored = self._table.read(*span)
+        except DamageError as error:
+            log.warning(f"{error} Rebuilding it.")
+            build_once(self._path, lambda: self._open(self._path) and self._table.is_sound(), self._build)
+            stored = self._table.read(*span)
+        return Window(*np.frombuffer(stored, "<i8").tolist())
+
+    def _open(self, path: Path) -> bool:
+        if (facts := read_note(path.with_suffix(".json"))) is None:
+            return False
+        self._table = CheckedFile(path, facts["windows"] * _WINDOW_BYTES, checked=path == self._path)
+        self.long_pairs: int = facts["long_pairs"]
+        return self._table.exists()
+
+    def _build(self) -> None:
+        facts = {"windows": 0, "long_pairs": 0}
+        with writing_checked(self._path) as partial, partial.open("wb") as file:
+            for group, long in _pack_pairs(self.stream, *self._shape):
+                file.write(np.array(group, dtype="<i8").tobytes())
+                facts["windows"] += len(group)
+                facts["long_pairs"] += long
+        write_note(self._path.with_suffix(".json"), facts)
+        self._open(self._path)
 
 
 def _markers(stream: TokenStream) -> Iterator[int]:

@@ -209,7 +209,7 @@ def test_prepare_leaves_train_nothing_to_do(run, tmp_path, capsys):
     assert call("prepare", *arguments) == 0 and "300 tokens" in capsys.readouterr().out
     before = {
         path: path.stat().st_mtime_ns
-        for path in (tmp_path / "cache/v1/shards").rglob("*.*")
+        for path in (tmp_path / "cache/v2/shards").rglob("*.*")
         if path.suffix != ".lock"
     }
     assert call("train", *arguments, f"run_dir={tmp_path}/run") == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from freetf.data import corpus, pieces, readers, shards
+from freetf.data import pieces, readers, tokenizing
 from freetf.data.shards import TokenStream
 from freetf.errors import UserError
 from freetf.storage import replacing
@@ -22,8 +22,8 @@ def tokens(corpus):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 1000)
-    monkeypatch.setattr(shards, "BATCH_BYTES_PER_CORE", 1)
+    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(tokenizing, "BATCH_BYTES_PER_CORE", 1)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 100)
 
 
@@ -59,49 +59,36 @@ def test_cached_corpus_is_silent_and_writes_nothing(load, jsonl, texts, tmp_path
 @pytest.mark.parametrize("one_document", [False, True])
 def test_interrupted_prepare_continues(load, jsonl, texts, tmp_path, monkeypatch, small_shards, one_document):
     path = jsonl(["".join(texts)] if one_document else texts)
-    ends, stop = [], 6000
+    starts, stop, run = [], 6000, tokenizing.ShardTask.run
 
-    def encode(tokenizer, batch, *rest):
-        if batch[-1].end > stop:
+    def interrupted(task, *rest):
+        if task.end > stop:
             raise KeyboardInterrupt
-        ends.append(batch[-1].end)
-        return pieces.encode_pieces(tokenizer, batch, *rest)
+        starts.extend([] if task.shards.part.is_validation else [task.start])
+        return run(task, *rest)
 
     expected = load(path, cache_dir=str(tmp_path / "other"))
-    monkeypatch.setattr(shards, "encode_pieces", encode)
+    monkeypatch.setattr(tokenizing.ShardTask, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         load(path)
-    ends, stop = [], 10**9
-    monkeypatch.setattr(corpus, "write_shards", only_training(ends))
+    starts, stop = [], 10**9
     resumed = load(path)
-    assert min(ends) > 4000
+    assert min(starts) > 4000
     assert torch.equal(tokens(resumed), tokens(expected)) and resumed.describe() == expected.describe()
 
 
-def only_training(ends):
-    """A write_shards after which `ends` holds nothing from the validation part."""
-
-    def write(folder, title, part, *rest):
-        count = len(ends)
-        shards.write_shards(folder, title, part, *rest)
-        if part.is_validation:
-            del ends[count:]
-
-    return write
-
-
-@pytest.mark.parametrize("pattern", ["shards/*/000003.tokens", "text/*/text.bin", "splits/*.json"])
+@pytest.mark.parametrize("pattern", ["shards/*/000003.tokens", "splits/*.json"])
 def test_truncated_cache_file_is_rebuilt(load, jsonl, texts, tmp_path, small_shards, pattern):
     expected = tokens(load(jsonl(texts)))
-    (path,) = (tmp_path / "cache" / "v1").glob(pattern)
+    (path,) = (tmp_path / "cache" / "v2").glob(pattern)
     whole = path.read_bytes()
     path.write_bytes(whole[:10])
     assert torch.equal(tokens(load(jsonl(texts))), expected) and path.read_bytes() == whole
 
 
 def test_simultaneous_callers_do_the_work_once(load, jsonl, texts, monkeypatch):
-    calls, path = [], jsonl(texts)
-    monkeypatch.setattr(corpus, "write_shards", lambda *args: calls.append(shards.write_shards(*args)))
+    calls, path, run = [], jsonl(texts), tokenizing.ShardTask.run
+    monkeypatch.setattr(tokenizing.ShardTask, "run", lambda *args: calls.append(args) or run(*args))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: tokens(load(path, tokenizer="bpe")), range(3)))
     assert len(calls) == 2 and all(torch.equal(result, results[0]) for result in results)
@@ -142,14 +129,14 @@ def test_stored_shards_are_read_and_written_alike(load, jsonl, tmp_path):
         prompt_field="q",
         completion_field="a",
     )
-    for stored in FIXTURE.iterdir():
-        (written,) = (tmp_path / "cache" / "v1" / "shards").glob(f"*/{stored.name}")
+    for stored in FIXTURE.glob("0*"):
+        (written,) = (tmp_path / "cache" / "v2" / "shards").glob(f"*/{stored.name}")
         assert written.read_bytes() == stored.read_bytes()
 
 
 def test_unknown_format_is_refused(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "shards")
     manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(UserError, match="format 1"):
         TokenStream(folder)

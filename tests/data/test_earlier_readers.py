@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from freetf.data import readers, resuming, store
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
-from freetf.data.readers.records import read_mappings
+from freetf.data.readers.records import Section, read_mappings
 from freetf.errors import UserError
 from tests.training.jobs import train
 
@@ -91,7 +93,8 @@ def test_a_hub_dataset_is_fetched_anew_only_for_a_new_run(folder, monkeypatch, c
     plain.rename(notes / f"{key}.json")
     rows = iter(enumerate([{"text": "Newer text."}] * 200))
     monkeypatch.setattr(resuming, "_PROBE_TOKENS", 4)
-    monkeypatch.setattr(readers, "read_dataset", lambda config: read_mappings("a/b", "row", rows, config))
+    read = partial(read_mappings, "a/b", "row", rows, config)
+    monkeypatch.setattr(readers, "dataset_sections", lambda _, key: nullcontext([Section(key, read)]))
     assert prepare(config, begun=BEGUN["plain.jsonl"]).fingerprint == BEGUN["plain.jsonl"]
     assert not caplog.records
     assert set(prepare(config, split="all").validation_text()) == {"Newer text."}

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import processors
 
 import freetf
-from freetf.data import shards
+from freetf.data import shards, tokenizing
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer
@@ -51,10 +51,10 @@ def test_each_pair_begins_with_the_marker_which_is_not_scored(marked, scored):
 
 
 def test_a_long_document_gets_one_marker(marked, scored, monkeypatch, tmp_path):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 4000)
+    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 4000)
     texts = ["word " * 4000, "<s>"]
     assert scored(marked(texts)) == [i for text in texts for i in (*text.encode(), END)]
-    (folder,) = (path for path in (tmp_path / "cache/v1/shards").iterdir() if path.is_dir())
+    (folder,) = (path for path in (tmp_path / "cache/v2/shards").iterdir() if path.is_dir())
     stream = shards.TokenStream(folder)
     assert (stream.ids(0, len(stream)) == START).nonzero()[0].tolist() == [0, 20_002]
 

@@ -6,45 +6,85 @@ no line in their errors.
 """
 
 import hashlib
-import itertools
 import os
 import sysconfig
 import tokenize
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from freetf.data.cache_folder import digest
 from freetf.data.config import SourceConfig
-from freetf.data.readers.arrow import looks_like_glob, read_dataset, without_other_splits
+from freetf.data.readers.arrow import without_other_splits
 from freetf.data.readers.files import ARROW, find_files, find_files_with_repeats, read_files
+from freetf.data.readers.hf_datasets import dataset_sections, looks_like_glob
 from freetf.data.readers.notebooks import NOTEBOOK
-from freetf.data.readers.records import Document, Record, Skip
+from freetf.data.readers.records import Document, Record, Section, Skip
 from freetf.data.readers.text import format_suffix
 from freetf.errors import UserError
 
 HASHED_BYTES = 64 << 20
+SECTION_BYTES = 4 << 20  # Smaller files are read together.
+_MAX_SECTIONS = 1 << 14
 _READERS_REVISION = 4  # Raise it when some file comes to be read differently.
 _NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
 class Source(NamedTuple):
     signature: object  # JSON-like; differs whenever the records may
-    read: Callable[[], Iterator[Record]]
+    size: int | None  # bytes of its files; None on the hub
+    sections: Callable[[str | None], AbstractContextManager[list[Section]]]  # at this commit of the hub
 
 
 def open_source(config: SourceConfig, cache: Path) -> Source:
     """`cache` is left out, should it lie inside a folder of data."""
     if config.source == "stdlib":
         modules = _stdlib_files()
-        return Source(["stdlib", _signature(modules)], lambda: map(_read_module, modules))
+        whole = Section(["stdlib", _signature(modules)], partial(read_modules, modules))
+        return Source(whole.signature, 0, lambda _: nullcontext([whole]))
+    config = config.absolute()
     files, hidden = find_files(config.path, cache) if config.path else ([], 0)
-    signature = [_READERS_REVISION, config.prompt_template, *_describe(config, files, hidden)]
-    if config.source == "files" or files == [Path(config.path or "").expanduser()]:
+    described = _describe(config, files, hidden)
+    signature = [_READERS_REVISION, config.prompt_template, *described]
+    sizes = {file: file.stat().st_size for file in files}
+    if config.source == "files" or files == [Path(config.path or "")]:
         kept, splits = without_other_splits(files)
-        skips = [Skip("split other than 'train'")] * splits
+        skips = [Skip("hidden file or folder")] * hidden + [Skip("split other than 'train'")] * splits
         signature.append(None if kept == files else [file.parts[-2:] for file in kept])
-        return Source(signature, lambda: itertools.chain(skips, read_files(kept, hidden, config)))
-    return Source(signature, lambda: read_dataset(config))
+        settings, signatures = signature[:3], dict(zip(files, described[-1], strict=True))
+        sections, alone = [], len(kept) == 1
+        for number, group in enumerate(_groups(kept, sizes)):
+            own = [
+                settings,
+                alone,
+                None if number else [hidden, splits],
+                [signatures[file] for file in group],
+            ]
+            sections.append(Section(own, partial(read_files, group, [] if number else skips, config, alone)))
+        return Source(signature, sum(sizes.values()), lambda _: nullcontext(sections))
+
+    def at(commit: str | None) -> AbstractContextManager[list[Section]]:
+        pinned = replace(config, hub_revision=commit or config.hub_revision)
+        return dataset_sections(pinned, digest(signature, commit))
+
+    return Source(signature, sum(sizes.values()) if files else None, at)
+
+
+def _groups(files: Sequence[Path], sizes: dict[Path, int]) -> list[list[Path]]:
+    # A power of two, so that a few more files seldom change the groups of the others.
+    full = max(SECTION_BYTES, 1 << (sum(sizes.values()) // _MAX_SECTIONS).bit_length())
+    groups: list[list[Path]] = [[]]
+    size = 0
+    for file in files:
+        if size >= full:
+            groups.append([])
+            size = 0
+        groups[-1].append(file)
+        size += sizes[file]
+    return groups
 
 
 def earlier_signature(config: SourceConfig, cache: Path) -> object:
@@ -69,7 +109,7 @@ def changes_in_reading(config: SourceConfig, cache: Path) -> list[str]:
     return [change for change, found in applies.items() if found]
 
 
-def _describe(config: SourceConfig, files: Sequence[Path], hidden: int) -> list[object]:
+def _describe(config: SourceConfig, files: Sequence[Path], hidden: int) -> list[Any]:
     settings = [
         config.source,
         config.encoding,
@@ -115,6 +155,7 @@ def _stdlib_files() -> list[Path]:
     return sorted(file for file in files if file.is_file())
 
 
-def _read_module(path: Path) -> Document:
-    with tokenize.open(path) as file:
-        return Document([file.read().encode()])
+def read_modules(paths: Sequence[Path]) -> Iterator[Record]:
+    for path in paths:
+        with tokenize.open(path) as file:
+            yield Document([file.read().encode()])

@@ -1,11 +1,10 @@
-"""Arrow tables, a few rows at a time: Parquet and Arrow files, and Hugging Face datasets."""
+"""Arrow tables, a few rows at a time: Parquet and Arrow files, and the files of datasets."""
 
-import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -137,52 +136,3 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
             shutil.copyfileobj(packed, copy)
         copy.seek(0)
         yield copy
-
-
-def looks_like_glob(path: str) -> bool:
-    return any(char in str(Path(path).expanduser().resolve()) for char in "[*?")
-
-
-def read_dataset(config: SourceConfig) -> Iterator[Record]:
-    name = str(Path(config.path).expanduser().absolute()) if config.path else str(config.hub_name)
-    stack = ExitStack()
-    try:
-        dataset = _open_dataset(name, config, stack)
-        if dataset.features:
-            yield from read_table(name, dataset.features.arrow_schema, dataset.select_columns, config)
-        else:
-            yield from read_mappings(name, "row", enumerate(dataset, 1), config)
-    except UserError:
-        raise
-    except Exception as error:  # datasets passes on the errors of many libraries, with no common base.
-        reason = " ".join(str(error.__cause__ or error).split())[:300]
-        cure = "data.path (for plain files, use data=files)" if config.path else "the network, data.hub_name"
-        raise UserError(
-            f"Cannot read the dataset {name}: {reason or type(error).__name__}\n"
-            f"Check {cure}, data.hub_config and data.hub_split."
-        ) from error
-    finally:
-        stack.close()
-
-
-def _open_dataset(name: str, config: SourceConfig, stack: ExitStack) -> Any:
-    import datasets  # It takes seconds to import, and no other source needs it.
-
-    split = config.hub_split or "train"
-    if config.path and any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
-        saved = datasets.load_from_disk(name)
-        if isinstance(saved, datasets.DatasetDict):
-            if split not in saved:
-                raise UserError(f"{name} has no split {split!r}. Set data.hub_split to one of {list(saved)}.")
-            saved = saved[split]
-        elif config.hub_split not in (None, str(saved.split)):
-            raise UserError(f"{name} holds a single split. Leave data.hub_split unset.")
-        return saved.with_format(None)
-    if config.path and looks_like_glob(name):
-        # datasets resolves a folder's path and then globs with it, so it gets a plain folder of links.
-        plain = Path(stack.enter_context(tempfile.TemporaryDirectory()), "dataset")
-        name = str(shutil.copytree(name, plain, copy_function=os.symlink))
-    builder = datasets.load_dataset_builder(name, config.hub_config, revision=config.hub_revision)
-    if builder.name == "csv":
-        builder.config.na_filter = False  # Otherwise pandas reads the texts "NA" and "null" as missing.
-    return builder.as_streaming_dataset(split)

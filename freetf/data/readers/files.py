@@ -91,14 +91,17 @@ def _files_within(matches: Iterable[Path], cache: Path) -> tuple[list[Path], int
     return sorted(files), hidden
 
 
-def read_files(files: Sequence[Path], hidden: int, config: SourceConfig) -> Iterator[Record]:
-    yield from [Skip("hidden file or folder")] * hidden
+def read_files(
+    files: Sequence[Path], skips: Sequence[Skip], config: SourceConfig, alone: bool
+) -> Iterator[Record]:
+    """`skips` come first. `alone` says whether the source has no other file."""
+    yield from skips
     for path in files:
         suffix = format_suffix(path)
         if suffix in _TABLE_READERS:
             yield from _TABLE_READERS[suffix](path, config)
         elif suffix not in (".txt", ".md") and looks_binary(path, config.encoding):
-            if len(files) == 1:
+            if alone:
                 raise UserError(f"{path} is not text. Unpack it, or save it as text, JSONL, CSV or Parquet.")
             yield Skip(f"binary {suffix} file" if suffix else "binary file")
         elif config.pairs:

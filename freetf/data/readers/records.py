@@ -1,7 +1,7 @@
 """What every reader yields, and how rows with named fields become documents."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from freetf.data.config import SourceConfig
@@ -32,6 +32,13 @@ class Skip(NamedTuple):
 
 # A table's Fields come before its rows, and go on counting. So they can be judged wherever reading stops.
 Record = Document | Skip | Fields
+
+
+class Section(NamedTuple):
+    """Some consecutive files of a source. It pickles, so that any process can read it."""
+
+    signature: object  # JSON-like; differs whenever the records may
+    read: Callable[[], Iterator[Record]]
 
 
 def too_long(where: str) -> UserError:

@@ -1,0 +1,168 @@
+"""A cache that is damaged at the same size is rebuilt or refused, and never trained on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from freetf import CorpusDataModule
+from freetf.data import checksums, readers, tokenizing
+from freetf.data.checksums import BLOCK_BYTES
+from freetf.data.config import DataConfig
+from freetf.data.corpus import prepare
+from freetf.errors import UserError
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+PAIRS = {"prompt_field": "q", "completion_field": "a"}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 6000)
+    monkeypatch.setattr(readers, "SECTION_BYTES", 1)
+
+
+@pytest.fixture
+def folder(jsonl, texts, tmp_path):
+    (tmp_path / "files").mkdir()
+    for n in range(2):
+        jsonl([{"q": text[:5], "a": text} for text in texts[n::2]], f"files/{n}.jsonl")
+    return tmp_path / "files"
+
+
+def everything(corpus):
+    batches = [corpus.train_batch(range(max(20, corpus.train_windows)), seed=0)]
+    batches += [windows.batch(range(len(windows))) for windows in corpus.validation().values()]
+    rows = [batch[key].tolist() for batch in batches for key in ("tokens", "targets")]
+    return rows, corpus.fingerprint, corpus.describe(), corpus.sample_prompt
+
+
+def zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
+    checksums._open.cache_clear()
+
+
+def flip(path):
+    """In the last digit, if there is one, so that a note stays valid JSON."""
+    content = bytearray(path.read_bytes())
+    digits = [at for at, byte in enumerate(content) if chr(byte) in "0123456789"]
+    content[digits[-1] if digits else -1] ^= 1
+    path.write_bytes(content)
+    checksums._open.cache_clear()  # as in a new process
+
+
+@pytest.mark.parametrize("harm", [zero, flip])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("shards/*/*.tokens", "shards/*/*.prompt", "shards/*/*.crc", "shards/*/windows*.bin"),
+        *("shards/*/*.json", "sources/*.json", "splits/*.json", "tokenizers/*.json", "*/**/*.*"),
+    ],
+)
+def test_damage_is_mended(load, folder, tmp_path, pattern, harm):
+    keys = PAIRS | ({"tokenizer": "bpe", "vocab_size": 270} if "tokenizers" in pattern else {})
+    expected = everything(load(folder, **keys))
+    paths = [path for path in (tmp_path / "cache/v2").glob(pattern) if path.stat().st_size]
+    for path in paths:
+        harm(path)
+    assert paths and everything(load(folder, **keys)) == expected
+
+
+@pytest.mark.parametrize("name", ["text.bin", "index.bin", "hashes.bin", "text.bin.crc"])
+def test_damaged_text_is_read_again_from_its_own_file_alone(load, folder, tmp_path, name):
+    expected = everything(load(folder, **PAIRS))
+    damaged, other = sorted((tmp_path / "cache/v2").glob(f"text/*/{name}"))
+    whole, written = damaged.read_bytes(), other.stat().st_mtime_ns
+    flip(damaged)
+    for kind in ("shards", "sources"):
+        shutil.rmtree(tmp_path / "cache/v2" / kind)
+    assert everything(load(folder, **PAIRS)) == expected
+    assert damaged.read_bytes() == whole and other.stat().st_mtime_ns == written
+
+
+def test_training_needs_no_text_and_other_work_reads_it_again(load, folder, tmp_path):
+    keys = {"text_field": "a", "tokenizer": "bpe", "vocab_size": 270, "max_tokens": 1500}
+    first = load(folder, **keys)
+    expected, held_out = everything(first), list(first.validation_text())
+    shutil.rmtree(tmp_path / "cache/v2/text")
+    second = load(folder, **keys)
+    assert everything(second) == expected and not (tmp_path / "cache/v2/text").exists()
+    assert list(second.validation_text()) == held_out
+
+
+def batches(folder, cache, workers):
+    config = DataConfig(
+        "files", str(folder), text_field="a", tokenizer="bytes", seq_len=32, cache_dir=str(cache)
+    )
+    loader = CorpusDataModule(config, batch_size=64, workers=workers).train_dataloader()
+    return lambda: torch.cat([batch["tokens"] for batch in loader])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_damage_in_mid_training_is_mended_or_refused_in_one_line(folder, tmp_path, workers):
+    cache = tmp_path / "cache"
+    read = batches(folder, cache, workers)
+    expected = read()
+
+    def harm():
+        for path in (*cache.glob("v2/shards/*/000001.tokens"), *cache.glob("v2/text/*/text.bin")):
+            zero(path)
+
+    harm()
+    assert torch.equal(read(), expected)
+    harm()
+    away = folder.rename(tmp_path / "away")
+    with pytest.raises(UserError, match=r"^\S+000001.tokens is damaged.*No files found[^\n]*$"):
+        read()
+    # The next job mends it before its first step.
+    away.rename(folder)
+    read = batches(folder, cache, workers)
+    shutil.rmtree(folder)
+    assert torch.equal(read(), expected)
+
+
+def test_changed_files_never_stand_in_for_damaged_text(load, folder, tmp_path):
+    corpus = load(folder, **PAIRS)
+    for path in tmp_path.glob("cache/v2/*/*/*"):
+        if path.suffix in (".tokens", ".bin"):
+            zero(path)
+    for path in folder.iterdir():
+        path.write_text(path.read_text().replace("cat", "bat"))
+    with pytest.raises(UserError, match="no longer gives the same text"):
+        everything(corpus)
+
+
+def stored(tmp_path, version, path, **keys):
+    """Opens a copy of a stored cache. fixtures/cache_v1 is the release's, and both hold its plain.jsonl."""
+    cache = shutil.copytree(FIXTURES / f"cache_v{version}", tmp_path / "stored")
+    return DataConfig("files", str(FIXTURES / path), cache_dir=str(cache), **keys)
+
+
+def never(*arguments):
+    pytest.fail("the stored cache was not used")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_caches_open_and_give_the_released_batches(tmp_path, monkeypatch, version):
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", BLOCK_BYTES)
+    released = json.loads((FIXTURES / "cache_v1/expected.json").read_text())
+    config = stored(tmp_path, version, "cache_v1/plain.jsonl", vocab_size=260, seq_len=8)
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenizing.ShardTask, "run", never)
+        patch.setattr("freetf.data.tokenizer.train_bpe", never)
+        batches, fingerprint, _, prompt = everything(prepare(config, begun=released["fingerprint"]))
+    assert {"batches": batches, "fingerprint": fingerprint, "sample_prompt": prompt} == released
+    for path in (*tmp_path.glob("stored/*/shards/*/*.tokens"), *tmp_path.glob("stored/*/text/*/text.bin")):
+        zero(path)
+    assert everything(prepare(config, begun=released["fingerprint"]))[0] == batches
+
+
+def test_stored_conversations_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", BLOCK_BYTES)
+    monkeypatch.setattr(tokenizing.ShardTask, "run", never)
+    config = stored(tmp_path, 2, "cache_v2/chats.jsonl", tokenizer="bytes", seq_len=64)
+    expected = json.loads((FIXTURES / "cache_v2/chats_expected.json").read_text())
+    assert everything(prepare(config))[:2] == (expected["batches"], expected["fingerprint"])
