@@ -16,10 +16,10 @@ import freetf
 from freetf.cli.output import print_table, quiet_lightning
 from freetf.runs.allocator import keep_freed_memory
 
-SAVES, EVERY = 4, 6
+SAVES, EVERY = 3, 7
 SETTINGS = f"""
 data=synthetic model=free_tiny model.d_model=1024 model.n_layers=7 model.n_heads=16 model.n_kv_heads=16
-model.d_ff=2816 optimizer=adamw optimizer.name=adamw train.batch_size=2 train.sample_tokens=0 logger=none
+model.d_ff=2816 optimizer=adamw optimizer.name=adamw train.batch_size=1 train.sample_tokens=0 logger=none
 train.steps=1000 train.val_every=1000 train.checkpoint_every={EVERY} train.stop_at={(SAVES + 1) * EVERY}
 train.keep_checkpoints=1
 """
@@ -53,8 +53,8 @@ def main() -> None:
     gaps = [start - end for start, end in zip(clock.starts[1:], clock.ends, strict=True)]
     first, *later, last = gaps[EVERY - 1 :: EVERY]
     steps = [end - start for start, end in zip(clock.starts, clock.ends, strict=False)]
-    # The first two steps allocate. The rest of the first interval runs with no write beside it.
-    quiet = statistics.median(steps[2:EVERY])
+    # By the last two steps before a save, the work in the background is over.
+    quiet = statistics.median(steps[EVERY - 2 :: EVERY] + steps[EVERY - 1 :: EVERY])
     slowed = [sum(steps[at : at + EVERY]) - EVERY * quiet for at in range(EVERY, len(steps), EVERY)]
     rows = {
         "a step": [quiet],

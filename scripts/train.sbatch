@@ -14,7 +14,7 @@
 #SBATCH --output=freetf-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
-# The warning must leave time for one step, a validation and a save.
+# The warning must leave time for one step, a validation, and the save under way plus one more.
 #SBATCH --signal=USR1@300
 
 # Any task writes to this file once it has kept some work: a checkpoint, or a piece of the prepared data.

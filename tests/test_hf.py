@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -52,6 +53,16 @@ def test_logits_equal_the_models_and_survive_save_pretrained(tmp_path, settings)
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "b"),
     ):
         torch.testing.assert_close(seeded(again, tokens).logits, expected.logits)
+
+
+def test_damaged_weights_are_refused_and_weights_saved_over_them_open(tmp_path):
+    wrapped, path = opened(tmp_path / "a")[1], tmp_path / "b" / "model.safetensors"
+    shutil.copytree(tmp_path / "a", path.parent)
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(UserError, match="does not match its checksum"):
+        transformers.AutoModelForCausalLM.from_pretrained(path.parent)
+    wrapped.save_pretrained(path.parent)
+    torch.testing.assert_close(freetf.load(path.parent)[0].state_dict(), wrapped.state_dict())
 
 
 def test_the_tokenizer_pads_on_the_left_with_the_marker(tmp_path):

@@ -88,7 +88,7 @@ class RunCheckpoints(BetweenSteps):
         if every := self.config.milestone_every:  # those that a job without the key has left count too
             saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
             state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
-        self.writer = CheckpointWriter()
+        self.writer, self.first_step = CheckpointWriter(), state.step + 1
         if trainer.is_global_zero:
             self.warnings.course = Course(module.model.config.vocab_size, self.folder.stream_metrics())
         loop = trainer.fit_loop.epoch_loop
@@ -143,6 +143,8 @@ class RunCheckpoints(BetweenSteps):
             pruning = partial(prune, self.folder.path, config.keep_checkpoints, spared)
             then = (lambda: None) if state.skipped_in_a_row else pruning
             saving.save(self.writer, self.folder.path, trainer, self.tokenizer, state, then)
+        elif state.step == self.first_step:  # which has made the optimizer's state
+            self.writer.reserve(saving.tensors_to_save(trainer, state))
         if last:
             self.writer.close()
         elif self.writer.has_failed():  # the save at the stop raises that, on all ranks at once

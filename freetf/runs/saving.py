@@ -28,6 +28,7 @@ from freetf.weights import checkpoint
 from freetf.weights.folder import class_name, stored_class, write_description
 from freetf.weights.lazy import Weights
 from freetf.weights.reading import open_base
+from freetf.weights.snapshot import Parts
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,13 @@ def save(
             with replacing(folder / EXTRAS) as partial:
                 partial.write_bytes(extras)
 
-    parts = {checkpoint.MODEL: _own_weights(model, state), checkpoint.OPTIMIZER: _training_tensors(trainer)}
-    writer.start(checkpoint.checkpoint_path(run_dir, step), parts, describe, asdict(state), then)
+    target = checkpoint.checkpoint_path(run_dir, step)
+    writer.start(target, tensors_to_save(trainer, state), describe, asdict(state), then)
+
+
+def tensors_to_save(trainer: Trainer, state: RunState) -> Parts:
+    weights = _own_weights(trainer.lightning_module.model, state)
+    return {checkpoint.MODEL: weights, checkpoint.OPTIMIZER: _training_tensors(trainer)}
 
 
 def _own_weights(model: Any, state: RunState) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ Lightning's AsyncCheckpointIO copies every tensor on its own device, and lets sa
 import shutil
 import traceback
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +21,7 @@ from freetf.ranks import TIMEOUT
 from freetf.runs.launch import on_every_rank, on_first_rank
 from freetf.storage import sync, writing
 from freetf.weights import checkpoint
-from freetf.weights.snapshot import Snapshot
+from freetf.weights.snapshot import Parts, Snapshot
 
 
 class CheckpointWriter:
@@ -34,15 +34,21 @@ class CheckpointWriter:
         self._snapshot = Snapshot()
         self._running: Future | None = None
 
+    def reserve(self, parts: Parts) -> None:
+        """Has the system supply the copy's pages in the background, which would make the first pause long."""
+        self.wait()
+        copies = [copy for copy, _ in self._snapshot.allocate(parts)]
+        self._running = self._thread.submit(_fill_with_zeros, copies)
+
     def start(
         self,
         target: Path,
-        parts: Mapping[str, Mapping[str, Tensor]],
+        parts: Parts,
         describe: Callable[[Path], None],
         state: dict[str, Any],
         then: Callable[[], None],
     ) -> None:
-        """Returns once `parts`, the tensors by subfolder, are copied. The rest must not change afterwards.
+        """Returns once `parts` are copied. The rest must not change afterwards.
 
         On rank 0, `describe` adds the small files to a folder, and `then` runs once `target` is safe.
         """
@@ -120,6 +126,11 @@ def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
             with writing(path):
                 doomed = path.rename(_scratch_name(path))
             shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _fill_with_zeros(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.zero_()
 
 
 def _scratch_name(path: Path) -> Path:

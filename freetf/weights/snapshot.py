@@ -19,6 +19,8 @@ from freetf.weights import tensor_file
 from freetf.weights.checkpoint import fingerprint_file
 from freetf.weights.lazy import in_memory
 
+Parts = Mapping[str, Mapping[str, Tensor]]  # a checkpoint's subfolders; all ranks have the same names in them
+
 
 class Snapshot:
     """Its memory serves one save after another, since new pages take longer to get than to fill."""
@@ -28,9 +30,14 @@ class Snapshot:
         self._offsets: dict[tuple[str, str], list[int]] = {}  # of each copy in its whole tensor
 
     @torch.no_grad()
-    def take(self, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """`parts` are a checkpoint's subfolders with their tensors, whose names all ranks agree on."""
-        before, self._copies = self._copies, {part: {} for part in parts}
+    def take(self, parts: Parts) -> None:
+        for copy, tensor in self.allocate(parts):
+            copy.copy_(tensor)
+
+    @torch.no_grad()
+    def allocate(self, parts: Parts) -> list[tuple[Tensor, Tensor]]:
+        """The room for each piece that this rank writes, with that piece."""
+        before, self._copies, pairs = self._copies, {part: {} for part in parts}, []
         for part, name in _own_share(parts):
             tensor = parts[part][name]
             offsets = [0] * tensor.dim()
@@ -39,8 +46,9 @@ class Snapshot:
             copy = before.get(part, {}).pop(name, None)
             if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
                 copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            self._copies[part][name] = copy.copy_(tensor)
-            self._offsets[part, name] = offsets
+            self._copies[part][name], self._offsets[part, name] = copy, offsets
+            pairs.append((copy, tensor))
+        return pairs
 
     def write(self, folder: Path) -> dict[str, dict[str, int]]:
         """Returns the files' fingerprints by name, once they are on the disk."""
@@ -58,7 +66,7 @@ class Snapshot:
         return files
 
 
-def _own_share(parts: Mapping[str, Mapping[str, Tensor]]) -> list[tuple[str, str]]:
+def _own_share(parts: Parts) -> list[tuple[str, str]]:
     """Of the ranks that hold the same piece, the one with the fewest bytes so far takes it."""
     sizes = {(part, name): x.numel() * x.itemsize for part in parts for name, x in parts[part].items()}
     loads: dict[int, list[int]] = {}

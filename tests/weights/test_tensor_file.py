@@ -10,6 +10,7 @@ import freetf
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.weights import tensor_file
+from freetf.weights.checkpoint import read_manifest
 from freetf.weights.lazy import LazyTensor, in_memory
 from tests.tiny import tiny_model
 
@@ -27,6 +28,16 @@ def test_the_library_reads_back_any_tensors_and_each_is_aligned(tmp_path):
     length = int.from_bytes(path.read_bytes()[:8], "little")
     header = json.loads(path.read_bytes()[8 : 8 + length])
     assert all((length + header[name]["data_offsets"][0]) % x.itemsize == 0 for name, x in tensors.items())
+
+
+def test_stored_checksums_keep_their_meaning(tmp_path):
+    """Those of "123456789", which is CRC-32's check value, and of a manifest's state."""
+    digits = torch.tensor(list(b"123456789"), dtype=torch.uint8)
+    save_file({"digits": digits}, tmp_path / "file", {"freetf_crc32": "cbf43926"})
+    assert tensor_file.verify(tmp_path / "file")
+    manifest = {"format_version": 1, "state": {"tokens": 2, "step": 1}, "state_crc32": 3307990904}
+    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
+    assert read_manifest(tmp_path) == manifest
 
 
 def test_tensors_are_let_go_as_they_are_written(tmp_path):
