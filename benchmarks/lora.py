@@ -9,11 +9,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import CUDA, peak_tensor_memory
+from benchmarks.measure import peak_tensor_memory
 from freetf.cli.output import print_table, quiet_lightning
-from freetf.runs.estimate import estimate_memory
-from freetf.runs.overrides import read_run_config
-from freetf.runs.spec import make_spec
 from freetf.runs.train import train
 
 SETTINGS = """
@@ -29,13 +26,10 @@ if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M"
     rows, peaks = [], []
     for case, keys in CASES.items():
-        settings, _ = read_run_config([*SETTINGS.split(), f"init_from={name}", f"data.path={TEXT}", *keys])
-        estimate = sum(estimate_memory(make_spec(settings).model, settings, 1, 1, CUDA).values())
+        settings = [*SETTINGS.split(), f"init_from={name}", f"data.path={TEXT}", *keys]
         with tempfile.TemporaryDirectory() as folder:
             peaks.append(peak_tensor_memory(partial(train, settings, Path(folder))))
             stored = sum(file.stat().st_size for file in Path(folder).glob("checkpoints/*/*/*"))
-        sizes = [f"{size / 1e6:,.0f} MB" for size in (stored, estimate, peaks[-1])]
+        sizes = [f"{size / 1e6:,.0f} MB" for size in (stored, peaks[-1])]
         rows.append([case, *sizes, f"{peaks[-1] / peaks[0]:.2f}"])
-    print_table(
-        f"Peak memory in tensors, {name}", ["run", "checkpoint", "estimated", "measured", "share"], rows
-    )
+    print_table(f"Peak memory in tensors, {name}", ["run", "checkpoint", "peak", "share"], rows)

@@ -1,5 +1,6 @@
 """Timing, peak memory, and the shapes that are measured."""
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ def peak_memory() -> int:
 
 def peak_tensor_memory(call: Callable[[], object]) -> int:
     """The most bytes that `call` holds in tensors at once, beyond those that existed before it."""
+    gc.collect()  # or an earlier call's tensors, freed during this one, would count against its own
     if CUDA:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -1,7 +1,7 @@
 """LoRA (arXiv:2106.09685): a frozen decoder whose matrices each learn an update of low rank.
 
-peft would rename each matrix that it wraps, and blocks are filled, sharded and stored by name. It also needs
-transformers and accelerate, and its adapters cannot be drawn again from the seed once they are sharded.
+peft would rename each matrix that it wraps, while blocks are filled, sharded and stored by name. Nor could
+its adapters be drawn from the seed after sharding, as the other parameters of a model on the meta device are.
 """
 
 from collections.abc import Iterable
