@@ -55,12 +55,12 @@ def generate(
     With a `seed`, a prompt's result does not depend on the other prompts; repeats of a prompt differ.
     A completion ends before the first of the `stop` strings. `on_text(row, piece)` streams the text.
     """
-    prompts = [prompts] if isinstance(prompts, str) else prompts
+    given: Sequence[Any] = [prompts] if isinstance(prompts, str) else prompts
     ends = model.config.end_ids
-    if any(map(_is_conversation, prompts)):
+    if any(map(_is_conversation, given)):
         chat = ChatTemplate.of(model.config, tokenizer)
-        prompts, ends = [chat.prompt(p) if _is_conversation(p) else p for p in prompts], chat.end_ids
-    ids = [encode_prompt(model, tokenizer, p) if isinstance(p, str) else list(p) for p in prompts]
+        given, ends = [chat.prompt(p) if _is_conversation(p) else p for p in given], chat.end_ids
+    ids = [encode_prompt(model, tokenizer, p) if isinstance(p, str) else list(p) for p in given]
     sampler, stops = Sampler(temperature, top_k, top_p), [stop] if isinstance(stop, str) else stop
     writer = Writer(model, tokenizer, sampler, max_new_tokens, ends if stop_at_eos else [], stops, seed)
     return writer.complete(ids, steering, on_text)
