@@ -12,8 +12,8 @@ from freetf.errors import SharedError, UserError
 from freetf.ranks import is_first_rank
 from freetf.runs.arguments import without_dashes
 from freetf.runs.folder import finite
-from freetf.runs.overrides import chooses, compose_settings, to_object
-from freetf.runs.preflight import check_name
+from freetf.runs.overrides import chooses, compose_settings, plain_values, to_object
+from freetf.runs.preflight import check_data, check_name
 from freetf.settings import EvalConfig
 from freetf.storage import check_output, write_json
 from freetf.terminal import echo
@@ -40,6 +40,7 @@ def run(arguments: list[str]) -> int:
     if output:
         check_output(output, "checkpoint")
     check_name(settings.checkpoint)
+    check_data(_typed_data(arguments))
     with heavy_imports():
         from freetf.runs.evaluation import Evaluation
 
@@ -86,6 +87,16 @@ def _name_checkpoint(arguments: list[str]) -> list[str]:
 
 def _is_about_data(override: str) -> bool:
     return override.lstrip("+~").startswith(("data=", "data."))
+
+
+def _typed_data(arguments: list[str]) -> dict[str, Any]:
+    """The data's keys without the run's defaults."""
+    try:
+        return plain_values(compose_settings("eval", EvalConfig, list(filter(_is_about_data, arguments)))[0])[
+            "data"
+        ]
+    except UserError:  # it may change a source that only the run has
+        return {"sources": {}}
 
 
 def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:

@@ -7,6 +7,7 @@ from freetf.errors import UserError
 from freetf.storage import writing
 from freetf.terminal import echo
 from freetf.weights import checkpoint
+from freetf.weights.description import read_description
 from freetf.weights.locating import BEST, RUN_CONFIG, find_run, resolve, stored_step
 
 
@@ -24,7 +25,7 @@ def run(arguments: list[str]) -> int:
     weights, step, model_class = open_weights(source), stored_step(source), folder.stored_class(source)
     summary = checkpoint.read_manifest(source)["state"].get("summary", {})
     figures = summary if summary.get("step") == step else {"step": step}  # else they are of earlier weights
-    config, tokenizer = folder.read_description(source)
+    config, tokenizer = read_description(source)
     folder.write_weights(target, weights)
     folder.write_card(target, config, weights, figures, model_class)
     folder.write_description(target, config, tokenizer, step, model_class)

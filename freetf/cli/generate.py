@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from freetf.cli.flags import Parser, positive
+from freetf.cli.imports import heavy_imports
 from freetf.cli.prompts import Prompt, read_prompts, stdin_state
 from freetf.errors import UserError
 from freetf.memory import explaining_memory
+from freetf.runs.preflight import check_name
 from freetf.settings import MAX_DRAWS
 
 if TYPE_CHECKING:
@@ -141,9 +143,11 @@ def run(arguments: list[str]) -> int:
         raise UserError(f"there is no prompt in {where}: give one a line, or use --prompt.")
     if options.prompt and not options.interactive and sys.stderr.isatty() and stdin_state() == "ready":
         log.warning('standard input is not read beside --prompt; --prompt "$(cat)" would take it.')
-    model, tokenizer, steering = _load(options)
-    from freetf.cli.completing import Completer
+    check_name(options.checkpoint)
+    with heavy_imports():
+        from freetf.cli.completing import Completer
 
+    model, tokenizer, steering = _load(options)
     listed = _piped() if unprompted else listed
     prompts = listed or [Prompt({"prompt": text}) for text in options.prompt or [""]]
     chat = not all(isinstance(prompt.content(options.chat, options.system), str) for prompt in prompts)

@@ -1,10 +1,12 @@
 """The tensors that a model is trained and scored on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:  # preparing data needs no torch
+    import torch
 
 IGNORE = -100  # torch's convention, which the model follows too
 
@@ -12,12 +14,12 @@ IGNORE = -100  # torch's convention, which the model follows too
 class Batch(TypedDict):
     """B rows of T = seq_len positions, on the CPU."""
 
-    tokens: torch.Tensor  # (B, T) int64
-    targets: torch.Tensor  # (B, T) int64, already shifted; IGNORE where unscored
-    n_bytes: torch.Tensor  # (B,) int64, UTF-8 bytes of the text that the scored targets stand for
-    mask: NotRequired[torch.Tensor]  # (B, T) bool, False on padding; present only if a row is padded
-    documents: NotRequired[torch.Tensor]  # (B, T) int64, non-decreasing; only with mask_documents
-    budgeted: NotRequired[torch.Tensor]  # (B, T) bool, False where the KL gets no free bits; only if marked
+    tokens: "torch.Tensor"  # (B, T) int64
+    targets: "torch.Tensor"  # (B, T) int64, already shifted; IGNORE where unscored
+    n_bytes: "torch.Tensor"  # (B,) int64, UTF-8 bytes of the text that the scored targets stand for
+    mask: NotRequired["torch.Tensor"]  # (B, T) bool, False on padding; present only if a row is padded
+    documents: NotRequired["torch.Tensor"]  # (B, T) int64, non-decreasing; only with mask_documents
+    budgeted: NotRequired["torch.Tensor"]  # (B, T) bool, False where the KL gets no free bits; only if marked
 
 
 class Windows(Protocol):
@@ -46,6 +48,8 @@ class Collator(NamedTuple):
     start_id: int | None = None
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
+        import torch
+
         ids = np.full((len(rows), self.seq_len + 1), self.eos_id, dtype=np.int64)
         scored = np.zeros((len(rows), self.seq_len), dtype=bool)
         real = np.zeros_like(scored)

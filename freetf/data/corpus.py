@@ -50,6 +50,9 @@ class Corpus(Protocol):
     def require_batch(self, batch_size: int) -> None:
         """Raise a UserError if there are fewer than `batch_size` training windows."""
 
+    def carry_on(self, shifts: Mapping[str, Sequence[int]]) -> None:
+        """Lets the named sources go on from where another mixture left them; see `SampleOrder.shifts`."""
+
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
         """The samples with these global indices; each depends on its index and the seed alone."""
 
@@ -300,6 +303,9 @@ class _TextCorpus:
                 f"{count:,} windows of {seq_len}, and a batch takes {batch_size:,}. "
                 "Add data, or lower train.batch_size or data.seq_len."
             )
+
+    def carry_on(self, shifts: Mapping[str, Sequence[int]]) -> None:
+        self._order.shifts = [shifts.get(name, (number, 0)) for number, name in enumerate(self.weights)]
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
         if not self._train:

@@ -5,11 +5,10 @@ K>___!________KKKKKKKK_______!___________________________________!
 
 import hashlib
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer, decoders, models
 
 from freetf.data.batch import IGNORE, Batch, Windows
@@ -49,6 +48,8 @@ def _sequences(stream: str, indices: Sequence[int]) -> np.ndarray:
 
 
 def _batch(ids: np.ndarray) -> Batch:
+    import torch  # here, since preparing data needs none
+
     targets = ids[:, 1:].copy()
     targets[:, 0] = IGNORE
     return Batch(
@@ -101,6 +102,9 @@ class SyntheticCorpus:
 
     def require_batch(self, batch_size: int) -> None:
         """Any size will do: the supply is endless."""
+
+    def carry_on(self, shifts: Mapping[str, Sequence[int]]) -> None:
+        """No sample comes twice anyway."""
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
         return _batch(self._ids[_sequences(f"train/{seed}", indices)])

@@ -28,7 +28,7 @@ from freetf.runs.moved import relocated
 from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
-from freetf.weights.folder import is_ours, read_description
+from freetf.weights.description import is_ours, read_description
 from freetf.weights.loading import load_or_import
 from freetf.weights.locating import find_run, resolve, stored_step
 from freetf.weights.pretrained import describe_pretrained

@@ -17,6 +17,7 @@ from freetf.storage import NewerFormatError, read_json, replacing, write_json, w
 from freetf.weights import folder as files
 from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
 from freetf.weights.checkpoint import checkpoint_path
+from freetf.weights.description import read_config
 from freetf.weights.folder import CONFIG, TOKENIZER, WEIGHTS
 from freetf.weights.lazy import Weights
 from freetf.weights.locating import stored_step
@@ -37,7 +38,7 @@ def export(folder: RunFolder, state: RunState) -> None:
     model, source = folder.path / MODEL, checkpoint_path(folder.path, state.step)
     weights, edits = open_weights(source), _edits(folder, source)
     files.write_weights(model, weights)
-    files.write_card(model, files.read_config(source), weights, state.summary, files.stored_class(source))
+    files.write_card(model, read_config(source), weights, state.summary, files.stored_class(source))
     _copy_missing(source, model, TOKENIZER, *_CHAT_FILES)  # they are the same at every step
     write_json(model / CONFIG, read_json(source / CONFIG) | edits)  # last, as it marks the folder as whole
     if edits:

@@ -111,6 +111,16 @@ class RunFolder:
         except UserError:
             return None
 
+    def newest_described(self) -> Path | None:
+        """The newest checkpoint whose config and tokenizer can be read."""
+        from freetf.weights.description import read_description  # here, as a list of runs needs no tokenizers
+
+        for path in reversed(checkpoint.list_checkpoints(self.path).values()):
+            with suppress(UserError):
+                read_description(path)
+                return path
+        return None
+
     def metrics(self) -> list[dict[str, Any]]:
         """Every whole line: a killed job may have left half of one."""
         return [record for record, _ in self._lines()]

@@ -15,7 +15,7 @@ from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder
 from freetf.errors import UserError
 from freetf.runs.folder import RECORD, RunFolder, RunState, read_state
-from freetf.runs.identity import changed_settings, changes, missing_classes, repeat_error
+from freetf.runs.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
 from freetf.runs.moved import relocated
 from freetf.schedules import free_bits_at
 from freetf.settings import RunConfig
@@ -123,6 +123,11 @@ class Parent:
         order = self._order(DataConfig(**settings["data"]), fingerprint)
         # The parent's results, and the checkpoints that they point to, stay with the parent.
         state = replace(self.state, order=order, best_step=None, best_nll=None, summary={}, milestones=[])
+        if state.lora and (base := state.lora["base"]) and base["from_run"]:
+            place = self.folder.path.resolve() / base["from_run"]
+            state.lora = state.lora | {
+                "base": base | {"from_run": os.path.relpath(place, folder.path.resolve())}
+            }
         parent = {"run": str(self.folder.path.absolute()), "id": self.record["id"], "step": state.step}
         folder.begin(settings, fingerprint, parameters, RunState(), parent)
         target = checkpoint.checkpoint_path(folder.path, state.step)
@@ -137,13 +142,13 @@ class Parent:
             partial.rename(target)
             sync(target.parent)
 
-    def describe(self, settings: Mapping[str, Any]) -> str:
+    def describe(self, settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> str:
         """A line on what the fork changes."""
         listed = [
             f"{key} ({before}, now {after})" if key != "data.sources" else key
             for key, (before, after) in changes(self._moved(), settings).items()
             if key not in ("fork", "cooldown", "run_dir", "train.stop_at")
-        ]
+        ] + changed_data(settings, settings, self.record["fingerprint"], fingerprint)
         return f"Forking {self.checkpoint}, with " + ("; ".join(listed) or "nothing changed")
 
     def rate(self) -> float | None:

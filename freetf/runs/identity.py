@@ -46,12 +46,9 @@ _FINGERPRINT_CAUSES = {
 
 
 def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
-    return settings_tree(spec.settings, spec.settings.model | spec.model.without_chat())
-
-
-def settings_tree(settings: RunConfig, model: Mapping[str, Any]) -> dict[str, Any]:
     """What config.yaml holds: every key, and paths that work from any folder."""
-    return asdict(settings) | {"model": dict(model), "data": asdict(settings.data.absolute()), "resume": None}
+    settings, model = spec.settings, spec.settings.model | spec.model.without_chat()
+    return asdict(settings) | {"model": model, "data": asdict(settings.data.absolute()), "resume": None}
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 from freetf.errors import UserError
 from freetf.settings import RunConfig, TrainConfig
 
-
 MOST_STEPS = 10**12
 
 

@@ -20,7 +20,8 @@ from freetf.progress import counting
 from freetf.runs.folder import MODEL, RunFolder, finite
 from freetf.storage import NewerFormatError, read_json, write_json, write_text
 from freetf.weights.card import model_card
-from freetf.weights.folder import CARD, read_description, stored_class
+from freetf.weights.description import read_description
+from freetf.weights.folder import CARD, stored_class
 
 log = logging.getLogger(__name__)
 

@@ -181,6 +181,8 @@ def with_recipe(
     overrides = [word for word in arguments if not word.startswith(CONFIG_FLAG)]
     search = [override for override in overrides if override.startswith(SEARCH_PATH)]
     groups = dict(o.split("=", 1) for o in overrides if o.partition("=")[0] in GROUPS and "=" in o)
+    if not (files or {"resume", "fork", "cooldown"} & {*map(key_of, overrides), *values}):
+        return Recipe(), [], overrides
     schema = register("train", TrainKeys)
 
     def preset_values(chosen: Mapping[str, str]) -> dict[str, Any]:
@@ -202,6 +204,9 @@ def with_recipe(
             OmegaConf.merge(schema, recipe.values)
         ConfigStore.instance().store("given", recipe.values, group="recipe", package="_global_")
         added.append("+recipe=given")
+        # The command that removed a source must also resume the run, whose settings no longer have it.
+        kept = {f"~data.sources.{name}" for name in recipe.values.get("data", {}).get("sources", ())}
+        overrides = [o for o in overrides if o in kept or not re.fullmatch(r"~data\.sources\.[\w-]+", o)]
     return recipe, added, overrides
 
 

@@ -1,46 +1,60 @@
 """The refusals that need no torch, which a command makes before it waits for that to load.
 
-`train` makes each of them again, and has the last word.
+The library makes each of them again, and has the last word.
 """
 
+import logging
 import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from freetf.data.config import DataConfig
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig
-from freetf.runs.folder import RunFolder
+from freetf.runs.folder import RunFolder, read_state
 from freetf.runs.forking import find_parent
-from freetf.runs.identity import settings_tree
-from freetf.runs.keys import NO_KEYS
+from freetf.runs.identity import resolved_settings
 from freetf.runs.moved import exists
-from freetf.settings import TARGET, RunConfig
+from freetf.settings import RunConfig
 from freetf.storage import check_folder
+from freetf.weights.checkpoint import list_checkpoints, read_manifest
 from freetf.weights.locating import RUN_CONFIG, resolve
 
 
 def check_run(settings: RunConfig, run_dir: Path) -> None:
     """Changes nothing in the run folder."""
+    from freetf.runs.spec import make_spec
+
     folder = RunFolder(run_dir)
     if parent := find_parent(settings, folder):
-        parent.refuse_if_unfit(run_dir, _expected(settings, parent.settings))
+        parent.refuse_if_unfit(run_dir, resolved_settings(make_spec(settings, parent.checkpoint)))
     if not folder.holds_work():
         check_folder(run_dir)
         return check_paths(settings)
-    expected = _expected(settings, folder.settings())
-    folder.refuse_if_different(expected, folder.record()["fingerprint"])
+    spec = make_spec(settings, folder.newest_described())
+    folder.refuse_if_different(resolved_settings(spec))
     folder.refuse_if_locked()
     if not folder.names_its_data():
         raise UserError(f"the run in {run_dir} has a loader of your own: resume it with freetf.train.")
-    _check_data(settings.data)
+    logging.disable(logging.WARNING)  # each would come twice
+    try:
+        fingerprint = spec.prepare_data(folder.begun()).fingerprint
+        folder.refuse_if_different(resolved_settings(spec), fingerprint)
+        if not _seems_resumable(run_dir, spec.settings.train.steps):
+            folder.resume_point(resolved_settings(spec), fingerprint)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def check_paths(settings: RunConfig) -> None:
     """Of a run that has not begun."""
     if settings.init_from and not (settings.fork or settings.resume):
         check_name(settings.init_from)
-    _check_data(settings.data)
+    check_data(asdict(settings.data))
+    tokenizer = settings.data.tokenizer
+    if tokenizer.endswith(".json") and not (settings.init_from or settings.fork or _exists(tokenizer)):
+        raise UserError(f"data.tokenizer={tokenizer} does not exist: give the path of a tokenizer.json.")
 
 
 def check_name(name: str) -> None:
@@ -49,17 +63,24 @@ def check_name(name: str) -> None:
         resolve(name, weights=False)
 
 
-def _check_data(data: DataConfig) -> None:
-    for at, source in ({f"data.sources.{n}": s for n, s in data.sources.items()} or {"data": data}).items():
+def check_data(data: Mapping[str, Any]) -> None:
+    """Whether something lies at each path among the `data` keys."""
+    parts = {f"data.sources.{name}": part for name, part in data["sources"].items() if isinstance(part, dict)}
+    for at, source in (parts or {"data": dict(data)}).items():
         for key in ("path", "val_path"):
-            if (path := getattr(source, key, None)) and not exists(Path(os.path.expanduser(path))):  # noqa: PTH111
+            if isinstance(path := source.get(key), str) and not _exists(path):
                 raise UserError(f"No files found at {Path(path).absolute()}. Check {at}.{key}.")
 
 
-def _expected(settings: RunConfig, stored: dict[str, Any]) -> dict[str, Any]:
-    """The resolved settings, if the data and the starting model settle what they did for `stored`."""
-    defaults = FreeTransformerConfig(max_seq_len=settings.data.seq_len).without_chat()
-    model = defaults | {key: value for key, value in stored["model"].items() if key != TARGET}
-    if not (settings.init_from or settings.fork):
-        model |= {key: value for key, value in defaults.items() if key not in (*NO_KEYS, "vocab_size")}
-    return settings_tree(settings, model | settings.model)
+def _exists(path: str) -> bool:
+    return exists(Path(os.path.expanduser(path)))  # noqa: PTH111, as Path's raises for an unknown user
+
+
+def _seems_resumable(run_dir: Path, steps: int) -> bool:
+    """By the sizes of the newest checkpoint's files, since their checksums may take minutes."""
+    with suppress(UserError, OSError, LookupError, TypeError, AttributeError):
+        newest = list(list_checkpoints(run_dir).values())[-1]
+        files = read_manifest(newest)["files"]
+        whole = all((newest / name).stat().st_size == found["bytes"] for name, found in files.items())
+        return whole and read_state(newest).step < steps
+    return False

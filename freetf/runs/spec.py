@@ -1,26 +1,20 @@
-"""From settings to the model that they mean."""
+"""From settings to the model that they mean. Only `init_from`, until a run has begun, needs torch."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
 
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.lora import adapters, decoder_names
-from freetf.model.transformer import FreeTransformer
 from freetf.runs.forking import Parent, position_at
 from freetf.runs.length import count_steps
 from freetf.settings import RunConfig
-from freetf.weights import folder
-from freetf.weights.lazy import Weights
+from freetf.weights.description import is_ours, read_description
 from freetf.weights.locating import resolve
-from freetf.weights.pretrained import describe_pretrained, open_pretrained
-from freetf.weights.reading import as_base, open_weights
 
 # A GPU multiplies faster when the head's rows are a multiple of 64. Small vocabularies stay as they are.
 VOCAB_MULTIPLE, SMALL_VOCAB = 64, 1024
@@ -62,33 +56,12 @@ class RunSpec:
             )
         self.model = replace(self.model, vocab_size=rows, eos_id=eos_id)
 
-    def starting_weights(
-        self, model: FreeTransformer, run_dir: Path
-    ) -> tuple[Weights, dict[str, Any] | None]:
-        """Those of `init_from`, unread. With LoRA, also what checkpoints say in place of the frozen ones."""
-        name = str(self.settings.init_from)
-        if folder.is_ours(origin := resolve(name)):
-            if (custom := folder.stored_class(origin)) and not folder.class_name(model):
-                raise folder.custom_class_error(name, custom)
-            weights = open_weights(origin)
-            if not custom:
-                with torch.device("meta"):
-                    folder.require_fit(FreeTransformer(self.model), weights, origin)
-            elif lacking := [key for key in model.state_dict() if key not in weights and ".lora." not in key]:
-                raise UserError(f"{origin} lacks {lacking[0]}: use the classes that it was saved with.")
-        else:
-            weights = open_pretrained(name, self.settings.seed, self.settings.model_fields)[1]
-        if not adapters(model):
-            return weights, None
-        frozen = decoder_names(model) - {key for key, p in model.named_parameters() if p.requires_grad}
-        return as_base(name, origin, weights, frozen, run_dir)
-
 
 def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
     """Reads no data and no weights. A run's checkpoint, `resumed`, takes the place of its `init_from`."""
     if settings.fork is not None:
         resumed = resumed or Parent.at(settings.resume or settings.fork).checkpoint
-        stored, tokenizer = folder.read_description(resumed)
+        stored, tokenizer = read_description(resumed)
         stored.max_seq_len = max(stored.max_seq_len, settings.data.seq_len)
         spec = RunSpec(settings, stored.overridden(settings.model_fields), tokenizer, position_at(resumed))
     elif settings.init_from is None:
@@ -96,8 +69,8 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
             settings,
             replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **settings.model_fields),
         )
-    elif folder.is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
-        stored, tokenizer = folder.read_description(origin)
+    elif is_ours(origin := resumed or resolve(settings.init_from, weights=False)):
+        stored, tokenizer = read_description(origin)
         spec = RunSpec(settings, stored.overridden(settings.model_fields), tokenizer)
         if resumed is None and _shapes(spec.model) != _shapes(stored):
             changed = [
@@ -107,6 +80,8 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
                 f"the weights of {settings.init_from} do not fit {', '.join(changed)}: leave those out."
             )
     else:
+        from freetf.weights.pretrained import describe_pretrained
+
         spec = RunSpec(settings, *describe_pretrained(settings.init_from, **settings.model_fields))
     if settings.data.eos_token is not None and resumed is None:
         spec.model = replace(spec.model, eos_id=None)  # the data decides it
@@ -119,6 +94,10 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
 
 
 def _shapes(config: FreeTransformerConfig) -> object:
+    import torch
+
+    from freetf.model.transformer import FreeTransformer
+
     with torch.device("meta"):
         shapes = {name: parameter.shape for name, parameter in FreeTransformer(config).named_parameters()}
     return shapes, config.head_size

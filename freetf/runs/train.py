@@ -4,7 +4,7 @@ import logging
 import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -40,10 +40,10 @@ from freetf.runs.lost_lines import warn_of_lost_lines
 from freetf.runs.overrides import as_settings
 from freetf.runs.profiling import step_profiler
 from freetf.runs.saving import assign_weights
+from freetf.runs.starting import starting_weights
 from freetf.schedules import free_bits_at
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.folder import read_description
 from freetf.weights.loading import load
 from freetf.weights.reading import open_checkpoint
 
@@ -86,7 +86,7 @@ def train(
     with ExitStack() as signals, process_group(cluster), ExitStack() as stack:
         parent = on_first_rank(lambda: find_parent(settings, folder))
         with failing_together():
-            newest = _newest_described(folder.path)
+            newest = folder.newest_described()
             parts = Parts(settings, model, module, data, parent.checkpoint if parent else newest)
             callbacks, loggers = parts.with_configured(callbacks, loggers)
             if parent:
@@ -127,6 +127,7 @@ def train(
                     log.info(f"LoRA of rank {rank}: {trained:,} parameters train, the latent's included")
                 _announce(folder, None if parent else resume_from, state, settings, source)
                 if parent:
+                    log.info(parent.describe(resolved, source.fingerprint))
                     _announce_fork(parent, resolved, settings, trainee)
                 folder.begin(resolved, source.fingerprint, parameters, state)
                 stack.enter_context(folder.noting_errors())
@@ -145,7 +146,7 @@ def train(
                 for logger in loggers:
                     with tolerated():  # MLflow, for one, refuses a value that has changed since the last job
                         logger.log_hyperparams(resolved)
-            starting = parts.spec.starting_weights if settings.init_from else None
+            starting = partial(starting_weights, parts.spec) if settings.init_from else None
             keeper = RunCheckpoints(
                 folder, settings.train, settings.seed, source, stop, resume_from, starting
             )
@@ -192,14 +193,6 @@ def _count(*groups: Iterable[torch.Tensor]) -> int:
     return sum(parameter.numel() for group in groups for parameter in group)
 
 
-def _newest_described(run_dir: Path) -> Path | None:
-    for path in reversed(checkpoint.list_checkpoints(run_dir).values()):
-        with suppress(UserError):
-            read_description(path)
-            return path
-    return None
-
-
 def _require_same_view(folder: RunFolder, fingerprint: Mapping[str, str], rank: int) -> None:
     """Else shards would land on a node's own disk, or nodes would train on different data, unnoticed."""
     run_id, first = on_first_rank(lambda: (folder.record()["id"], fingerprint))
@@ -234,7 +227,6 @@ def _announce(
 
 def _announce_fork(parent: Parent, resolved: dict[str, Any], settings: RunConfig, trainee: Any) -> None:
     """Both schedules span the run from step 1, so a change of theirs may make a jump at the fork."""
-    log.info(parent.describe(resolved))
     step, steps = parent.state.step + 1, settings.train.steps
     if callable(trainee.optimizer) or trainee.scheduler:
         log.warning("your own optimizer or scheduler goes on from its stored state, with its stored rates.")

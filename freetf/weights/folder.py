@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,21 +16,23 @@ from freetf.model.initialisation import own_class, seeded
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import replacing, write_json, write_text
-from freetf.weights import checkpoint, tensor_file
+from freetf.weights import tensor_file
 from freetf.weights.card import model_card
-from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields, write_chat_files
+from freetf.weights.chat_files import write_chat_files
+from freetf.weights.description import (
+    ARCHITECTURE_VERSION,
+    CUSTOM_VERSION,
+    FORMAT_VERSION,
+    TOKENIZER,
+    is_ours,
+)
 from freetf.weights.lazy import Weights, in_file, in_memory, merged, read_all
 from freetf.weights.locating import CONFIG, RESTORE, read_config_json
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-# Only for a folder that names a class, which a reader of version 1 would open as the stock model.
-CUSTOM_VERSION = 2
-# Only for a model that sets one of these fields, which an earlier reader would not heed.
-ARCHITECTURE_VERSION = 3
 _LATER_FIELDS = ("qk_norm", "nope_layers", "latent_span", "latent_prior", "latent_layer", "encoder_layers")
-WEIGHTS, TOKENIZER, CARD = "model.safetensors", "tokenizer.json", "README.md"
+WEIGHTS, CARD = "model.safetensors", "README.md"
 
 ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
 
@@ -120,44 +121,6 @@ def write_description(
 
 def has_later_architecture(config: FreeTransformerConfig) -> bool:
     return any(getattr(config, name) != getattr(FreeTransformerConfig, name) for name in _LATER_FIELDS)
-
-
-def is_ours(folder: Path) -> bool:
-    """Whether freetf wrote the folder's config.json."""
-    return "format_version" in read_config_json(folder)
-
-
-def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
-    if (folder / checkpoint.MANIFEST).exists():
-        checkpoint.verify(folder, (CONFIG, TOKENIZER, TEMPLATE, TOKENIZER_CONFIG))
-    return replace(read_config(folder), **read_chat_fields(folder)), read_tokenizer(folder)
-
-
-def read_config(folder: Path) -> FreeTransformerConfig:
-    """What config.json holds, which is all but the chat template."""
-    if not is_ours(folder):
-        raise UserError(
-            f"{folder} is not a freetf model. For a model of transformers, train with init_from, "
-            "or call freetf.from_pretrained."
-        )
-    stored = read_config_json(folder, ARCHITECTURE_VERSION)
-    try:
-        return FreeTransformerConfig(
-            **{
-                field.name: stored[field.name]
-                for field in fields(FreeTransformerConfig)
-                if field.name in stored
-            }
-        )
-    except (TypeError, AttributeError) as error:
-        raise UserError(f"{folder / CONFIG} has a value of the wrong type ({error}). {RESTORE}") from error
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    try:
-        return Tokenizer.from_file(str(folder / TOKENIZER))
-    except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(f"cannot read {folder / TOKENIZER}: {error}. {RESTORE}") from error
 
 
 def open_model_file(folder: Path) -> Weights:

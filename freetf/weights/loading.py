@@ -10,6 +10,7 @@ from torch import Tensor
 from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder
+from freetf.weights.description import is_ours, read_description
 from freetf.weights.lazy import read_all
 from freetf.weights.locating import resolve
 from freetf.weights.pretrained import open_pretrained
@@ -43,7 +44,7 @@ def load_or_import(
     dtype: torch.dtype | None = None,
 ) -> tuple[FreeTransformer, Tokenizer]:
     """A freetf model, or a model of transformers as the plain decoder that it is."""
-    if folder.is_ours(resolve(path, weights=False)):
+    if is_ours(resolve(path, weights=False)):
         return _load(path, model_class, device, dtype)
     config, weights, tokenizer = open_pretrained(path, 0, {"latent_bits": 0})
     return folder.assemble(config, weights, path, model_class, device, dtype), tokenizer
@@ -60,7 +61,7 @@ def _load(
     device: str | torch.device,
     dtype: torch.dtype | None,
 ) -> tuple[FreeTransformer, Tokenizer]:
-    config, tokenizer = folder.read_description(source := resolve(path, weights=False))
+    config, tokenizer = read_description(source := resolve(path, weights=False))
     if model_class is None and (name := folder.stored_class(source)):
         raise folder.custom_class_error(path, name)
     source = source if Path(path).expanduser().exists() else resolve(path)

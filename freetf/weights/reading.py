@@ -12,6 +12,7 @@ from torch import Tensor
 
 from freetf.errors import UserError
 from freetf.weights import checkpoint, folder, llama
+from freetf.weights.description import is_ours, read_description
 from freetf.weights.lazy import Weights, in_shards, merged
 from freetf.weights.locating import download
 
@@ -106,9 +107,9 @@ def _place(base: Base, source: Path) -> Path | None:
 
 
 def _open_origin(origin: Path, name: str, source: Path, within: tuple[Path, ...]) -> Weights:
-    if folder.is_ours(origin):
+    if is_ours(origin):
         return open_weights(origin, within)
-    plain = replace(folder.read_description(source)[0], latent_bits=0, embedding_rank=None)
+    plain = replace(read_description(source)[0], latent_bits=0, embedding_rank=None)
     return llama.convert_weights(origin, name, plain, llama.read_fields(origin, name)["tie_embeddings"])
 
 

@@ -11,6 +11,7 @@ import freetf
 from freetf.errors import UserError
 from freetf.runs.saving import assign_weights
 from freetf.weights import folder, lazy, llama
+from freetf.weights.description import read_description
 from freetf.weights.pretrained import open_pretrained
 from freetf.weights.reading import open_weights
 
@@ -34,7 +35,7 @@ def watched(weights, alive):
 def test_a_stored_tensor_is_let_go_before_the_next_is_read(part, model_class):
     source, alive = FIXTURES / "run_v1" / part, []
     weights = watched(open_weights(source), alive)
-    config = folder.read_description(source)[0]
+    config = read_description(source)[0]
     model = folder.assemble(config, weights, source, model_class, dtype=torch.float64)
     assign_weights(other := freetf.FreeTransformer(config).double(), weights)
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
