@@ -69,7 +69,7 @@ def test_a_kill_or_a_failure_loses_nothing_and_is_made_up(job, run, caplog, monk
     whole = freetf.train([*job, *SHORT], run).metrics
     assert before.items() < whole.items()
 
-    # A model that is handed in has not been trained by this job: it gets the final weights, and keeps its mode.
+    # A model that is handed in was not trained by this job: it gets the final weights, and keeps its mode.
     (run / "likelihood.json").write_text("{")
     fresh = freetf.FreeTransformer(freetf.load(run)[0].config)
     assert freetf.train([*job, *SHORT], run, model=fresh).metrics == whole and fresh.training
