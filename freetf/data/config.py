@@ -10,7 +10,9 @@ from freetf.data.names import template_names
 from freetf.errors import UserError
 
 BUILT_IN_TOKENIZERS = ("bpe", "bytes")
-SYNTHETIC_SEQ_LEN = 65
+# Each synthetic task's window.
+SYNTHETIC_SEQ_LENS = {"paper": 65, "checks": 25, "rules": 13, "rules_filler": 17}
+SYNTHETIC_SEQ_LENS |= {"rules_prefix": 15, "rules_filler_prefix": 19}
 MAX_VOCAB_SIZE = 1 << 22
 VALIDATION_KEYS = ("val_fraction", "val_path", "val_split")  # at most one is set
 
@@ -116,14 +118,19 @@ class DataConfig(SourceConfig):
     vocab_size: int = 4096  # the size of the BPE to train
     eos_token: str | None = None  # the end-of-text marker; None: found among the special tokens
     cache_dir: str | None = None  # where prepared data is kept; None: freetf/ in the user's cache
+    task: str = "paper"  # of the synthetic source: paper, checks, rules or rules_filler
 
     def __post_init__(self) -> None:
         self.sources = {name: _mixture_source(name, part) for name, part in self.sources.items()}
         found = self._problems("data") + self._mixture_problems()
         if self.seq_len < 1:
             found.append(f"data.seq_len must be positive, not {self.seq_len}.")
-        if self.source == "synthetic" and self.seq_len != SYNTHETIC_SEQ_LEN:
-            found.append(f"The synthetic task needs data.seq_len={SYNTHETIC_SEQ_LEN}, not {self.seq_len}.")
+        if (length := SYNTHETIC_SEQ_LENS.get(self.task)) is None:
+            found.append(f"data.task must be one of {', '.join(SYNTHETIC_SEQ_LENS)}, not {self.task!r}.")
+        elif self.source == "synthetic" and self.seq_len != length:
+            found.append(f"The synthetic task needs data.seq_len={length}, not {self.seq_len}.")
+        elif self.source != "synthetic" and self.task != DataConfig.task:
+            found.append("data.task needs data=synthetic.")
         if self.vocab_size < 257:
             found.append("data.vocab_size must be at least 257: the 256 bytes and the end-of-text marker.")
         if self.vocab_size > MAX_VOCAB_SIZE:

@@ -89,7 +89,7 @@ def prepare(
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
     if config.source == "synthetic":
-        return SyntheticCorpus(tokenizer)
+        return SyntheticCorpus(tokenizer, config.task)
     root = cache_root(config.cache_dir)
     with preparing(root), recording_entries() as entries:
         corpus = _prepare(config, root, tokenizer, eos_id, split, training, model, start_marker, begun)

@@ -1,4 +1,4 @@
-"""The paper's synthetic task: a run of one letter at a random place, under noise.
+"""Synthetic data, and the paper's task: a run of one letter at a random place, under noise.
 
 K>___!________KKKKKKKK_______!___________________________________!
 """
@@ -14,12 +14,13 @@ from tokenizers import Tokenizer, decoders, models
 from freetf.data.batch import IGNORE, Batch, Windows
 from freetf.data.cache_folder import digest
 from freetf.data.chat import ChatTemplate
-from freetf.data.config import SYNTHETIC_SEQ_LEN as SEQ_LEN
+from freetf.data.config import SYNTHETIC_SEQ_LENS
 from freetf.data.order import spread
+from freetf.data.planning import PLANNING_TASKS, SyntheticTask
 from freetf.data.tokenizer import tokenizer_digest
 from freetf.errors import UserError
 
-LENGTH = SEQ_LEN - 1  # characters after the prompt
+LENGTH = 64  # characters after the prompt
 RUN_LENGTH = 8
 NOISE_RATE = 1 / 16
 VALIDATION_SEQUENCES = 2048
@@ -28,18 +29,14 @@ BLANK, NOISE, SEPARATOR = "_", "!", ">"
 ALPHABET = LETTERS + BLANK + NOISE + SEPARATOR
 
 
-def synthetic_tokenizer() -> Tokenizer:
-    """One token a character of ALPHABET."""
-    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(ALPHABET)}, []))
+def synthetic_tokenizer(alphabet: str = ALPHABET) -> Tokenizer:
+    """One token a character."""
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     tokenizer.decoder = decoders.Fuse()
     return tokenizer
 
 
-def _sequences(stream: str, indices: Sequence[int]) -> np.ndarray:
-    """(len(indices), LENGTH + 2) positions in ALPHABET; each row depends on (stream, index) alone."""
-    # A hash gives the same draws under every version of numpy, which its generators do not promise.
-    raw = b"".join(hashlib.shake_128(f"{stream}/{int(i)}".encode()).digest(4 * (LENGTH + 2)) for i in indices)
-    uniform = np.frombuffer(raw, dtype="<u4").reshape(-1, LENGTH + 2) / 2**32
+def _runs(uniform: np.ndarray) -> np.ndarray:
     letter = (uniform[:, :1] * len(LETTERS)).astype(np.int64)
     offset = np.arange(LENGTH) - (uniform[:, 1:2] * (LENGTH - RUN_LENGTH + 1)).astype(np.int64)
     body = np.where((offset >= 0) & (offset < RUN_LENGTH), letter, ALPHABET.index(BLANK))
@@ -47,37 +44,51 @@ def _sequences(stream: str, indices: Sequence[int]) -> np.ndarray:
     return np.concatenate([letter, np.full_like(letter, ALPHABET.index(SEPARATOR)), body], axis=1)
 
 
-def _batch(ids: np.ndarray) -> Batch:
+TASKS = {"paper": SyntheticTask(ALPHABET, 2, LENGTH, LENGTH + 2, _runs)} | PLANNING_TASKS
+
+
+def _sequences(task: SyntheticTask, stream: str, indices: Sequence[int]) -> np.ndarray:
+    """A row of positions in the task's alphabet for each index. It depends on (stream, index) alone."""
+    # A hash gives the same draws under every version of numpy, which its generators do not promise.
+    raw = b"".join(hashlib.shake_128(f"{stream}/{int(i)}".encode()).digest(4 * task.draws) for i in indices)
+    return task.spell(np.frombuffer(raw, dtype="<u4").reshape(-1, task.draws) / 2**32)
+
+
+def _batch(ids: np.ndarray, task: SyntheticTask, seq_len: int) -> Batch:
+    """If the window has room for the last character, the encoder sees it too."""
     import torch  # here, since preparing data needs none
 
-    targets = ids[:, 1:].copy()
-    targets[:, 0] = IGNORE
+    targets = np.full((len(ids), seq_len), IGNORE)
+    targets[:, task.prompt - 1 : ids.shape[1] - 1] = ids[:, task.prompt :]
     return Batch(
-        tokens=torch.from_numpy(ids[:, :-1].copy()),
+        tokens=torch.from_numpy(ids[:, :seq_len].copy()),
         targets=torch.from_numpy(targets),
-        n_bytes=torch.full((len(ids),), LENGTH),
+        n_bytes=torch.full((len(ids),), task.scored),
     )
 
 
 @dataclass
 class _Sequences:
     ids: np.ndarray
+    task: SyntheticTask
+    seq_len: int
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        return _batch(self.ids[list(indices)])
+        return _batch(self.ids[list(indices)], self.task, self.seq_len)
 
 
 class SyntheticCorpus:
     """Endless fresh training sequences and a fixed validation set; see `corpus.Corpus`."""
 
-    def __init__(self, tokenizer: Tokenizer | None = None) -> None:
-        self.tokenizer = tokenizer or synthetic_tokenizer()
-        ids = [self.tokenizer.token_to_id(char) for char in ALPHABET]
+    def __init__(self, tokenizer: Tokenizer | None = None, task: str = "paper") -> None:
+        self._task, self._seq_len, alphabet = TASKS[task], SYNTHETIC_SEQ_LENS[task], TASKS[task].alphabet
+        self.tokenizer = tokenizer or synthetic_tokenizer(alphabet)
+        ids = [self.tokenizer.token_to_id(char) for char in alphabet]
         if None in ids:
-            raise UserError(f"The synthetic task needs a tokenizer with a token for each of {ALPHABET}")
+            raise UserError(f"The synthetic task needs a tokenizer with a token for each of {alphabet}")
         self._ids = np.array(ids, dtype=np.int64)
         self.eos_id: int | None = None
         self.train_tokens: int | None = None
@@ -85,18 +96,22 @@ class SyntheticCorpus:
         self.source_windows: dict[str, int] = {}
         self.chat: ChatTemplate | None = None
         self.sample_ids: list[int] | None = None
-        self.sample_prompt = "K" + SEPARATOR
+        self.sample_prompt = (
+            "K" + SEPARATOR if task == "paper" else next(self.validation_text())[: self._task.prompt]
+        )
         self.weights = {"synthetic": 1.0}
         self.fingerprint = {
-            "documents": digest("synthetic", LENGTH, RUN_LENGTH, NOISE_RATE),
+            "documents": digest(
+                "synthetic", *((LENGTH, RUN_LENGTH, NOISE_RATE) if task == "paper" else [task])
+            ),
             "tokenizer": tokenizer_digest(self.tokenizer, None),
             "split": digest(VALIDATION_SEQUENCES),
-            "windows": digest(SEQ_LEN),
+            "windows": digest(self._seq_len),
         }
 
     def describe(self) -> str:
         return (
-            f"synthetic: fresh sequences of {LENGTH} scored characters for training, "
+            f"synthetic: fresh sequences of {self._task.scored} scored characters for training, "
             f"{VALIDATION_SEQUENCES:,} fixed ones for validation"
         )
 
@@ -107,14 +122,15 @@ class SyntheticCorpus:
         """No sample comes twice anyway."""
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
-        return _batch(self._ids[_sequences(f"train/{seed}", indices)])
+        return _batch(self._ids[_sequences(self._task, f"train/{seed}", indices)], self._task, self._seq_len)
 
     def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
         """`stride` has no effect, since every sequence fits its window."""
-        count = VALIDATION_SEQUENCES if max_tokens is None else max(1, max_tokens // LENGTH)
+        count = VALIDATION_SEQUENCES if max_tokens is None else max(1, max_tokens // self._task.scored)
         indices = spread(VALIDATION_SEQUENCES, count).tolist()
-        return {"synthetic": _Sequences(self._ids[_sequences("validation", indices)])}
+        ids = self._ids[_sequences(self._task, "validation", indices)]
+        return {"synthetic": _Sequences(ids, self._task, self._seq_len)}
 
     def validation_text(self) -> Iterator[str]:
-        for row in _sequences("validation", range(VALIDATION_SEQUENCES)):
-            yield "".join(ALPHABET[i] for i in row)
+        for row in _sequences(self._task, "validation", range(VALIDATION_SEQUENCES)):
+            yield "".join(self._task.alphabet[i] for i in row)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations, permutations
+from statistics import fmean
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -15,7 +17,14 @@ from freetf.model.latent import prior_codes
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 
-MEASURES = ("well_formed", "same_position", "different_position", "same_noise", "different_noise")
+MEASURES = (
+    "well_formed",
+    "same_position",
+    "different_position",
+    "same_noise",
+    "different_noise",
+    "noise_rate",
+)
 NEAR = 2  # places by which the starts of two runs may differ and still agree
 SHOWN_GROUPS = 4
 STARTS = LENGTH - RUN_LENGTH + 1
@@ -41,6 +50,7 @@ def synthetic_agreement(
         "different_position": position_agreement(different),
         "same_noise": noise_agreement(same),
         "different_noise": noise_agreement(different),
+        "noise_rate": fmean(sample.count(NOISE) / LENGTH for group in different for sample in group),
         "samples": {"same": same[:SHOWN_GROUPS], "different": different[:SHOWN_GROUPS]},
     }
 
@@ -51,13 +61,20 @@ def _draw(
     rows, kind = range(groups * size), "same" if shared else "different"
     # Steps of 7 visit every letter, and give neighbouring groups letters that look unalike.
     prompts = [LETTERS[(10 + 7 * (row // size)) % len(LETTERS)] + SEPARATOR for row in rows]
-    steering = None
-    if bits := model.config.latent_bits:
-        keys = [stream_key(seed, kind, row // size if shared else row) for row in rows]
-        steering = Steering(prior_prompt=True, codes=prior_codes(uniform(keys, LENGTH + 1, bits)).tolist())
-    completions = generate(
-        model, tokenizer, prompts, max_new_tokens=LENGTH, seed=stream_key(seed, kind), steering=steering
-    )
+    bits, tokens = model.config.latent_bits, stream_key(seed, kind)
+    keys = [stream_key(seed, kind, row // size if shared else row) for row in rows]
+    complete = partial(generate, model, tokenizer, max_new_tokens=LENGTH)
+    if model.config.latent_prior == "uniform" or not bits:
+        codes = prior_codes(uniform(keys, LENGTH + 1, bits)).tolist() if bits else None
+        completions = complete(prompts, seed=tokens, steering=Steering(prior_prompt=True, codes=codes))
+    else:  # a learned prior depends on the text, so a group shares the noise that it draws with
+        completions = [
+            completion
+            for row in rows[::size]
+            for completion in complete(
+                prompts[row : row + size], seed=keys[row], steering=Steering(shared=shared, prior_prompt=True)
+            )
+        ]
     samples = [prompt + completion.text for prompt, completion in zip(prompts, completions, strict=True)]
     return [samples[start : start + size] for start in rows[::size]]
 
