@@ -14,7 +14,7 @@ from freetf.data.config import DataConfig
 from freetf.data.order import spread
 from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
-from freetf.errors import UserError
+from freetf.errors import UserError, gated_error
 from freetf.progress import progress
 
 END_OF_TEXT = "<|endoftext|>"
@@ -103,9 +103,12 @@ def load_tokenizer(name: str) -> Tokenizer:
         path /= "tokenizer.json"
     elif not path.exists() and path.suffix != ".json":
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import GatedRepoError
 
         try:
             path = Path(hf_hub_download(name, "tokenizer.json"))
+        except GatedRepoError as error:
+            raise gated_error(name) from error
         except Exception as error:  # The hub's client and its HTTP library share no base class.
             raise UserError(
                 f"data.tokenizer={name} is not a file, and the hub gave no tokenizer.json for it "

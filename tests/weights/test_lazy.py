@@ -8,6 +8,7 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 
 import freetf
+from freetf.data.tokenizer import load_tokenizer
 from freetf.errors import UserError
 from freetf.runs.saving import assign_weights
 from freetf.weights import folder, lazy, llama
@@ -52,7 +53,7 @@ def test_an_import_is_calibrated_a_block_at_a_time(tmp_path, monkeypatch):
     assert alive == [1, *[*range(1, 8)] * 3]  # the embedding, then the seven tensors of each early block
 
 
-@pytest.mark.parametrize("call", [freetf.from_pretrained, freetf.load])
+@pytest.mark.parametrize("call", [freetf.from_pretrained, freetf.load, load_tokenizer])
 def test_a_gated_repository_asks_for_a_login(monkeypatch, call):
     def refuse(*_, **__):
         raise GatedRepoError.__new__(GatedRepoError)  # its arguments differ between releases
