@@ -98,8 +98,7 @@ class RunCheckpoints(BetweenSteps):
         loop.on_load_checkpoint({"_batches_that_stepped": state.step + 1})  # so loggers count steps from 1
         module.tokens, self.throughput.seconds = state.tokens, state.seconds
         if isinstance(data := getattr(trainer, "datamodule", None), CorpusDataModule):
-            if state.order:
-                data.corpus.carry_on(state.order)
+            data.corpus.carry_on(state.order)
             if state.samples is not None:
                 data.load_state_dict({"step": state.step, "samples": state.samples})
 

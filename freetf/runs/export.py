@@ -17,7 +17,7 @@ from freetf.storage import NewerFormatError, read_json, replacing, write_json, w
 from freetf.weights import folder as files
 from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
 from freetf.weights.checkpoint import checkpoint_path
-from freetf.weights.description import read_config
+from freetf.weights.description import read_config, read_tokenizer
 from freetf.weights.folder import CONFIG, TOKENIZER, WEIGHTS
 from freetf.weights.lazy import Weights
 from freetf.weights.locating import stored_step
@@ -73,10 +73,10 @@ def mend_model(folder: RunFolder, step: int) -> None:
     if not model.is_dir():
         return set_aside("is not a folder", model)
     described = (model / CONFIG).exists()
-    config = checked(files.read_config, CONFIG)  # first, since it may be of a later format
+    config = checked(read_config, CONFIG)  # first, since it may be of a later format
     checked(stored_step, CONFIG)
     checked(read_chat_fields, *_CHAT_FILES)
-    checked(files.read_tokenizer, TOKENIZER)
+    checked(read_tokenizer, TOKENIZER)
     weights = checked(files.open_model_file, WEIGHTS)
     if config and weights and (model / CONFIG).exists() and not files.stored_class(model):
         with torch.device("meta"):
