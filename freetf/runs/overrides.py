@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields, make_dataclass
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,16 @@ def chooses(overrides: list[str], group: str) -> bool:
 
 
 def register(name: str, schema: Any) -> DictConfig:
+    return _train_schema() if schema is TrainKeys else _register(name, schema)
+
+
+@cache
+def _train_schema() -> DictConfig:
+    """Building it takes a third of the time that reading the settings does."""
+    return _register("train", TrainKeys)
+
+
+def _register(name: str, schema: Any) -> DictConfig:
     node = OmegaConf.structured(schema)
     ConfigStore.instance().store(f"{name}_schema", node)
     return node
