@@ -87,11 +87,17 @@ def compare(arguments: list[str]) -> int:
 
 
 def reproduce(arguments: list[str]) -> int:
+    chosen = [word.partition("=")[2] for word in arguments if word.startswith("experiment=")]
+    if chosen and chosen[-1] != "synthetic":
+        from freetf.cli.planning import run
+
+        return run(arguments, chosen[-1])
     options = _sweep_parser(
         "reproduce",
         "runs/synthetic",
         "Trains on the paper's synthetic task at four budgets and with no latent, measures what shared "
-        "latents fix, and draws the picture.",
+        "latents fix, and draws the picture. With experiment=checks, rules or another synthetic one, it "
+        "runs that benchmark and its controls.",
     ).parse_intermixed_args(arguments)
     from freetf.experiments.report.plots import MARK
     from freetf.experiments.reproduce import draw_picture, measure, synthetic_variants

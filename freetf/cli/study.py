@@ -40,7 +40,8 @@ def run(arguments: list[str]) -> int:
     )
     options = parser.parse_intermixed_args(arguments)
     overrides, seeds = overrides_and_seeds(options)
-    from freetf.experiments.study import Stopped, run_study
+    from freetf.experiments.study import run_study
+    from freetf.experiments.trials import Stopped
     from freetf.runs.allocator import keep_freed_memory
 
     quiet_lightning()

@@ -1,33 +1,19 @@
 """Does the latent beat the baseline? Tuned models and their controls, scored by the particle filter."""
 
-import logging
 import re
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from freetf.errors import UserError
 from freetf.experiments.report.paired import paired_difference
-from freetf.experiments.variants import Variant, make_variant, refuse_keys
-from freetf.inference.batches import model_inputs
-from freetf.lightning.optimizers import build_optimizer
-from freetf.model.transformer import FreeTransformer
-from freetf.runs.capacity import Capacity
-from freetf.runs.folder import SUMMARY
-from freetf.runs.launch import find_cluster
+from freetf.experiments.trials import BASELINE, Trials, refuse_tuning_seed
+from freetf.experiments.variants import refuse_keys
 from freetf.runs.likelihood import read_likelihood
-from freetf.runs.spec import RunSpec
-from freetf.runs.train import train
-from freetf.storage import read_json, write_json
-
-log = logging.getLogger(__name__)
 
 # Small enough for a hundred runs in an hour on one core. Overrides may replace any of it.
 DEFAULTS = """
@@ -35,21 +21,8 @@ model=free_tiny model.d_model=32 model.n_heads=2 model.d_ff=96 data.vocab_size=5
 train.steps=160 train.batch_size=16 optimizer.lr=0.02 train.particles=32 train.particle_tokens=8192
 train.val_tokens=8192 train.val_every=1000000 train.checkpoint_every=1000000 train.sample_tokens=0 logger=none
 """.split()  # noqa: SIM905
-FIXED = ["trainer.accelerator=cpu", "trainer.devices=1"]
-BASELINE = "model.latent_bits=0"
 LONGER = 4  # times the steps, to see whether a gain lasts
-TUNING_SEED = 1000
-MOST_RATES = 7
-TIMED_STEPS, WARM_UP_STEPS = 40, 3
 METRICS = ("pf_nll", "nll", "pf_bits_per_byte", "latent_gain")
-TIMING, FORMAT_VERSION = "timing.json", 1
-
-
-class Stopped(Exception):
-    """A signal stopped a run, which has saved."""
-
-    def __init__(self, signal: int) -> None:
-        self.signal = signal
 
 
 @dataclass
@@ -73,8 +46,7 @@ def run_study(
     overrides: Sequence[str],
 ) -> dict[str, Any]:
     """Trains whatever `out` lacks, and returns the results. A corpus is "stdlib" or a path."""
-    if TUNING_SEED in seeds:
-        raise UserError(f"the seed {TUNING_SEED} tunes the learning rates: choose other --seeds.")
+    refuse_tuning_seed(seeds)
     names = [re.sub(r"[^\w-]", "_", Path(corpus).absolute().stem) or "files" for corpus in corpora]
     if len(set(names)) < len(names):
         raise UserError(
@@ -90,7 +62,7 @@ def run_study(
             for arm in plans[name]:
                 arm.runs.append(study.run(arm, seed))
     results = {
-        name: {"time_ratio": study.time_ratio(), "tuning": study.tuning} | summarise(plans[name])
+        name: {"time_ratio": study.time_ratio([BASELINE]), "tuning": study.tuning} | summarise(plans[name])
         for name, study in studies.items()
     }
     scores: dict[Any, list[float]] = defaultdict(list)
@@ -116,38 +88,25 @@ def summarise(arms: Sequence[Arm]) -> dict[str, Any]:
     return {"models": list(map(describe, arms)), "differences": [difference(*pair) for pair in pairs]}
 
 
-class CorpusStudy:
-    """The runs on one corpus, under one folder. They train in this process, as starting one takes longer."""
+class CorpusStudy(Trials):
+    """The runs on one corpus."""
 
     def __init__(self, out: Path, data: Sequence[str], overrides: Sequence[str]) -> None:
-        cpu_only = "it measures training time on one CPU process"
-        refuse_keys(
-            overrides,
-            seed="use --seeds",
-            init_from="a further block needs a model that starts from nothing",
-            **dict.fromkeys(["data", "data.source", "data.path"], "use --corpus"),
-            **dict.fromkeys(
-                ["trainer", "trainer.strategy", "trainer.accelerator", "trainer.devices"], cpu_only
-            ),
-        )
+        refuse_keys(overrides, **dict.fromkeys(["data", "data.source", "data.path"], "use --corpus"))
         # Another preset brings its own sizes.
         chosen = any(override.startswith("model=") for override in overrides)
         defaults = [key for key in DEFAULTS if not (chosen and key.startswith("model."))]
-        self.out, self.shared = out, [*defaults, *FIXED, *data, *overrides]
-        self.spec = self._variant("settings", []).spec
+        super().__init__(out, [*defaults, *data], overrides)
         wanted = self.spec.settings.train
         if not (self.spec.model.latent_bits and wanted.particles and wanted.particle_tokens):
             raise UserError("the study needs model.latent_bits, train.particles and particle_tokens above 0.")
-        Capacity.on(find_cluster(self.spec.settings.trainer), self.spec).checked_rows()
-        self.corpus = self.spec.prepare_data()
-        self.corpus.require_batch(self.spec.settings.train.batch_size)
-        self.tuning: dict[str, dict[float, float]] = {}  # pf_nll by learning rate
+        self.prepare()
 
     def plan(self, budgets: Sequence[float]) -> list[Arm]:
         """Tunes the model and the baseline by one rule at each length, and returns what is to be compared."""
         model, short = self.spec.model, self.spec.settings.train.steps
         deeper = [BASELINE, f"model.n_layers={model.n_layers + 1}"]
-        arms, ratio = [], self.time_ratio()
+        arms, ratio = [], self.time_ratio([BASELINE])
         for long, steps in ((False, short), (True, LONGER * short)):
             lr, base_lr = self._tune("free", steps, []), self._tune("baseline", steps, [BASELINE])
             # With no budget the latent stays empty, which tells its gain from that of the aimed attention.
@@ -164,68 +123,12 @@ class CorpusStudy:
         own = [*arm.overrides, f"train.steps={arm.steps}", f"optimizer.lr={arm.lr}", f"seed={seed}"]
         return self._train(f"{arm.name}-{arm.steps}-seed{seed}", own)
 
-    def time_ratio(self) -> float:
-        """The baseline's steps in the time of one of the model's. It is stored, as it decides their runs."""
-        settings, path = self.spec.settings, self.out / TIMING
-        timed: dict[str, Any] = {
-            "model": asdict(self.spec.model),
-            "batch": [settings.train.batch_size, settings.data.seq_len],
-            "optimizer": settings.optimizer.name,
-        }
-        if not path.exists():
-            baseline = self._variant("settings", [BASELINE]).spec
-            baseline.fit_vocabulary(self.corpus.tokenizer.get_vocab_size(), self.corpus.eos_id)
-            # In CPU time and by turns, so that other work on the machine slows both alike.
-            turns = zip(self._step_seconds(self.spec), self._step_seconds(baseline), strict=True)
-            ratio = statistics.median([ours / theirs for ours, theirs in turns][WARM_UP_STEPS:])
-            write_json(path, {"format_version": FORMAT_VERSION, "ratio": ratio, "timed": timed})
-        stored = read_json(path, FORMAT_VERSION)
-        changed = [
-            key
-            for key, value in stored["timed"].items()
-            if not (value.items() <= timed["model"].items() if key == "model" else value == timed.get(key))
-        ]
-        if changed:
-            raise UserError(f"{self.out} holds a study with another {changed[0]}: choose another --out.")
-        return stored["ratio"]
-
-    def _step_seconds(self, spec: RunSpec) -> Iterator[float]:
-        model, size = FreeTransformer(spec.model), spec.settings.train.batch_size
-        optimizer = build_optimizer(dict(model.named_parameters()), spec.settings.optimizer)
-        for step in range(WARM_UP_STEPS + TIMED_STEPS):
-            start = time.process_time()
-            batch = self.corpus.train_batch(range(step * size, (step + 1) * size), TUNING_SEED)
-            model(**model_inputs(batch, model.device)).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            yield time.process_time() - start
-
     def _tune(self, name: str, steps: int, overrides: list[str]) -> float:
-        """Halves and doubles the learning rate until the best has a worse one on each side."""
-        best, scores = self.spec.settings.optimizer.lr, self.tuning.setdefault(f"{name}-{steps}", {})
-        while untried := [lr for lr in (best, best / 2, best * 2) if lr not in scores]:
-            if len(scores) >= MOST_RATES:
-                log.warning(f"{name} does best at the last rate tried: start from optimizer.lr={best:g}.")
-                break
-            for lr in untried:
-                own = [*overrides, f"train.steps={steps}", f"optimizer.lr={lr}", f"seed={TUNING_SEED}"]
-                scores[lr] = self._train(f"tuning/{name}-{steps}-lr{lr:g}", own)["pf_nll"]
-            best = min(scores, key=scores.__getitem__)
-        return best
-
-    def _variant(self, name: str, own: Sequence[str]) -> Variant:
-        return make_variant(self.out / name, [*self.shared, *own])
+        own = [*overrides, f"train.steps={steps}"]
+        return self.tune(f"{name}-{steps}", own, lambda *run: self._train(*run)["pf_nll"])
 
     def _train(self, name: str, own: Sequence[str]) -> dict[str, Any]:
-        variant = self._variant(name, own)
-        folder, settings = variant.folder, variant.spec.settings
-        # A finished run is opened too: that checks its data, and makes up a missing estimate.
-        if signal := train(settings, folder).signal:
-            raise Stopped(signal)
-        if not variant.finished:
-            raise UserError(f"{folder} stopped before the last step. The same command resumes.")
-        summary = read_json(folder / SUMMARY)
+        summary, folder = self.train(name, own), self.out / name
         if summary.get("pf_nll") is None:
             raise UserError(f"{folder} has no pf_nll. Once the cause is gone, the same command resumes.")
-        return summary | {"windows": read_likelihood(folder, settings.train.steps)}
+        return summary | {"windows": read_likelihood(folder, summary["step"])}

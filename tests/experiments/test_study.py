@@ -18,7 +18,7 @@ data.seq_len=4 train.steps=1 train.batch_size=2 train.val_tokens=16 train.partic
 
 @pytest.fixture
 def arguments(tmp_path, monkeypatch):
-    monkeypatch.setattr(study, "TIMED_STEPS", 1)
+    monkeypatch.setattr("freetf.experiments.trials.TIMED_STEPS", 1)
     (tmp_path / "a b.txt").write_text("one two three four " * 40)
     return ["--corpus", f"{tmp_path}/a b.txt", "--out", f"{tmp_path}/out", "--budget", "0.5", *TOY]
 

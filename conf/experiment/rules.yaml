@@ -1,0 +1,28 @@
+# @package _global_
+# Six digits, and the result of one of eight hidden rules. One latent of three bits can name the rule.
+defaults:
+  - override /model: free_tiny
+  - override /data: synthetic
+data:
+  task: rules
+  seq_len: 13
+model:
+  n_layers: 2
+  latent_span: 0
+  latent_residual: true
+  latent_bits: 3
+  latent_groups: 1
+  free_bits: 0.25
+  kl_floor: 0.2
+train:
+  steps: 1200
+  batch_size: 32
+  val_every: 1000
+  val_tokens: 3072
+  checkpoint_every: 1000
+  sample_tokens: 6
+optimizer:
+  lr: 0.02
+  schedule: constant
+  decay: 0.3
+  final_lr: 0.02
