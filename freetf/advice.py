@@ -7,7 +7,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeGuard
 
 from freetf.schedules import free_bits_at
 
@@ -186,5 +186,5 @@ def _trying(cures: list[str]) -> str:
     return f" Try {', '.join(cures[:-1])}{', or ' * (len(cures) > 1)}{cures[-1]}."
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
