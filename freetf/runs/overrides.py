@@ -152,6 +152,8 @@ def _explain(error: BaseException, schema: DictConfig) -> str:
         return f"{text.splitlines()[0]}: add --multirun to sweep over the values."
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     key = getattr(cause, "full_key", None)
+    if key == "tasks" and "DictConfig" in str(cause):  # as `freetf eval` takes it
+        return "in training, tasks is a group of keys: give tasks.names=[a,b]."
     unknown = re.match(r"Could not override '([^']*)'", text)
     if preset := re.match(r"In '([^']*)': .*\n(.*)\n\s*full_key: (.*)", text):
         if preset[3] == "experiment":
