@@ -41,21 +41,24 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path, locked: bool = False) -> Iterator[Path]:
+def replacing(path: Path, locked: bool = False, durable: bool = True) -> Iterator[Path]:
     """Yields a file name beside `path`, which takes its place only once it is whole.
 
     A caller that has `locked` out other writers always gets the same name, so killed ones leave no pile.
+    A file that is not `durable` is not waited for, and may be damaged if the machine crashes.
     """
     partial = path.with_name(f".{path.name}.{'locked' if locked else uuid.uuid4().hex[:8]}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
-            sync(partial)
+            if durable:
+                sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        sync(path.parent)
+        if durable:
+            sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:

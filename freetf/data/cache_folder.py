@@ -43,7 +43,7 @@ def digest(*parts: object) -> str:
 
 
 def write_note(path: Path, content: object) -> None:
-    with replacing(path, locked=True) as partial:
+    with replacing(path, locked=True, durable=False) as partial:  # Its checksum would tell of a crash.
         partial.write_text(json.dumps({"checksum": digest(content), "content": content}) + "\n")
     note_progress()
 

@@ -30,19 +30,17 @@ def checksums_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.crc")
 
 
-def write_checksums(path: Path, content: Path) -> None:
-    """Those of the file `content`, which is or will become `path`. The caller holds the lock."""
-    with content.open("rb") as file, replacing(checksums_path(path), locked=True) as partial:
-        sums = map(zlib.crc32, iter(lambda: file.read(BLOCK_BYTES), b""))
-        partial.write_bytes(np.fromiter(sums, "<u4").tobytes())
-
-
 @contextmanager
 def writing_checked(path: Path) -> Iterator[Path]:
     """As `replacing`, with the checksums beside the file. The caller holds the lock."""
     with replacing(path, locked=True) as partial:
         yield partial
-        write_checksums(path, partial)
+        with (
+            partial.open("rb") as file,
+            replacing(checksums_path(path), locked=True, durable=False) as beside,
+        ):
+            sums = map(zlib.crc32, iter(lambda: file.read(BLOCK_BYTES), b""))
+            beside.write_bytes(np.fromiter(sums, "<u4").tobytes())
 
 
 class CheckedFile:

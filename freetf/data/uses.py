@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from freetf.data.cache_folder import build_once, cache_root, digest, read_note, write_note
 from freetf.errors import UserError
-from freetf.storage import read_json
 
 
 class Lease:
@@ -75,10 +74,14 @@ def note_corpus(root: Path, title: str, fingerprint: Mapping[str, str], entries:
 def note_run(cache_dir: str | None, run: Path, fingerprint: Mapping[str, str]) -> None:
     """Records that a run trains on a corpus of this cache, which is then kept while the run exists."""
     root, run = cache_root(cache_dir).resolve(), run.resolve()
-    if "loader" not in fingerprint and root.exists():
+    if root.exists():
         # From the cache too, since the two may move together.
         places = [str(run), os.path.relpath(run, root)]
-        _note(root / "runs" / f"{digest(str(run))}.json", places, once=False)
+        _note(
+            root / "runs" / f"{digest(str(run))}.json",
+            {"places": places, "fingerprint": dict(fingerprint)},
+            once=False,
+        )
 
 
 def _note(path: Path, content: object, once: bool) -> None:
@@ -90,23 +93,29 @@ def _note(path: Path, content: object, once: bool) -> None:
 
 
 class Use(NamedTuple):
-    note: Path
     title: str
     entries: list[str]  # as KIND/KEY
     running: bool
     runs: list[Path]
 
 
+def _may_hold_run(folder: Path) -> bool:
+    try:
+        return (folder / "run.json").exists()
+    except OSError:  # It may be another user's.
+        return True
+
+
 def read_uses(root: Path) -> list[Use]:
     runs = {}
     for note in sorted(root.glob("runs/*.json")):
-        for place in read_note(note) or ():
-            with suppress(UserError, KeyError):
-                runs[(root / place).resolve()] = read_json(root / place / "run.json")["fingerprint"]
+        if facts := read_note(note):
+            places = ((root / place).resolve() for place in facts["places"])
+            runs |= {place: facts["fingerprint"] for place in places if _may_hold_run(place)}
     uses = []
     for note in sorted(root.glob("uses/*.json")):
         if facts := read_note(note):
             own = [run for run, stored in runs.items() if facts["fingerprint"].items() <= stored.items()]
             with _exclusive(note.with_suffix(".lease")) as alone:
-                uses.append(Use(note, facts["title"], facts["entries"], not alone, own))
+                uses.append(Use(facts["title"], facts["entries"], not alone, own))
     return uses

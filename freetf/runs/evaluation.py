@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 
-from freetf.data.config import DataConfig
+from freetf.data.config import VALIDATION_KEYS, DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.data.resuming import has_documents
 from freetf.errors import UserError
@@ -54,9 +54,10 @@ class Evaluation:
         """The run's data; or, for `other` data, no more than its windows and cache."""
         if self.run is None or not self.has_data:
             return DataConfig(seq_len=min(self.config.max_seq_len, 2048))
-        own = relocated(DataConfig(**self.run.settings()["data"]), self.run.path)
+        own = _stored_data(self.run)
         shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
-        return shared if other else own
+        # Its validation source comes back in `_as_own`, unless the overrides lead to other data.
+        return shared if other else replace(own, val_path=None, val_split=None)
 
     def results(self, settings: EvalConfig, score_text: bool = True) -> Iterator[dict[str, Any]]:
         """Each model's metrics. Every rank must go through all of them."""
@@ -108,7 +109,8 @@ class Evaluation:
             )
         if self.run is None or not self.has_data or (own := self._as_own(data, self.run)) is None:
             meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
-            split = split if split != "auto" else "all" if meant_for_testing else "val"
+            if split == "auto":
+                split = "all" if meant_for_testing and not (data.val_path or data.val_split) else "val"
             return self._prepare(data, split), cap, split
         if split == "auto":
             split, cap = "val", cap or self.run.settings()["train"]["val_tokens"]
@@ -124,10 +126,14 @@ class Evaluation:
 
     def _as_own(self, data: DataConfig, run: RunFolder) -> DataConfig | None:
         """`data` with the run's split, if it is the run's own: any other would hold out training text."""
-        own = self.default_data()
+        own = _stored_data(run)
         if own.source != data.source and {own.source, data.source} & {"synthetic", "mixture"}:
             return None
-        unset = [key for key in ("val_fraction", "max_tokens") if getattr(data, key) is None]
+        unset = ["max_tokens"] * (data.max_tokens is None)
+        if all(getattr(data, key) is None for key in VALIDATION_KEYS):
+            if own.val_split and (data.source != "hf" or (data.hub_split or "train") == own.val_split):
+                return None
+            unset += VALIDATION_KEYS
         data = replace(data, **{key: getattr(own, key) for key in unset})
         same_place = _origin(own) == _origin(data.absolute())
         return data if same_place or has_documents(data, run.record()["fingerprint"]["documents"]) else None
@@ -146,6 +152,10 @@ class Evaluation:
             start_marker=marked,
             begun=begun,
         )
+
+
+def _stored_data(run: RunFolder) -> DataConfig:
+    return relocated(DataConfig(**run.settings()["data"]), run.path)
 
 
 def _origin(data: DataConfig) -> tuple:

@@ -21,7 +21,7 @@ def relocated(data: DataConfig, run: Path) -> DataConfig:
         return path and (_find(path, run) or path)
 
     def source(config: Source) -> Source:
-        return replace(config, path=found(config.path))
+        return replace(config, path=found(config.path), val_path=found(config.val_path))
 
     # Told by its folders for each version, since much else is called "cache".
     versions = data.cache_dir and _find(f"{data.cache_dir}/v[0-9]", run)

@@ -16,6 +16,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 
+from freetf.data.uses import note_run
 from freetf.errors import UserError
 from freetf.lightning.callbacks import ProgressDisplay
 from freetf.lightning.dashboards import open_dashboard, tolerated
@@ -131,6 +132,8 @@ def train(
                     _announce_fork(parent, resolved, settings, trainee)
                 folder.begin(resolved, source.fingerprint, parameters, state)
                 stack.enter_context(folder.noting_errors())
+                if isinstance(parts.data, CorpusDataModule):
+                    note_run(parts.data.config.cache_dir, folder.path, source.fingerprint)
                 mend_model(folder, state.step)
                 warn_of_lost_lines(folder)
         resume_from, state = on_first_rank(lambda: (resume_from, state))

@@ -1,0 +1,110 @@
+"""The cache's entries with their sizes and their users, and removing them."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from freetf.data.cache_folder import FORMAT_VERSION, read_note
+from freetf.data.store import can_be_read_again
+from freetf.data.uses import Use, read_uses
+
+CONTENTS = {"sources": "text", "shards": "tokens", "tokenizers": "tokenizer", "splits": "split"}
+_KEY = re.compile(r"[0-9a-f]{16}(?=\.|$)")
+
+
+@dataclass
+class Entry:
+    name: str  # VERSION/KIND/KEY
+    content: str
+    paths: list[Path]
+    text: list[Path] = field(default_factory=list)  # a source's segments, which others may share
+    title: str = ""
+    uses: list[Use] = field(default_factory=list)
+
+    @property
+    def running(self) -> bool:
+        return any(use.running for use in self.uses)
+
+    @property
+    def runs(self) -> list[Path]:
+        return sorted({run for use in self.uses for run in use.runs})
+
+    @property
+    def is_earlier(self) -> bool:
+        """Version 1 kept no record of its jobs and runs, so this entry may have others."""
+        return not self.name.startswith(f"v{FORMAT_VERSION}/")
+
+    @property
+    def unused(self) -> bool:
+        return not (self.running or self.runs or self.is_earlier)
+
+
+class Inventory:
+    """Of the folder that holds `root` and the folders of earlier versions."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._uses = root, read_uses(root)
+        self.entries = [entry for n in range(FORMAT_VERSION, 0, -1) for entry in self._list(f"v{n}")]
+
+    def _list(self, version: str) -> list[Entry]:
+        folder, entries = self._root.with_name(version), []
+        segments = _by_key(folder / "text")
+        orphans = dict(segments)
+        for kind, content in CONTENTS.items():
+            for key, paths in _by_key(folder / kind).items():
+                uses = [use for use in self._uses if f"{kind}/{key}" in use.entries]
+                entry = Entry(f"{version}/{kind}/{key}", content, paths, uses=uses)
+                entry.title = uses[0].title if uses else ""
+                if kind == "sources" and (facts := read_note(folder / kind / f"{key}.json")):
+                    own = [segment["key"] for segment in facts.get("segments", [{"key": facts["digest"]}])]
+                    entry.text = [path for name in dict.fromkeys(own) for path in segments.get(name, ())]
+                    entry.title = facts.get("title", entry.title)
+                    for name in own:
+                        orphans.pop(name, None)
+                if kind == "sources" and not entry.text:
+                    entry.content = "notes on a source"
+                entries.append(entry)
+        if orphans:
+            paths = [path for paths in orphans.values() for path in paths]
+            entries.append(Entry(f"{version}/text/unfinished", "text of an unfinished reading", paths))
+        return entries
+
+    def is_only_copy(self, entry: Entry) -> bool:
+        """Whether it comes from a source that may no longer give the same text."""
+        names = {name for use in entry.uses for name in use.entries if name.startswith("sources/")}
+        if "/sources/" in entry.name:
+            names = {entry.name.partition("/")[2]}
+        return entry.is_earlier or not all(can_be_read_again(self._root / f"{n}.json") for n in names)
+
+    def is_tokenized(self, source: Entry) -> bool:
+        present = {entry.name.partition("/")[2] for entry in self.entries if entry.content == "tokens"}
+        needs = ({name for name in use.entries if name.startswith("shards/")} for use in source.uses)
+        return any(shards <= present for shards in needs)
+
+    def remove(self, entries: Sequence[Entry], only_text: bool = False) -> int:
+        """Returns the bytes freed. Text that another source shares stays."""
+        users = Counter(path for entry in self.entries for path in entry.text)
+        users.subtract(path for entry in entries for path in entry.text)
+        paths = {path for entry in entries for path in entry.text if not users[path]}
+        paths |= set() if only_text else {path for entry in entries for path in entry.paths}
+        freed = size_of(paths)
+        for path in paths:
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        return freed
+
+
+def _by_key(folder: Path) -> dict[str, list[Path]]:
+    """An entry's file or folder, with its lock and its leftovers. Files of other names are not ours."""
+    found: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob("*")):
+        if key := _KEY.match(path.name.lstrip(".")):
+            found.setdefault(key[0], []).append(path)
+    return found
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    files = (file for path in set(paths) for file in (path.rglob("*") if path.is_dir() else [path]))
+    return sum(file.stat().st_size for file in files if file.is_file())
