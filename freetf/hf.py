@@ -112,13 +112,14 @@ class _CacheView(KVCache):
     def __init__(self, past: Any, tokens: Tensor, mask: Tensor | None, layers: int) -> None:
         if not isinstance(past, transformers.DynamicCache):
             raise UserError(f"a {type(past).__name__} is not supported: use the default, a DynamicCache.")
-        self.past, held = past, past.get_seq_length()
+        self.past: Any = past
+        held = past.get_seq_length()
         super().__init__(held + tokens.shape[1])
         if held:
             self.advance(tokens.new_zeros(len(tokens), held), None if mask is None else mask[:, :held])
         self.code_layer = layers
         if held and len(past.layers) > layers:
-            self.codes = past.layers[layers].keys[:, 0, -1]
+            self.codes = self.past.layers[layers].keys[:, 0, -1]
 
     def keep_codes(self, codes: Tensor) -> None:
         """As one more layer, which beam search reorders with the rest."""

@@ -135,8 +135,8 @@ def _propose(bits: BitDistributions, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Codes z (B, T, K) drawn from q with noise (B, T, K, H), and log p(z) / q(z) where each is drawn."""
     q, p = bits.posterior.unsqueeze(2), bits.without_encoder().posterior.unsqueeze(2)
     on = noise < torch.sigmoid(q)
-    ratios = (F.logsigmoid(sign * p) - F.logsigmoid(sign * q) for sign in (1, -1))
-    codes, log_ratios = pack_bits(on), torch.where(on, *ratios).sum(3).double()
+    if_on, if_off = (F.logsigmoid(sign * p) - F.logsigmoid(sign * q) for sign in (1, -1))
+    codes, log_ratios = pack_bits(on), torch.where(on, if_on, if_off).sum(3).double()
     if bits.spans is None:
         return codes, log_ratios
     return bits.spans.from_start(codes), torch.where(bits.spans.opens.unsqueeze(2), log_ratios, 0)

@@ -68,7 +68,7 @@ class _Wandb(_Dashboard, WandbLogger):
 
 def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[str, Any]:
     """The user's keys come first, then wandb's environment variables, then our defaults."""
-    defaults = {
+    defaults: dict[str, dict[str, Any]] = {
         "WANDB_PROJECT": {"project": config.project},
         "WANDB_NAME": {"run_name": run_dir.absolute().name},
         "WANDB_RUN_ID": {"run_id": run_id},
@@ -81,7 +81,7 @@ def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[st
     }
     found: dict[str, Any] = {"finish_timeout_raises": True}
     for variable, default in defaults.items():
-        found |= {} if os.environ.get(variable) else default  # type: ignore[arg-type]
+        found |= {} if os.environ.get(variable) else default
     given = {
         "project": config.project != LoggerConfig.project and config.project,
         "entity": config.entity,
@@ -97,7 +97,8 @@ def _start_wandb(settings: Mapping[str, Any]) -> Any:
     """Online if wandb has a key and its server answers, else offline. Says which."""
     import wandb
 
-    mode, why = wandb.setup().settings.mode, "as its settings say"  # WANDB_MODE, or `wandb offline`
+    mode: Any = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
+    why = "as its settings say"
     try:
         if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):
             mode, why = "offline", "since it has no key (`wandb login` stores one)"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import PADDING
 from freetf.model.ops.cross_entropy import IGNORE
 from freetf.model.prior import BitDistributions
@@ -22,15 +23,19 @@ def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:
 
 def kl_penalty(
     bits: BitDistributions,
+    config: FreeTransformerConfig,
     charged: Tensor,
     segments: Tensor | None,
-    free_bits: float,
-    scope: str,
-    floor: float,
+    free_bits: float | None = None,
+    budgeted: Tensor | None = None,
 ) -> Tensor:
-    """What the latents add to the loss: the KL above the budget, and `floor` times the KL below it."""
-    kl = replace(bits, prior=None if bits.prior is None else bits.prior.detach()).kl()
-    penalty = free_bits_kl(kl, charged, segments, free_bits, scope)
+    """What the latents add to the loss: the KL above the budget, and `kl_floor` times the KL below it."""
+    budget: float | Tensor = config.free_bits if free_bits is None else free_bits
+    if budgeted is not None and bits.spans is not None:  # a span has the free bits of its positions together
+        share = bits.spans.share(budgeted)
+        budget, budgeted = budget * share, share > 0
+    kl, floor = replace(bits, prior=None if bits.prior is None else bits.prior.detach()).kl(), config.kl_floor
+    penalty = free_bits_kl(kl, charged, segments, budget, config.free_bits_scope, budgeted)
     if floor:
         penalty = floor * torch.where(charged, kl, 0).sum() + (1 - floor) * penalty
     if bits.prior is not None:
@@ -44,7 +49,7 @@ def free_bits_kl(
     kl: Tensor,
     charged: Tensor,
     segments: Tensor | None,
-    free_bits: float,
+    free_bits: float | Tensor,
     scope: str,
     budgeted: Tensor | None = None,
 ) -> Tensor:

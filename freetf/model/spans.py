@@ -33,6 +33,11 @@ class Spans:
         sums = torch.zeros_like(values).scatter_add(1, index, torch.where(self.real.unsqueeze(2), values, 0))
         return sums.gather(1, index) * self.sizes.unsqueeze(2).to(values.dtype).rsqrt()
 
+    def share(self, flags: Tensor) -> Tensor:
+        """The share of each position's span on which the flags (B, T) are true."""
+        counts = torch.zeros_like(self.starts).scatter_add(1, self.starts, (flags & self.real).long())
+        return self.from_start(counts) / self.sizes
+
     def from_start(self, values: Tensor) -> Tensor:
         """Gives each position the value (B, T) or (B, T, n) that its span's first position has."""
         return values.take_along_dim(self.starts.view(*self.starts.shape, *[1] * (values.ndim - 2)), 1)

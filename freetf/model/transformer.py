@@ -112,7 +112,8 @@ class FreeTransformer(Rebuildable):
                 bits = self.distributions(x, positions, draw_from).repeat(draws)
                 bit_logits = bits.posterior
                 codes = self.mapper.draw(bit_logits, noise)
-                codes = codes if bits.spans is None else bits.spans.hold(codes, cache and cache.codes)
+                if bits.spans is not None:
+                    codes = bits.spans.hold(codes, None if cache is None else cache.codes)
             if cache is not None and positions.spans is not None:
                 cache.keep_codes(codes)
             if draws > 1:
@@ -131,8 +132,9 @@ class FreeTransformer(Rebuildable):
         total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss, z_loss)
         out.charged = charged_positions(targets, segments)
         if bits is not None:
-            budget = c.free_bits if free_bits is None else free_bits
-            total = total + kl_penalty(bits, out.charged, segments, budget, c.free_bits_scope, c.kl_floor)
+            total = total + kl_penalty(
+                bits, c, out.charged, segments, free_bits, repeat_rows(budgeted, draws)
+            )
         out.loss = total / (targets != IGNORE).sum().clamp(min=1)
         return out
 

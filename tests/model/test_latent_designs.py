@@ -108,6 +108,17 @@ def test_the_floor_weighs_the_kl_below_the_budget(floor, span):
     torch.testing.assert_close(out.loss, (out.ce + cost).mean())
 
 
+def test_a_span_gets_free_bits_only_for_its_budgeted_positions():
+    model, ids = designed_model(latent_span=3), torch.randint(3, (8, 7))
+    budgeted = torch.tensor([0, 0, 0, 0, 1, 1]).bool().expand(8, -1)
+    question, answer = model(ids[:, :-1]).kl.detach().view(8, 2, 3).sum(2).T
+    budget = float(answer.mean())
+    out = model(ids[:, :-1], ids[:, 1:], free_bits=budget / 2 / math.log(2), budgeted=budgeted)
+    torch.testing.assert_close(
+        out.loss, (out.ce.sum(1) + question + (answer - budget).clamp(min=0)).mean() / 6
+    )
+
+
 def test_the_prior_follows_the_encoder_even_below_the_budget():
     model, ids = designed_model(latent_prior="learned", latent_span=2, free_bits=99), torch.randint(3, (8, 7))
     out = model(ids[:, :-1], ids[:, 1:])
