@@ -145,7 +145,7 @@ class Parent:
     def describe(self, settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> str:
         """A line on what the fork changes."""
         listed = [
-            f"{key} ({before}, now {after})" if key != "data.sources" else key
+            f"{key} ({_short(before)}, now {_short(after)})" if key != "data.sources" else key
             for key, (before, after) in changes(self._moved(), settings).items()
             if key not in ("fork", "cooldown", "run_dir", "train.stop_at")
         ] + changed_data(settings, settings, self.record["fingerprint"], fingerprint)
@@ -227,6 +227,10 @@ def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
         },
         "optimizer": schedule | {key: optimizer[key] * share for key in _RATES if optimizer.get(key)},
     }
+
+
+def _short(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _sources(data: DataConfig) -> dict[str, SourceConfig]:

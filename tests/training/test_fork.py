@@ -13,11 +13,13 @@ import freetf
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from tests.training.jobs import (
+    assert_agrees,
     assert_identical,
     assert_same_weights,
     column,
     contents,
     history,
+    launch,
     saved_steps,
     train,
 )
@@ -223,3 +225,18 @@ def test_a_lora_runs_fork_finds_the_base_model_in_a_moved_project(tiny, parent, 
     assert_identical(project / "again", project / "a")
     moved = project.rename(tmp_path / "moved")
     assert_same_weights(moved / "forks/b/checkpoints/step_000002", moved / "a")
+
+
+def test_a_stored_fork_resumes_at_its_place_in_the_data(tmp_path):
+    """The fixture left unfinished_run_v1 at step 4, with batches of 2 for 3. Never regenerate it."""
+    fork = shutil.copytree(FIXTURES / "fork_run_v2", tmp_path / "fork")
+    train(f"resume={fork}", *QUICK)
+    assert column(fork, "step") == [5, 6, 7, 8] and column(fork, "tokens")[-1] == 65 * (4 * 3 + 4 * 2)
+    assert column(fork, "train/loss")[-1] == pytest.approx(2.569745, abs=1e-4)
+
+
+def test_a_fork_on_two_ranks_agrees_with_one_on_one(middle, run, tmp_path):
+    fork = [middle, *QUICK, "cooldown=2", "train.batch_size=5"]
+    train(*fork, f"run_dir={tmp_path}/alone")
+    launch([*fork, "trainer=fsdp", f"run_dir={run}"], ranks=2).succeeded()
+    assert_agrees(run, tmp_path / "alone")
