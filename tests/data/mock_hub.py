@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 NAME = "mock/corpus"
@@ -32,7 +33,7 @@ class MockHub(ThreadingHTTPServer):
         verb, revision, rest = found.groups()
         sha = list(self.commits)[-1] if revision in (None, "main") else revision
         files = self.commits[sha]
-        folders = {name.rpartition("/")[0] for name in files} - {""}
+        folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
         entries = [{"type": "directory", "path": name, "oid": sha} for name in folders]
         entries += [{"type": "file", "path": n, "oid": sha, "size": len(data)} for n, data in files.items()]
         if verb == "resolve":
@@ -44,7 +45,7 @@ class MockHub(ThreadingHTTPServer):
             pattern = re.escape(f"{rest}/".lstrip("/")) + (".+" if deep else "[^/]+")
             value = [entry for entry in entries if re.fullmatch(pattern, entry["path"])]
         elif verb == "paths-info":
-            value = [entry for entry in entries if entry["path"] in unquote(body)]
+            value = [entry for entry in entries if entry["path"] in parse_qs(body)["paths"]]
         else:
             value = {"id": NAME, "sha": sha, "siblings": [{"rfilename": name} for name in files]}
         return 200, json.dumps(value).encode(), sha
