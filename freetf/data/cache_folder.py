@@ -62,7 +62,7 @@ def read_note(path: Path) -> Any:
 @contextmanager
 def recording_entries() -> Iterator[set[str]]:
     """Collects the entries that the block asks `find` for, as KIND/KEY."""
-    token = _looked_up.set(entries := set())
+    token = _looked_up.set(entries := set[str]())
     try:
         yield entries
     finally:

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,15 @@ class Entry:
     text: list[Path] = field(default_factory=list)  # a source's segments, which others may share
     title: str = ""
     uses: list[Use] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        """KIND/KEY, as a use names it in any version."""
+        return self.name.partition("/")[2]
+
+    @property
+    def kind(self) -> str:
+        return self.key.partition("/")[0]
 
     @property
     def running(self) -> bool:
@@ -74,13 +84,14 @@ class Inventory:
 
     def is_only_copy(self, entry: Entry) -> bool:
         """Whether it comes from a source that may no longer give the same text."""
-        names = {name for use in entry.uses for name in use.entries if name.startswith("sources/")}
-        if "/sources/" in entry.name:
-            names = {entry.name.partition("/")[2]}
-        return entry.is_earlier or not all(can_be_read_again(self._root / f"{n}.json") for n in names)
+        used = {name for use in entry.uses for name in use.entries}
+        sources = [other for other in self.entries if other.kind == "sources" and other.key in used]
+        sources = [entry] if entry.kind == "sources" else sources
+        notes = (self._root.parent / f"{source.name}.json" for source in sources)
+        return any(one.is_earlier for one in (entry, *sources)) or not all(map(can_be_read_again, notes))
 
     def is_tokenized(self, source: Entry) -> bool:
-        present = {entry.name.partition("/")[2] for entry in self.entries if entry.content == "tokens"}
+        present = {entry.key for entry in self.entries}
         needs = ({name for name in use.entries if name.startswith("shards/")} for use in source.uses)
         return any(shards <= present for shards in needs)
 
@@ -92,7 +103,10 @@ class Inventory:
         paths |= set() if only_text else {path for entry in entries for path in entry.paths}
         freed = size_of(paths)
         for path in paths:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         return freed
 
 
@@ -106,5 +120,9 @@ def _by_key(folder: Path) -> dict[str, list[Path]]:
 
 
 def size_of(paths: Iterable[Path]) -> int:
-    files = (file for path in set(paths) for file in (path.rglob("*") if path.is_dir() else [path]))
-    return sum(file.stat().st_size for file in files if file.is_file())
+    size = 0
+    for path in set(paths):
+        for file in path.glob("*") if path.is_dir() else [path]:
+            with suppress(FileNotFoundError):  # A job may be at work.
+                size += file.stat().st_size
+    return size

@@ -114,7 +114,7 @@ class Text:
                 stop = min(segment.documents, first + _ROWS_AT_ONCE)
                 hashes = self._read(number, "hashes", first * HASH_BYTES, stop * HASH_BYTES)
                 columns = self._rows(number, first, stop).view("u1"), np.frombuffer(hashes, "u1")
-                everything.update(np.hstack([column.reshape(stop - first, -1) for column in columns]))
+                everything.update(np.hstack([column.reshape(stop - first, -1) for column in columns]).data)
         return everything.hexdigest()[:16]
 
     def _end_of(self, number: int) -> Callable[[int], int]:

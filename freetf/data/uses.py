@@ -107,7 +107,7 @@ def _may_hold_run(folder: Path) -> bool:
 
 
 def read_uses(root: Path) -> list[Use]:
-    runs = {}
+    runs: dict[Path, dict[str, str]] = {}
     for note in sorted(root.glob("runs/*.json")):
         if facts := read_note(note):
             places = ((root / place).resolve() for place in facts["places"])
@@ -116,6 +116,12 @@ def read_uses(root: Path) -> list[Use]:
     for note in sorted(root.glob("uses/*.json")):
         if facts := read_note(note):
             own = [run for run, stored in runs.items() if facts["fingerprint"].items() <= stored.items()]
-            with _exclusive(note.with_suffix(".lease")) as alone:
-                uses.append(Use(facts["title"], facts["entries"], not alone, own))
+            uses.append(Use(facts["title"], facts["entries"], _is_held(note.with_suffix(".lease")), own))
     return uses
+
+
+def _is_held(lease: Path) -> bool:
+    if not lease.exists():
+        return False
+    with _exclusive(lease) as alone:
+        return not alone

@@ -10,6 +10,7 @@ from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.uses import preparing
 from freetf.errors import UserError
+from freetf.runs.folder import RunFolder
 from tests.training.jobs import train
 
 
@@ -24,10 +25,11 @@ def command(tmp_path, capsys):
     return command
 
 
-def corpus(folder, name):
+def corpus(folder, name, **options):
     if not (path := folder / f"{name}.txt").exists():
         path.write_text(f"All about {name}. " * 200)
-    return prepare(DataConfig("files", str(path), tokenizer="bytes", seq_len=8, cache_dir=f"{folder}/cache"))
+    config = DataConfig("files", str(path), tokenizer="bytes", seq_len=8, cache_dir=f"{folder}/cache")
+    return prepare(config, **options)
 
 
 def entries(listing, *words):
@@ -43,6 +45,7 @@ def test_only_what_no_job_and_no_run_needs_is_removed(tmp_path, command, caplog)
         *("train.steps=2", "train.stop_at=1", "train.batch_size=1", "train.sample_tokens=0"),
         *("trainer.accelerator=cpu", f"run_dir={tmp_path}/run"),
     )
+    corpus(tmp_path, "trained", begun=RunFolder(tmp_path / "run").begun())  # as a resume would
     before = command()
     spare, running, trained = (entries(before, f"{name}.txt") for name in ("spare", "held", "trained"))
     assert len(spare) == 4 and entries(before, "nothing") == spare and "kB" in before
@@ -51,8 +54,9 @@ def test_only_what_no_job_and_no_run_needs_is_removed(tmp_path, command, caplog)
     assert sorted(entries(command(), "v2/")) == sorted(running + trained)
     with pytest.raises(UserError, match="a running job uses"):
         command("--remove", running[0], "--force")
-    with pytest.raises(UserError, match="prepare it again"):
-        command("--remove", trained[0])
+    for name in trained:
+        with pytest.raises(UserError, match="prepare it again"):
+            command("--remove", name)
 
     (tmp_path / "trained.txt").unlink()
     assert "only copy" in command("--remove-text") and len(entries(command(), " text ")) == 2
