@@ -18,7 +18,7 @@ from freetf.model.context import Positions
 from freetf.model.embedding import tied_head_scale
 from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
-from freetf.model.transformer import FreeTransformer
+from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
 from freetf.weights.chat_files import read_chat_fields
 from freetf.weights.lazy import Weights, in_memory
@@ -68,7 +68,8 @@ def open_pretrained(
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
     if config.latent_bits:
         # The injection block is among the new parts for the two biases that aim its attention.
-        for part in (f"blocks.{config.injection_layer}", "encoder", "mapper", "table"):
+        latent = [part for part, _ in empty.named_children() if is_latent(f"{part}.")]
+        for part in (f"blocks.{config.injection_layer}", *latent):
             new = rebuild(empty.get_submodule(part), seed, part, "cpu").state_dict(prefix=f"{part}.")
             weights = in_memory(new, computed=True) | weights
         _calibrate(empty, weights, tokenizer)

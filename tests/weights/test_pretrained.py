@@ -106,6 +106,12 @@ def test_a_terse_config_and_a_cache_give_what_transformers_does(tmp_path, family
     assert ours.tokens == original.generate(torch.tensor([[*b"abc"]]), max_new_tokens=8)[0, 3:].tolist()
 
 
+def test_an_import_takes_any_design_of_the_latent(tmp_path):
+    original = write(tmp_path)
+    design = {"latent_prior": "learned", "latent_span": 4, "latent_layer": 2, "encoder_layers": 2}
+    assert_same_logits(from_pretrained(tmp_path, latent_bits=4, **design)[0], original)
+
+
 def test_a_sliding_window_is_refused_unless_no_input_outgrows_it(tmp_path):
     original = write(tmp_path, "Mistral", sliding_window=48)
     with pytest.raises(UserError, match=r"window of 48 tokens.*max_seq_len"):
