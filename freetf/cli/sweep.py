@@ -61,10 +61,8 @@ def sweep(arguments: list[str]) -> int:
     def job(config: DictConfig) -> None:
         chosen = [text for text in HydraConfig.get().overrides.task if text not in added]
         resumes = config.resume is not None and not any(text.startswith("run_dir=") for text in chosen)
-        if (
-            config.run_dir is not None and not resumes
-        ):  # resolved here, as ${hydra:job.num} means nothing to the job
-            folder = Path(config.run_dir)
+        if config.run_dir is not None and not resumes:
+            folder = Path(config.run_dir)  # resolved here, as ${hydra:job.num} means nothing to the job
             if not ("run_dir" in swept or OmegaConf.is_interpolation(config, "run_dir")):
                 folder /= _folder_name([text for text in chosen if text.split("=")[0] in swept])
             chosen = [text for text in chosen if not text.startswith("run_dir=")] + [f"run_dir={folder}"]

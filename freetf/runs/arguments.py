@@ -19,7 +19,9 @@ def without_dashes(argument: str) -> str:
 
 def plain_arguments(arguments: Iterable[str]) -> list[str]:
     """Hydra's overrides, and `--config=FILE` if a file is given. A second call changes nothing."""
-    words, plain, files, folders = iter(arguments), [], [], []
+    words, plain = iter(arguments), []
+    files: list[str] = []
+    folders: list[str] = []
     for word in words:
         flag, equals, value = word.partition("=")
         if flag in ("--config", "--config-dir", "-cd"):

@@ -33,7 +33,7 @@ class Key:
 
 def list_keys(schema: type, prefix: str = "") -> dict[str, Key]:
     """By dotted name."""
-    keys = {}
+    keys: dict[str, Key] = {}
     for field in fields(schema):
         if schema is RunConfig and field.name == "model":
             model = list_keys(FreeTransformerConfig, "model.")

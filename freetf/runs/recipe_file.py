@@ -43,8 +43,10 @@ def read_recipe(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
         part[name] = value
 
     for key, value in tree.items():
-        if key in GROUPS and isinstance(value, str):
-            groups[key] = value
+        if key in GROUPS and not isinstance(value, dict | None):
+            if isinstance(value, list):
+                raise UserError(f"{key} in {path} is a list: name one preset, or write keys without dashes.")
+            groups[key] = str(spelled.get(key, value))
         elif value is not None or key in types:  # a section may be empty
             put(str(key), value, spelled.get(key))
     if not (groups or values):

@@ -85,7 +85,7 @@ def train(
     cluster = find_cluster(settings.trainer)
     leader, dashboard = cluster.rank == 0, None
     with ExitStack() as signals, process_group(cluster), ExitStack() as stack:
-        parent = on_first_rank(lambda: find_parent(settings, folder))
+        parent = on_first_rank(partial(find_parent, settings, folder))
         with failing_together():
             newest = folder.newest_described()
             parts = Parts(settings, model, module, data, parent.checkpoint if parent else newest)
