@@ -122,6 +122,10 @@ def _explaining(schema: DictConfig, where: str = "") -> Iterator[None]:
         raise UserError(where + _explain(error, schema)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"cannot read a preset: {' '.join(str(error).split())}. Mend its YAML.") from None
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):
+            raise
+        raise UserError("a group takes a preset's name, as in model=free_tiny: --help lists them.") from None
     except RecursionError:
         raise UserError(f"{where}a setting is nested too deep: give a plain value or list.") from None
 

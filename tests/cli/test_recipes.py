@@ -85,7 +85,7 @@ def test_presets_and_keys_replace_what_a_stored_config_worked_out():
         ("train.steps=4\n", "space after the colon"),
         ("# nothing\n", "sets nothing"),
         ("model: free_huge\n", "free_tiny"),
-        ("model: 5\n", "no model=5"),
+        ("model: 5\n", "a preset's name"),
         ("model:\n  - d_ff: 8\n", "is a list"),
         ("defaults: [base]\n", "choose a preset"),
         (b"data.path: caf\xe9\n", "UTF-8"),
