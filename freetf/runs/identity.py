@@ -65,7 +65,9 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
 
 def code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The stored keys that name code, with the arguments of its classes."""
-    flat = flatten(settings)
+    flat = flatten(
+        {part: settings.get(part) for part in ("module", "callbacks", "loggers", "model", "tasks")}
+    )
     named = {key.partition(".")[0] for key, value in flat.items() if TARGET in f"{key}{value}"}
     return {
         key: value
