@@ -6,7 +6,8 @@ from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
 from freetf.experiments import planning, trials
 
-TOY = "model.d_model=8 model.d_ff=8 train.steps=1 train.batch_size=2 train.val_tokens=48 train.particles=2".split()  # noqa: SIM905
+TOY = ["model.d_model=8", "model.d_ff=8", "train.steps=1", "train.batch_size=2"]
+TOY += ["train.val_tokens=48", "train.particles=2"]
 
 
 @pytest.fixture
