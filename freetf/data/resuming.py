@@ -83,7 +83,7 @@ def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextSto
         log.warning(f"the text of {name} that an earlier version cached could not be checked: {error}")
         return cached, None
     stores = cached if probing else [store, *(old for old in cached if old.digest != store.digest)]
-    if store.kind not in ("text", "pair"):
+    if store.kind != ("pair" if config.pairs else "text"):
         return stores, f"Earlier versions did not recognise {NOUNS[store.kind]}s, and took a field for text."
     if store.fields and store.fields.implied:
         return stores, f"The field {store.fields.implied!r} was left out, and is now part of the prompt."

@@ -24,7 +24,9 @@ def read_chat_fields(folder: Path) -> dict[str, Any]:
         if name.endswith("_token")
     }
     variables = {name: token for name, token in tokens.items() if isinstance(token, str)}
-    return {"chat_template": template, "chat_variables": variables | stored.get("chat_variables", {})}
+    if not isinstance(template, str) or not isinstance(others := stored.get("chat_variables", {}), dict):
+        raise UserError(f"{folder / TOKENIZER_CONFIG} has a value of the wrong type. Restore it.")
+    return {"chat_template": template, "chat_variables": variables | others}
 
 
 def write_chat_files(folder: Path, config: FreeTransformerConfig) -> None:

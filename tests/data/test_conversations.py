@@ -127,9 +127,21 @@ def test_a_faulty_row_is_named(stored, row, message):
         stored("jsonl", [{"messages": CHATS[0]}, {"messages": row}])
 
 
+def test_a_spreadsheets_first_line_and_its_faulty_cell(load, tmp_path):
+    cell = json.dumps(CHATS[0]).replace('"', '""')
+    (path := tmp_path / "a.csv").write_text(f'sep=;\nsystem;messages\nBe brief.;"{cell}"\n')
+    assert "1 conversation" in load(path, "all").describe()
+    path.write_text(path.read_text() + "Be brief.;Hello\n")
+    with pytest.raises(UserError, match="line 4: 'messages' is not valid JSON"):
+        load(path, "all")
+
+
 def test_rows_with_no_reply_are_counted_and_unread_text_still_objects(stored):
-    rows = [{"messages": chat} for chat in (CHATS[0], turns("Hello?"), [], None)]
-    assert "skipped 3 (2 conversation without a reply, 1 null text)" in stored("jsonl", rows).describe()
+    rows = [{"messages": chat} for chat in (CHATS[0], turns("Hello?"), [], turns(None, "Hi"), None)]
+    assert (
+        "skipped 4 (3 conversation with no reply or a null turn, 1 null text)"
+        in stored("jsonl", rows).describe()
+    )
     rows = [{"messages": CHATS[0], "essay": "Many words. " * 20}]
     with pytest.raises(UserError, match="in 'essay', and not in 'messages'"):
         stored("jsonl", rows)

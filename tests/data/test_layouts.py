@@ -84,6 +84,13 @@ def test_ids_are_checked(stored, row, keys, message):
         stored("jsonl", [row], **keys)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_labels_are_in_every_row_or_in_none(stored, order):
+    rows = [{"input_ids": [1, 2]}] * 40 + [{"input_ids": [1, 2], "labels": [-100, 2]}] * 40
+    with pytest.raises(UserError, match="line 41: only some of the rows have 'labels'"):
+        stored("jsonl", rows[::order])
+
+
 def test_markers_in_a_text_get_a_notice_and_a_switch(stored, scored):
     rows = [{"text": f"a{END}b"}, {"text": f"c{END}"}]
     plain, parsed = stored("jsonl", rows), stored("jsonl", rows, parse_markers=True)

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from freetf.data.names import fold
 from freetf.parsing import parse_json
 
 _ROLES = {
@@ -57,7 +58,7 @@ def read_history(value: Any, name: str) -> list[Turn]:
 def _message(turn: Any, name: str) -> Turn:
     turn = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     speaker = str(turn.pop("role" if "role" in turn else "from", None))
-    if (role := _ROLES.get(speaker.strip().lower())) is None:
+    if (role := _ROLES.get(fold(speaker))) is None:
         raise ValueError(
             f"a turn in {name!r} has the role {speaker[:40]!r}. Use system, user, assistant or tool."
         )
@@ -74,20 +75,21 @@ def _message(turn: Any, name: str) -> Turn:
         content = "" if speaker == "function_call" else content
     if not turn.get("tool_calls"):
         turn.pop("tool_calls", None)  # Some templates ask only whether the key is there.
-    allowed = "tool_calls" in turn if content is None else isinstance(content, str) or role == "tool"
-    if not allowed:
+    if not isinstance(content, str | None) and role != "tool":
         raise ValueError(f"a turn in {name!r} holds {str(content)[:40]}, not text. Mend or remove the row.")
     return {"role": role} | ({} if content is None else {"content": content}) | dict(sorted(turn.items()))
 
 
 def pack_conversation(context: list[Turn], turns: list[Turn], system: Any, tools: Any) -> bytes | None:
-    """As the store keeps it; None if the assistant has no turn to score. Those of `context` are not."""
+    """As the store keeps it; None if a turn is null, or no reply is to be scored. Those of `context` are not."""
     if context and turns[: len(context)] == context:  # Preference data repeats the prompt in each answer.
         turns = turns[len(context) :]
     replies = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
     if not any(turn.get("content", "").strip() or "tool_calls" in turn for turn in replies):
         return None
     messages = [*context, *turns]
+    if not all(turn.keys() & {"content", "tool_calls"} for turn in messages):
+        return None
     if system and not isinstance(system, str):
         raise ValueError(f"'system' holds {str(system)[:40]}, not text. Store it as a string.")
     if system and messages[0]["role"] != "system":

@@ -141,6 +141,9 @@ def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:
     # No known name. The first row of the commonest width is a header if words in it stand above numbers.
     headers = []
     for delimiter, rows in tables.items():
+        rows = [
+            (line, row) for line, row in rows if line > 1 or not "".join(row).startswith("sep=")
+        ]  # Excel's
         top = list(itertools.takewhile(lambda item: _filled(item[1]) <= 1, rows))
         if len(top) < len(rows):  # A blank row ends a title.
             rows = rows[max((i for i, (_, row) in enumerate(top) if not _filled(row)), default=0) :]

@@ -3,8 +3,9 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from freetf.data.config import SourceConfig
@@ -74,7 +75,7 @@ class Fields:
     rivals: set[str] = field(default_factory=set)  # other fields with strings, tags aside
     turns: set[str] = field(default_factory=set)  # those of them that hold lists of objects
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [*self.prompt, self.text, *self.beside.values()]
 
@@ -87,12 +88,11 @@ class Fields:
         return "; ".join(used)
 
     def count(self, row: Iterable[tuple[str, Any]]) -> None:
-        names = self.names
         for name, value in row:
-            if name in names:
+            if name in self.names:
                 self.read += _read_size(value)
                 self.implied_rows += name == self.implied and bool(value)
-                if value and name in self.beside.values():
+                if self.beside and value and name in self.beside.values():
                     self.filled.add(name)
             elif value and isinstance(value, str | list | dict):
                 self.leave_unread(name, value)
@@ -227,10 +227,13 @@ class _Table:
     def values(self, name: str) -> list[Any]:
         return [row[name] for row in self.preview if row.get(name)]
 
-    def holds(self, name: str, test: Any) -> bool:
-        """One such list decides, so that a faulty row is named later. Strings must all be so."""
-        found = [(test(value), isinstance(value, str)) for value in self.values(name)]
-        return (True, False) in found or set(found) == {(True, True)}
+    def holds(self, name: str, test: Callable[[Any], bool]) -> bool:
+        """One such value decides, so that a faulty row is named later. But a text may look like JSON."""
+        values = self.values(name)
+        if fold(name) in (*CHAT_NAMES, *ID_COLUMNS):
+            return any(map(test, values))
+        lists = [value for value in values if not isinstance(value, str)]
+        return any(map(test, lists)) if lists else bool(values) and all(map(test, values))
 
     def fields(self, text: str, prompt: list[str], guessed: bool, chat: bool = False, **more: Any) -> Fields:
         kind = "pair" if prompt else "text"
@@ -266,9 +269,9 @@ class _Table:
         turns = [name for name in self.names if self.holds(name, is_turns)]
         if len(usual := [name for name in turns if fold(name) in CHAT_NAMES]) == 1:
             return self.fields(usual[0], [], guessed=True)
-        prompt, completion, instruction, output, ids = (
-            name if self.values(name) else ""
-            for name in map(self.first, ("prompt", "completion", "instruction", "output", "input_ids"))
+        prompt, completion, instruction, output = (
+            name if name in turns or self.holds(name, lambda value: isinstance(value, str)) else ""
+            for name in map(self.first, ("prompt", "completion", "instruction", "output"))
         )
         if prompt and completion:  # With a label, some of the completions are examples of what to avoid.
             return None if self.matches("label") else self.fields(completion, [prompt], guessed=True)
@@ -282,7 +285,7 @@ class _Table:
         texts = {
             n for n in self.names for value in self.values(n) if isinstance(value, str) and is_text(value)
         }
-        if ids and self.holds(ids, is_ids) and len(texts - set(ID_COLUMNS)) != 1:
+        if self.holds(ids := self.first("input_ids"), is_ids) and len(texts - set(ID_COLUMNS)) != 1:
             return self.fields(ids, [], guessed=True)
         return None
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from freetf.data.config import SourceConfig
 from freetf.data.names import fill_template, fold, template_names, unnest
 from freetf.data.readers.conversations import pack_conversation, read_history, read_turns
-from freetf.data.readers.fields import Fields, choose_fields, holds_nested_text, named_fields
-from freetf.data.readers.token_ids import pack_ids
+from freetf.data.readers.fields import ID_COLUMNS, Fields, choose_fields, holds_nested_text, named_fields
+from freetf.data.readers.token_ids import is_ids, pack_ids
 from freetf.errors import UserError
 
 # Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
@@ -57,7 +57,7 @@ def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -
         if row[name] is None:
             return Skip("null prompt or completion" if fields.prompt else "null text")
     if fields.kind in ("text", "pair"):
-        prompt = _prompt(place, number, fields, row)
+        prompt = _prompt(place, number, fields, row) if fields.prompt else b""
         return Document([_encoded(place, number, fields.text, row[fields.text])], prompt, fields.kind)
     if row[fields.text] == "":
         return Skip("empty text")
@@ -65,15 +65,23 @@ def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -
     try:
         if fields.kind == "chat":
             packed = _conversation(place, number, fields, row, beside)
-        elif missing := [name for name in fields.beside.values() if row.get(name) is None]:
-            raise ValueError(f"it lacks {missing[0]!r}, which other rows have. Mend or remove the row.")
+        elif odd := (fields.beside.keys() - beside.keys()) or _late_columns(fields, row):
+            raise ValueError(f"only some of the rows have {min(odd)!r}. Give it to all of them, or to none.")
         else:
             packed = pack_ids(fields.text, row[fields.text], beside)
     except ValueError as error:
         raise UserError(f"{place} {number}: {error}") from error
     if packed is None:
-        return Skip("conversation without a reply" if fields.kind == "chat" else "row with no id to score")
+        return Skip(
+            "conversation with no reply or a null turn"
+            if fields.kind == "chat"
+            else "row with no id to score"
+        )
     return Document([packed], kind=fields.kind)
+
+
+def _late_columns(fields: Fields, row: Mapping[str, Any]) -> set[str]:
+    return {name for name in ID_COLUMNS[1:] if name not in fields.beside and is_ids(row.get(name))}
 
 
 def _prompt(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> bytes:
