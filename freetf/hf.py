@@ -110,9 +110,9 @@ class _CacheView(KVCache):
     """Shows a transformers cache to one forward pass, so that `generate` can still reorder its rows."""
 
     def __init__(self, past: Any, tokens: Tensor, mask: Tensor | None, layers: int) -> None:
+        self.past = past
         if not isinstance(past, transformers.DynamicCache):
             raise UserError(f"a {type(past).__name__} is not supported: use the default, a DynamicCache.")
-        self.past: Any = past
         held = past.get_seq_length()
         super().__init__(held + tokens.shape[1])
         if held:

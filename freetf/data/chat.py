@@ -71,8 +71,8 @@ class ChatTemplate:
         self.source = source or PLAIN_TEMPLATE
         stopped = not today and "strftime_now" in self.source
         self._program = _STOPPED_CLOCK * stopped + self.source
-        self.variables = {name: tokenizer.id_to_token(i) for name, i in usual.items() if i is not None}
-        self.variables |= variables or {}
+        names = {name: tokenizer.id_to_token(i) for name, i in usual.items() if i is not None}
+        self.variables: dict[str, Any] = {**names, **(variables or {})}
         added = self._tokenizer.get_added_tokens_decoder()
         self._markers = {i: token.content for i, token in added.items() if token.special or i in end_ids}
         # Each match is a marker's first character alone, so that markers which overlap are all found.

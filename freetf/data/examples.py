@@ -81,7 +81,8 @@ class Examples:
         encoding = self._parser.encode(text, add_special_tokens=False)
         ids, scored = encoding.ids, [end > len(prompt) for _, end in encoding.offsets]
         opening = self._opening(ids, self.start_id) or [self.eos_id] * (not prompt and self.start_id is None)
-        closing = [self.eos_id] * (not text.rstrip().endswith(self.tokenizer.id_to_token(self.eos_id)))
+        end_marker = str(self.tokenizer.id_to_token(self.eos_id))
+        closing = [self.eos_id] * (not text.rstrip().endswith(end_marker))
         return [*opening, *ids, *closing], np.array([False] * len(opening) + scored + [True] * len(closing))
 
     @staticmethod

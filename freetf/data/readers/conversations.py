@@ -81,7 +81,7 @@ def _message(turn: Any, name: str) -> Turn:
 
 
 def pack_conversation(context: list[Turn], turns: list[Turn], system: Any, tools: Any) -> bytes | None:
-    """As the store keeps it; None if a turn is null, or no reply is to be scored. Those of `context` are not."""
+    """As the store keeps it; None if a turn is null, or `turns` has no reply. `context` is not scored."""
     if context and turns[: len(context)] == context:  # Preference data repeats the prompt in each answer.
         turns = turns[len(context) :]
     replies = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]

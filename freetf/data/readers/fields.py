@@ -18,7 +18,7 @@ USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
 CHAT_NAMES = ("messages", "conversations", "conversation")
 ID_COLUMNS = ("input_ids", "attention_mask", *SCORE_COLUMNS)
 # What a row may hold beside its turns or its ids. Each is looked for under these names.
-_BESIDE = {
+_BESIDE: dict[str, dict[str, tuple[str, ...]]] = {
     "chat": {"system": ("system", "system_prompt"), "tools": ("tools",)},
     "ids": {name: (name,) for name in ID_COLUMNS[1:]},
 }

@@ -150,7 +150,7 @@ def read_mappings(
         return
     items = [item for _, row in preview for item in row.items()]
     kinds = columns or [(name, isinstance(value, str), holds_nested_text(value)) for name, value in items]
-    names = list(dict.fromkeys(name for name, *_ in [*kinds, *items]))
+    names = list(dict.fromkeys([*(name for name, _, _ in kinds), *(name for name, _ in items)]))
     textual = list(dict.fromkeys(name for name, is_string, _ in kinds if is_string))
     nested = list(dict.fromkeys(name for name, _, has_strings in kinds if has_strings))
     fields = choose_fields(where, names, textual, config, [row for _, row in preview], nested)
