@@ -7,9 +7,9 @@ import sys
 from unittest import mock
 
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import wandb
 from freetf.lightning.dashboards import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
 from freetf.settings import LoggerConfig
@@ -93,7 +93,8 @@ def test_syncing_a_resumed_offline_run_keeps_its_earlier_history(server, tmp_pat
         log_steps(tmp_path, 4, 5)
     assert not server.run
     for folder in sorted(tmp_path.glob("wandb/offline-run-*")):
-        subprocess.run([sys.executable, "-m", "wandb", "sync", folder], capture_output=True, check=True)
+        command = [sys.executable, "-m", "wandb", "sync", folder]
+        subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)  # it logs to ./wandb
     assert [row["step"] for row in server.rows()] == [1, 2, 3, 4, 5]
 
 
