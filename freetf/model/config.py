@@ -98,7 +98,8 @@ class FreeTransformerConfig:
     def overridden(self, fields: dict[str, Any]) -> Self:
         """A copy with these fields, in which the template keeps the variables that they do not name."""
         variables = (self.chat_variables or {}) | (fields.get("chat_variables") or {})
-        return replace(self, **fields | {"chat_variables": variables or None})
+        fields = fields | {"chat_variables": variables or None}
+        return replace(self, **fields)
 
     def without_chat(self) -> dict[str, Any]:
         """The fields by name, but for the chat template's, which are long and no part of the network."""

@@ -38,6 +38,10 @@ class Output:
     charged: Tensor | None = None  # (B, T), the positions whose KL counts
     distributions: BitDistributions | None = None  # that the codes were drawn from, and their prior
 
+    def __post_init__(self) -> None:
+        if self.distributions is None and self.bit_logits is not None:  # from a subclass's own `forward`
+            self.distributions = BitDistributions(self.bit_logits, None, None)
+
 
 class FreeTransformer(Rebuildable):
     """With `latent_bits=0`, a plain Llama decoder.

@@ -34,7 +34,7 @@ class Planted:
     """
 
     config = FreeTransformerConfig(latent_bits=3, max_seq_len=64)
-    device, mapper = torch.device("cpu"), BinaryMapper(3, 1)
+    device, mapper, norm = torch.device("cpu"), BinaryMapper(3, 1), torch.nn.RMSNorm(1)
 
     def __init__(self, lag):
         self.shift = lag - 1

@@ -168,6 +168,7 @@ def test_bf16_agrees_with_the_exact_value():
     assert found == pytest.approx(exact(model, row), abs=0.15)
 
 
+@torch.no_grad()
 def test_for_a_baseline_it_is_nll():
     corpus, model = SyntheticCorpus(), tiny_model(latent_bits=0)
     metrics = Scorer(model, particles=4).metrics(corpus.validation(256), corpus.weights)
