@@ -184,7 +184,13 @@ def _read_extras(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     with safe_open(path, "pt") as file:
-        makers = {"tensor": file.get_tensor, "items": dict, "list": list, "tuple": tuple}
+        # A view of the file is aligned otherwise than a new tensor, which would change how sums are rounded.
+        makers = {
+            "tensor": lambda key: file.get_tensor(key).clone(),
+            "items": dict,
+            "list": list,
+            "tuple": tuple,
+        }
 
         def unpack(tagged: dict) -> Any:
             kind = next(iter(tagged))

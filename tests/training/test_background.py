@@ -33,6 +33,7 @@ def disk(monkeypatch):
 def test_training_goes_on_during_a_save_and_does_not_change_it(
     tiny, run, unbroken, disk, tmp_path, monkeypatch
 ):
+    reference = unbroken().run  # first, since preparing the data is progress too
     monkeypatch.setenv(PROGRESS_FILE, str(progress := tmp_path / "progress"))
     seen = []
 
@@ -42,7 +43,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(
 
     freetf.train([*tiny, "train.stop_at=14"], run, callbacks=[after_step(14, look)])
     assert seen == [([], False)] and saved_steps(run) == [10, 14] and progress.read_text()
-    ours, theirs = (read_manifest(checkpoint_path(folder, 10)) for folder in (run, unbroken().run))
+    ours, theirs = (read_manifest(checkpoint_path(folder, 10)) for folder in (run, reference))
     assert ours["files"] == theirs["files"] and ours["state"]["tokens"] == theirs["state"]["tokens"]
 
 

@@ -156,11 +156,15 @@ def test_mixed_precision_covers_the_forward_pass_and_not_the_update(text_file):
     assert mixed.val_metrics["nll"] == pytest.approx(exact.val_metrics["nll"], abs=0.02)
 
 
+# At the default eps, AdamW turns the rounding in a gradient of 1e-8 into a twentieth of a step.
+STEADY = OptimizerConfig(name="muon", lr=5e-3, eps=1e-6)
+
+
 def fit_on_two_ranks(text_file, sharded):
     strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else "ddp"
     options = {"max_steps": 4, "devices": 2, "strategy": strategy}
     keep = ModelCheckpoint("saved", "{step}", every_n_train_steps=2, save_top_k=-1)
-    whole, resumed = fresh(micro_batch_size=1), fresh(micro_batch_size=1)
+    whole, resumed = (fresh(optimizer=STEADY, micro_batch_size=1) for _ in range(2))
     trainer(**options, callbacks=[keep]).fit(whole, corpus(text_file))
     if sharded:
         options["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
@@ -175,7 +179,7 @@ def fit_on_two_ranks(text_file, sharded):
 def test_two_processes_agree_with_one_and_resume(text_file, tmp_path, sharded):
     script = partial(fit_on_two_ranks, text_file, sharded)
     finish(*(Job([], env=env, cwd=tmp_path, script=script) for env in rank_environments(2))).succeeded()
-    (fitter := trainer(max_steps=4)).fit(alone := fresh(), corpus(text_file))
+    (fitter := trainer(max_steps=4)).fit(alone := fresh(optimizer=STEADY), corpus(text_file))
     (expected,) = fitter.validate(alone, corpus(text_file), verbose=False)
     for rank in range(2):
         weights, found = torch.load(f"{rank}.pt")
