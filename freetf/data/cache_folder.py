@@ -42,10 +42,12 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def write_note(path: Path, content: object) -> None:
+def write_note(path: Path, content: object, work: bool = True) -> None:
+    """A note on finished `work` is progress, for which a cluster's job is requeued. Bookkeeping is none."""
     with replacing(path, locked=True, durable=False) as partial:  # Its checksum would tell of a crash.
         partial.write_text(json.dumps({"checksum": digest(content), "content": content}) + "\n")
-    note_progress()
+    if work:
+        note_progress()
 
 
 def read_note(path: Path) -> Any:

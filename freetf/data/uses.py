@@ -89,7 +89,7 @@ def _note(path: Path, content: object, once: bool) -> None:
         return (found := read_note(path)) == content or (once and found is not None)
 
     with suppress(UserError):  # A finished cache may be read-only.
-        build_once(path, done, lambda: write_note(path, content))
+        build_once(path, done, lambda: write_note(path, content, work=False))
 
 
 class Use(NamedTuple):
