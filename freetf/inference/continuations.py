@@ -41,15 +41,18 @@ class ContinuationScorer:
     batch_size: int = 8
     seed: int = 0
     particles: int = 0  # in place of `draws`: so many draws, which `scores` resamples along a continuation
+    max_length: int | None = None  # tokens to read at once, if fewer than the model's max_seq_len
 
     def __post_init__(self) -> None:
-        for name, value in (("draws", self.draws), ("the batch size", self.batch_size)):
-            if value < 1:
+        sizes = {"draws": self.draws, "the batch size": self.batch_size, "max_length": self.max_length}
+        for name, value in sizes.items():
+            if value is not None and value < 1:
                 raise UserError(f"{name} must be at least 1, not {value}.")
         if self.particles < 0:
             raise UserError(f"particles must be 0 or more, not {self.particles}.")
         if self.particles and self.draws > 1:
             raise UserError("particles take the place of draws: give only one of the two.")
+        self.window = min(self.max_length or self.model.config.max_seq_len, self.model.config.max_seq_len)
         self._draws = (self.particles or self.draws) if self.model.config.latent_bits else 1
         self._rows = max(1, min(self.batch_size, DRAWS_PER_ROW * self.batch_size // self._draws))
 
@@ -87,7 +90,7 @@ class ContinuationScorer:
             texts = [(context + continuation)[:-1] for _, context, continuation in batch]
             tokens, mask = left_pad(texts, self.model.device)
             width = tokens.shape[1]
-            require_room(self.model, read=tokens.numel() * self._draws)
+            require_room(self.model, read=tokens.numel() * self._draws, masked=width * (mask is not None))
             targets = tokens.new_tensor([(IGNORE,) * (width - len(ids)) + ids for _, _, ids in batch])
             out = self.model(tokens, targets, mask=mask, noise=self._noise(texts, 0), draws=self._draws)
             costs = (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
@@ -99,7 +102,7 @@ class ContinuationScorer:
 
     def _fit(self, pairs: Sequence[Pair]) -> list[tuple[int, Ids, Ids]]:
         """(pair's index, context, continuation) pieces that fit the model, and whose scores add up."""
-        window, vocab_size = self.model.config.max_seq_len, self.model.config.vocab_size
+        window, vocab_size = self.window, self.model.config.vocab_size
         pieces, longest = [], defaultdict[Ids, int](int)
         for index, (context, continuation) in enumerate(pairs):
             if len(context) == 0:
@@ -122,7 +125,8 @@ class ContinuationScorer:
         width = tokens.shape[1]
         ahead = max(len(ids) for group in choices.values() for ids in group) - 1
         copies = len(contexts) * draws  # the draws share the first half of the layers
-        require_room(self.model, copies * width, copies * (width + ahead) // 2 * bool(ahead), copies)
+        cached = copies * (width + ahead) // 2 * bool(ahead)
+        require_room(self.model, copies * width, cached, copies, width * (mask is not None))
         noise, cache = self._noise(contexts, ahead), KVCache(width + ahead) if ahead else None
         latents = prompt_inputs(self.model.config, noise[:, :width])
         out = self.model(tokens, mask=mask, cache=cache, draws=draws, last=1, **latents)

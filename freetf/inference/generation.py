@@ -81,6 +81,7 @@ class Writer:
     ends: Sequence[int]
     stops: Sequence[str] = ()
     seed: int | None = None
+    window: int | None = None  # a context shorter than the model's, which the prompts must fit
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -103,13 +104,14 @@ class Writer:
         count, lengths = len(prompts), [len(prompt) for prompt in prompts]
         if (longest := max(lengths)) > config.max_seq_len:
             raise too_long(model, longest)
-        limits = [min(self.max_new_tokens, config.max_seq_len - length + 1) for length in lengths]
+        window = self.window or config.max_seq_len
+        limits = [min(self.max_new_tokens, window - length + 1) for length in lengths]
         steps, stops = max(limits), [text for text in self.stops if text]
         # A CPU lends the cache's pages only as they are written, and the samples may end early.
         certain = longest + (
             steps if model.device.type != "cpu" or not (self.ends or stops) else min(steps, 256)
         )
-        require_room(model, read=count * longest, cached=count * certain, logits=count)
+        require_room(model, count * longest, count * certain, count, longest * (min(lengths) < longest))
         rows = [
             _Row(TextStream(self.tokenizer, prompt), limit, self.max_new_tokens, self.ends, stops)
             for prompt, limit in zip(prompts, limits, strict=True)

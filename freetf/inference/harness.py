@@ -45,7 +45,7 @@ class HarnessModel(LM):
     """Answers the harness's three kinds of request; `draws` is the number of latent sequences in a score.
 
     With `particles`, a particle filter over the continuation gives both kinds of likelihood. With `chat`,
-    contexts are read as the model's chat template has rendered them.
+    contexts are read as the model's chat template has rendered them. `max_length` shortens its context.
     Under torch.distributed every rank must make the same calls. Each answers its share and returns all the
     answers, so the harness itself sees a single process.
     """
@@ -60,10 +60,12 @@ class HarnessModel(LM):
         particles: int = 0,
         *,
         chat: bool = False,
+        max_length: int | None = None,
     ) -> None:
         super().__init__()
         self.model, self.batch_size, self.seed = model, batch_size, seed
-        self._scorer = ContinuationScorer(model, draws, batch_size, seed, particles)
+        self._scorer = ContinuationScorer(model, draws, batch_size, seed, particles, max_length)
+        self.max_length = self._scorer.window
         # A copy, which reads a special token's name as that token, as the harness's `hf` backend does.
         self.tokenizer = plain_copy(tokenizer)
         self.tokenizer.encode_special_tokens = False
@@ -91,7 +93,7 @@ class HarnessModel(LM):
         """The log-probability of each continuation, and whether it is the greedy one."""
         pairs = [self._encode_pair(*request.args) for request in requests]
         # A context's choices stay on one rank, where they share its cache and its cut.
-        contexts = [tuple(context[-self.model.config.max_seq_len :]) for context, _ in pairs]
+        contexts = [tuple(context[-self.max_length :]) for context, _ in pairs]
         return list(self._share("Scoring", self._scorer.scores, pairs, contexts))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
@@ -99,7 +101,7 @@ class HarnessModel(LM):
         owners, windows = [], []
         for index, request in enumerate(requests):
             ids, (start,) = self._encode(request.args[0], document=True), self._document_start()
-            for window in get_rolling_token_windows(ids, start, self.model.config.max_seq_len, 1):
+            for window in get_rolling_token_windows(ids, start, self.max_length, 1):
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
         if self._scorer.particles:
@@ -114,7 +116,7 @@ class HarnessModel(LM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """Each prompt's continuation, up to the first of its stop strings."""
-        window, jobs = self.model.config.max_seq_len, []
+        window, jobs = self.max_length, []
         repeats: Counter[tuple[int, ...]] = Counter()
         for text, options in (request.args for request in requests):
             settings = self._settings(options)
@@ -133,7 +135,7 @@ class HarnessModel(LM):
         ends = (self._chat or self.model.config).end_ids
         for (length, temperature, top_k, top_p, stops, seed), indices in groups.items():
             sampler = Sampler(temperature, top_k, top_p)
-            writer = Writer(self.model, self.tokenizer, sampler, length, ends, stops, seed)
+            writer = Writer(self.model, self.tokenizer, sampler, length, ends, stops, seed, self.max_length)
             for start in range(0, len(indices), self.batch_size):
                 batch = indices[start : start + self.batch_size]
                 done = writer.complete([list(jobs[index][0]) for index in batch])

@@ -14,15 +14,16 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from freetf.errors import UserError
 from freetf.inference.pass_at_k import pass_rates
 from freetf.inference.task_index import PRESETS, find_tasks, runs_code
+from freetf.inference.task_ranks import led_by_first_rank, reason
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
+from freetf.ranks import is_first_rank
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +49,14 @@ def run_tasks(
     chat: bool = False,
     repeats: int = 1,
     temperature: float | None = None,
+    max_length: int | None = None,
 ) -> TaskMetrics:
     """Each task's and group's metrics, their standard errors (`acc_stderr`), and `samples`, the rows scored.
 
     `limit` is a number of rows for each task, or a share if below 1. `include_path` is a folder of task
     files. With `chat`, prompts go through the model's chat template. A task that generates gets `repeats`
-    tries at each row, for pass@k, at `temperature` if that is given. Under torch.distributed every rank
-    must call this, and all return the same metrics.
+    tries at each row, for pass@k, at `temperature` if that is given. `max_length` shortens the model's
+    context. Under torch.distributed every rank must call this, and all return the same metrics.
     """
     suite = TaskSuite(
         tasks,
@@ -69,6 +71,7 @@ def run_tasks(
         chat=chat,
         repeats=repeats,
         temperature=temperature,
+        max_length=max_length,
     )
     return suite.run(model, tokenizer)
 
@@ -90,6 +93,7 @@ class TaskSuite:
     chat: bool = False
     repeats: int = 1
     temperature: float | None = None
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         if find_spec("lm_eval") is None:
@@ -112,7 +116,11 @@ class TaskSuite:
         self._loaded: dict[str, Any] = {}
 
     def load(self) -> None:
-        """Reads the tasks' data and code, unless that is done. It makes no collective call."""
+        """Reads the tasks' data and code ahead of time, on the first rank. It makes no collective call."""
+        if is_first_rank():
+            self._load()
+
+    def _load(self) -> None:
         if self._loaded:
             return
         cure = "Check the task's file, and that its dataset can be reached or is cached."
@@ -120,7 +128,7 @@ class TaskSuite:
             try:
                 loaded = self._manager.load(self.names)
             except Exception as error:  # datasets, the hub's client and the tasks' code share no base class
-                raise UserError(f"cannot load {', '.join(self.names)} ({_reason(error)}). {cure}") from error
+                raise UserError(f"cannot load {', '.join(self.names)} ({reason(error)}). {cure}") from error
         for name, task in loaded["tasks"].items():
             if (
                 getattr(task, "UNSAFE_CODE", False) and not self.allow_code
@@ -139,19 +147,31 @@ class TaskSuite:
         from freetf.inference.harness import HarnessModel
 
         options = self.draws, self.batch_size, self.seed, self.particles
-        return HarnessModel(model, tokenizer, *options, chat=self.chat)
+        return HarnessModel(model, tokenizer, *options, chat=self.chat, max_length=self.max_length)
 
     def run(self, model: FreeTransformer, tokenizer: Tokenizer) -> TaskMetrics:
         adapter = self.adapter(model, tokenizer)
-        self.load()
+        with self._explained():  # for the other ranks, which meet the errors of a request too
+            return led_by_first_rank(lambda: self._run(adapter), adapter)
+
+    def _run(self, adapter: Any) -> TaskMetrics:
+        self._load()
         first = self._evaluate(adapter, self._loaded)
-        metrics = [{name: kept for name, found in first["results"].items() if (kept := _metrics(found))}]
+        metrics = {name: kept for name, found in first["results"].items() if (kept := _metrics(found))}
         if self.repeats > 1:
             for name, rates in self._repeat(adapter, first["samples"]).items():
-                metrics[0][name] = metrics[0].get(name, {}) | rates
-        if dist.is_initialized():  # generated code can time out on one rank and not on another
-            dist.broadcast_object_list(metrics, 0)
-        return metrics[0]
+                metrics[name] = metrics.get(name, {}) | rates
+        return metrics
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except (TemplateError, AssertionError, ValueError) as error:  # the task does not suit its data
+            cure = "Check the task's file and num_fewshot."
+            raise UserError(f"cannot run {', '.join(self.names)} ({reason(error)}). {cure}") from error
 
     def _set_generation(self, tasks: Mapping[str, Any]) -> None:
         if not tasks and (self.repeats > 1 or self.temperature is not None):
@@ -172,23 +192,17 @@ class TaskSuite:
 
         for task in loaded["tasks"].values():
             task.set_fewshot_seed(seed=HARNESS_SEED + self.seed)  # the same examples in every call
-        with _harness_state(self.seed, self.allow_code):
-            try:
-                return evaluate(
-                    adapter,
-                    loaded,
-                    limit=self.limit,
-                    bootstrap_iters=BOOTSTRAP_SAMPLES,
-                    log_samples=self.repeats > 1,
-                    apply_chat_template=self.chat,
-                    fewshot_as_multiturn=self.chat,
-                    confirm_run_unsafe_code=self.allow_code,
-                )
-            except UserError:
-                raise
-            except (TemplateError, AssertionError, ValueError) as error:  # the task does not suit its data
-                cure = "Check the task's file and num_fewshot."
-                raise UserError(f"cannot run {', '.join(self.names)} ({_reason(error)}). {cure}") from error
+        with _harness_state(self.seed, self.allow_code), self._explained():
+            return evaluate(
+                adapter,
+                loaded,
+                limit=self.limit,
+                bootstrap_iters=BOOTSTRAP_SAMPLES,
+                log_samples=self.repeats > 1,
+                apply_chat_template=self.chat,
+                fewshot_as_multiturn=self.chat,
+                confirm_run_unsafe_code=self.allow_code,
+            )
 
     def _repeat(self, adapter: Any, first: Mapping[str, list[dict[str, Any]]]) -> TaskMetrics:
         """pass@k of the tasks that generate. Each try goes through the task's own filters and metrics."""
@@ -224,14 +238,10 @@ def _pass_rates(
     return rates
 
 
-def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
-
-
 @contextmanager
 def _harness_state(seed: int, allow_code: bool) -> Iterator[None]:
     """Sets the process-wide state that the harness and its tasks read, and puts it back afterwards."""
-    # Its bootstrap would otherwise fork a process for each core, from every rank.
+    # Its bootstrap would otherwise fork a process for each core.
     wanted = {"DISABLE_MULTIPROC": "1"} | ({"HF_ALLOW_CODE_EVAL": "1"} if allow_code else {})
     before = {name: os.environ.get(name) for name in wanted}
     python_state, numpy_state = random.getstate(), np.random.get_state()

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from torch.distributed.fsdp import FSDPModule
 
 from freetf.errors import UserError
+from freetf.inference.task_ranks import led_by_first_rank
 from freetf.inference.tasks import TaskMetrics, TaskSuite
 from freetf.lightning.callbacks import Throughput
 from freetf.lightning.dashboards import tolerated
@@ -23,7 +24,7 @@ from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 
-_MEMORY_CURE = "lower tasks.batch_size, tasks.draws or tasks.particles"
+_MEMORY_CURE = "lower tasks.batch_size, tasks.max_length, tasks.draws or tasks.particles"
 
 
 class Tasks(Callback):
@@ -49,7 +50,7 @@ class Tasks(Callback):
         self.tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self.suite.adapter(module.model, self.tokenizer)
         with torch.random.fork_rng(devices=[]):
-            self.suite.load()
+            led_by_first_rank(self.suite.load)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         step, started = trainer.global_step, time.perf_counter()
