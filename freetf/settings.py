@@ -179,6 +179,7 @@ class TrainerConfig(DeviceConfig):
     compile: bool | None = None  # torch.compile each block; None: on a GPU
     workers: int | None = None  # loader processes per device; None: 2 on a GPU, else 0
     profiler: bool = False  # write a trace of a few of this job's steps to profile/ in the run folder
+    reduce_each_micro_batch: bool = False  # with FSDP, keep gradients sharded: less memory, more traffic
 
     def problems(self) -> list[str]:
         return (
@@ -186,8 +187,11 @@ class TrainerConfig(DeviceConfig):
             + _one_of(self.strategy, "trainer.strategy", "auto", "ddp", "fsdp")
             + _within(self, "trainer", 0, math.inf, "workers")
             + _at_most(self, "trainer", MAX_PROCESSES, "workers")
-            + ["trainer.shard_within_node needs trainer=fsdp"]
-            * (self.shard_within_node and self.strategy != "fsdp")
+            + [
+                f"trainer.{name} needs trainer=fsdp"
+                for name in ("shard_within_node", "reduce_each_micro_batch")
+                if getattr(self, name) and self.strategy != "fsdp"
+            ]
         )
 
 
@@ -224,6 +228,7 @@ class TaskOptions:
     chat: bool = False  # put the tasks' prompts into the model's chat template
     repeats: int = 1  # tries at each row of a task that generates, for pass@k
     temperature: float | None = None  # of the tasks that generate; 0: greedy; None: each task's own
+    max_length: int | None = None  # the most tokens that a task has the model read at once; None: max_seq_len
 
     def arguments(self) -> dict[str, Any]:
         """As `run_tasks` takes them."""
@@ -232,7 +237,7 @@ class TaskOptions:
 
     def option_problems(self, at: str) -> list[str]:
         return (
-            _positive(self, at, "batch_size", "limit", "draws", "repeats")
+            _positive(self, at, "batch_size", "limit", "draws", "repeats", "max_length")
             + _within(self, at, 0, 2**32 - 1, "seed", "num_fewshot")
             + _within(self, at, 0, math.inf, "particles", "temperature")
             + _at_most(self, at, MAX_DRAWS, "draws", "particles", "repeats")
@@ -316,5 +321,7 @@ class EvalConfig(TaskOptions):
             + self.option_problems("")
             + ["chat, repeats and temperature apply to tasks: give tasks=[...], or leave them out"]
             * (not self.tasks and (self.chat or self.repeats > 1 or self.temperature is not None))
+            + ["max_length applies to tasks: give tasks=[...], or set data.seq_len for the windows of a text"]
+            * (not self.tasks and self.max_length is not None)
         )
         return [problem.removeprefix(".") for problem in found] + self.trainer.problems()

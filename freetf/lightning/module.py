@@ -58,6 +58,7 @@ class FreeTransformerModule(LightningModule):
         shard_within_node: bool = False,
         seed: int = 0,
         z_loss: float = 0.0,
+        reduce_each_micro_batch: bool = False,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -78,6 +79,7 @@ class FreeTransformerModule(LightningModule):
             "shard_within_node": shard_within_node,
             "seed": seed,
             "z_loss": z_loss,
+            "reduce_each_micro_batch": reduce_each_micro_batch,
         }
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
@@ -377,7 +379,8 @@ class FreeTransformerModule(LightningModule):
     def _gradient_sync(self, wanted: bool) -> Iterator[None]:
         strategy: Any = self.trainer.strategy
         if isinstance(self.model, FSDPModule):
-            self.model.set_requires_gradient_sync(wanted)
+            self.model.set_requires_gradient_sync(wanted or self.options["reduce_each_micro_batch"])
+            self.model.set_requires_all_reduce(wanted)  # between nodes that replicate, once is enough
         with (
             nullcontext()
             if wanted or not isinstance(strategy, DDPStrategy)

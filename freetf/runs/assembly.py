@@ -41,7 +41,7 @@ _MODULE_KEYS = (
     "lora_rank",
     "lora_alpha",
 )
-_TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node")
+_TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node", "reduce_each_micro_batch")
 
 
 class Parts:
@@ -152,10 +152,12 @@ class Parts:
             "compile": gpu if settings.trainer.compile is None else settings.trainer.compile,
             "activation_checkpointing": settings.trainer.activation_checkpointing,
             "shard_within_node": settings.trainer.shard_within_node,
+            "reduce_each_micro_batch": settings.trainer.reduce_each_micro_batch,
             "seed": settings.seed,
         }
-        if not arguments["z_loss"]:  # a subclass may list the arguments that it knows
-            del arguments["z_loss"]
+        for key in ("z_loss", "reduce_each_micro_batch"):  # a subclass may list the arguments that it knows
+            if not arguments[key]:
+                del arguments[key]
         arguments |= getattr(self.module, "keywords", {})
         if callable(arguments["optimizer"]):
             arguments.setdefault("clip", settings.optimizer.clip)

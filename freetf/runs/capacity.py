@@ -90,6 +90,8 @@ class Capacity:
             cures.append("set trainer.activation_checkpointing=true")
         if self.devices * self.nodes > 1 and trainer.strategy != "fsdp":
             cures.append("shard the model with trainer=fsdp")
+        elif self.devices * self.nodes > 1 and rows < self.share and not trainer.reduce_each_micro_batch:
+            cures.insert(0, "set trainer.reduce_each_micro_batch=true")
         return ", or ".join([*cures, self._smaller(whole)])
 
     def _smaller(self, whole: float) -> str:

@@ -58,7 +58,7 @@ def estimate_memory(
     scratch = max(2 * size * logits + (4 + 2 * bf16) * head, 8 * head, 2 * size * scores + 4 * table)
 
     # Unless they are kept between micro-batches, gradients appear only as the activations are freed.
-    gradients = 4 * trained / (1 if accumulates else shards)
+    gradients = 4 * trained / (1 if accumulates and not trainer.reduce_each_micro_batch else shards)
     kept = accumulates or (devices * nodes > 1 and not sharded)
     return {
         "weights": 4 * total / shards + copies,

@@ -61,7 +61,8 @@ def test_shards_within_nodes_are_saved_once_and_resume(job, run, unbroken, tmp_p
     shards = [load_file(path) for path in run.glob("checkpoints/step_000003/weights/*")]
     stored = sum(tensor.numel() for shard in shards for tensor in shard.values())
     assert len(shards) == 4 and stored == RunFolder(run).record()["parameters"]
-    finish(*(Job([*arguments, "train.stop_at=6"], env=env) for env in rank_environments(4, 2))).succeeded()
+    arguments += ["train.stop_at=6", "train.micro_batch_size=1", "trainer.reduce_each_micro_batch=true"]
+    finish(*(Job(arguments, env=env) for env in rank_environments(4, 2))).succeeded()
     train(*job)
     assert_agrees(run, unbroken().run)
 

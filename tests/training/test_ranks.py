@@ -28,6 +28,7 @@ from tests.training.jobs import (
 
 DDP, FSDP, MUON = ("trainer=ddp",), ("trainer=fsdp",), ("optimizer.name=muon",)
 RECOMPUTE = ("trainer.activation_checkpointing=true",)
+SHARDED_GRADIENTS = (*FSDP, "trainer.reduce_each_micro_batch=true")
 PLANNING = (
     "model.latent_span=4",
     "model.latent_prior=learned",
@@ -93,11 +94,12 @@ def test_late_ranks_with_workers_share_a_folder_and_no_window(tiny, unbroken, tm
     assert_agrees(run, tmp_path / "alone")
 
 
-@pytest.mark.parametrize("layout", [DDP, FSDP], ids=str)
-def test_gradients_are_reduced_once_a_step(job, tmp_path, layout):
+@pytest.mark.parametrize("layout", [DDP, FSDP, SHARDED_GRADIENTS], ids=str)
+def test_gradients_are_reduced_once_a_step_unless_told_otherwise(job, tmp_path, layout):
     spy = hooks.record_reductions(tmp_path / "calls.pt", step=2)
     launch([*job, *layout, "train.micro_batch_size=1", "train.steps=2"], 2, [spy]).succeeded()
-    assert [bool(calls) for calls in torch.load(tmp_path / "calls.pt")] == [False, False, True]
+    early = layout == SHARDED_GRADIENTS
+    assert [bool(calls) for calls in torch.load(tmp_path / "calls.pt")] == [early, early, True]
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +126,9 @@ def uneven(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout", "kept"), [(1, (), 1), (2, DDP, 1), (2, FSDP, 1), (2, FSDP, 0.25)], ids=str
+    ("ranks", "layout", "kept"),
+    [(1, (), 1), (2, DDP, 1), (2, FSDP, 1), (2, FSDP, 0.25), (2, SHARDED_GRADIENTS, 1)],
+    ids=str,
 )
 def test_uneven_rows_give_the_whole_batchs_gradient(uneven, run, tmp_path, ranks, layout, kept):
     """`kept` is the share of the gradient's norm that clipping leaves."""
