@@ -22,7 +22,9 @@ def private_cache(tmp_path_factory):
 def seeded(request):
     import torch
 
-    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+    from freetf.gpus import count_gpus
+
+    if request.node.get_closest_marker("gpu") and not count_gpus():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
 

@@ -2,12 +2,11 @@
 
 import logging
 
-import torch
-
 from freetf.cli.output import print_table
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer
+from freetf.gpus import count_gpus
 from freetf.memory import device_memory
 from freetf.model.cost import count_parameters, flops_per_token
 from freetf.runs.capacity import Capacity
@@ -26,7 +25,7 @@ def print_estimate(settings: RunConfig) -> None:
     spec, trainer, data = make_spec(settings), settings.trainer, settings.data
     if spec.tokenizer is None:
         spec.fit_vocabulary(_vocabulary(data), None)
-    gpus = torch.cuda.device_count()
+    gpus = 0 if trainer.accelerator == "cpu" else count_gpus()
     devices = trainer.devices if isinstance(trainer.devices, int) else gpus or 1
     nodes = trainer.num_nodes or 1
     gpu = trainer.accelerator == "cuda" or (trainer.accelerator == "auto" and gpus > 0)

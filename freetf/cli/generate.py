@@ -170,13 +170,12 @@ def _piped() -> list[Prompt]:
 
 
 def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", "Steering"]:
-    import torch
-
+    from freetf.gpus import count_gpus
     from freetf.inference.steering import Steering, encode_latents, interpolate_latents, load_latents
     from freetf.storage import check_output
     from freetf.weights.loading import load_for_sampling
 
-    if options.device == "cuda" and not torch.cuda.is_available():
+    if options.device == "cuda" and not count_gpus("cuda"):
         raise UserError("there is no GPU here: leave out --device.")
     if options.save_latents:
         check_output(options.save_latents, "codes")

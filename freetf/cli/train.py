@@ -12,6 +12,7 @@ from freetf.cli.help import print_train_help, wants_help
 from freetf.cli.imports import heavy_imports
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.errors import SharedError, UserError
+from freetf.gpus import count_gpus
 from freetf.ranks import STOP_SIGNALS, exit_status, has_peers, is_first_rank
 from freetf.runs.arguments import GROUPS
 from freetf.runs.folder import RunFolder
@@ -54,13 +55,11 @@ def run(arguments: list[str]) -> int:
     if not has_peers():  # ranks must meet before one fails, or the others would wait for it
         check_run(settings, run_dir)
     with heavy_imports():
-        import torch
-
         from freetf.runs.allocator import keep_freed_memory
         from freetf.runs.train import train
 
     quiet_lightning()
-    if settings.trainer.accelerator == "cpu" or not torch.cuda.device_count():
+    if not count_gpus(settings.trainer.accelerator):
         keep_freed_memory()
     outcome = train(settings, run_dir)
     for number in STOP_SIGNALS if outcome.signal else ():  # launchers repeat theirs

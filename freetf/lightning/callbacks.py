@@ -148,6 +148,7 @@ class Throughput(Callback):
         if trainer.precision.startswith("bf16") and (peak := peak_flops(module.device)):
             flops = flops_per_token(module.model.config, as_batch(batch)["tokens"].shape[1])
             metrics["mfu"] = flops * speed / (peak * trainer.world_size)
+        if module.device.type == "cuda":
             metrics["peak_memory_gb"] = torch.cuda.max_memory_allocated(module.device) / 1e9
         log_exactly(module, {f"train/{name}": value for name, value in metrics.items()})
 

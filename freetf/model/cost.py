@@ -1,20 +1,25 @@
 """What a model costs, from its config alone, and what a device offers."""
 
+import re
+
 import torch
 
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
 
-# Dense bf16 TFLOP/s by the vendor's datasheets; the first name found in the device's own wins.
+# Dense bf16 TFLOP/s by the vendor's datasheets; the first name that is among the device's words wins.
 _PEAKS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250,
+    "GH200": 989, "GB200": 2500,
 }  # fmt: skip
 
 
 def peak_flops(device: torch.device) -> float | None:
-    """What a GPU can do at best, for MFU."""
+    """What a GPU can do at best, for MFU. None if it is unknown, as for a MIG slice."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak * 1e12 for kind, peak in _PEAKS.items() if kind in name), None)
+    words = set(re.split(r"\W+", name))
+    peaks = (peak * 1e12 for kind, peak in _PEAKS.items() if words >= set(kind.split()))
+    return None if "MIG" in words else next(peaks, None)
 
 
 def count_parameters(config: FreeTransformerConfig) -> int:

@@ -29,7 +29,7 @@ from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.description import is_ours, read_description
-from freetf.weights.loading import load_or_import
+from freetf.weights.loading import load_for_scoring
 from freetf.weights.locating import find_run, resolve, stored_step
 from freetf.weights.pretrained import describe_pretrained
 
@@ -81,7 +81,7 @@ class Evaluation:
             for source in on_first_rank(lambda: self.sources):
                 try:
                     with failing_together(), explaining_memory(_MODEL_CURE):
-                        model, tokenizer = load_or_import(source, model_class, device)
+                        model, tokenizer = load_for_scoring(source, model_class, device, cluster.precision)
                 except UserError as error:
                     if len(self.sources) == 1:
                         raise
@@ -94,6 +94,7 @@ class Evaluation:
                 ):
                     metrics = _score(model, *text[:2], settings) if text else {}
                     tasks = {"tasks": suite.run(model, tokenizer)} if suite else {}
+                del model  # before the next one is loaded
                 logged = scalars("eval", metrics | tasks)
                 if dashboard:
                     numbers = {k: v for k, v in logged.items() if isinstance(v, int | float)}
@@ -187,4 +188,4 @@ def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: Ev
 
 def _memory_cure(settings: EvalConfig) -> str:
     keys = [key for key in ("batch_size", "particles", "draws", "samples") if getattr(settings, key) > 1]
-    return "lower " + " or ".join(keys or ["num_fewshot" if settings.tasks else "data.seq_len"])
+    return "lower " + " or ".join([*keys, "max_length"] if settings.tasks else keys or ["data.seq_len"])

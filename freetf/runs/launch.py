@@ -19,6 +19,7 @@ from lightning.fabric.plugins.environments import (
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.errors import SharedError, UserError
+from freetf.gpus import count_gpus
 from freetf.lightning.strategies import OneDevice, Replicated
 from freetf.model.precision import resolve_precision
 from freetf.ranks import LOST_RANK, TIMEOUT, launched_rank, rank_and_size
@@ -78,7 +79,7 @@ class Cluster:
 
 
 def find_cluster(config: DeviceConfig) -> Cluster:
-    env, gpus = os.environ, torch.cuda.device_count()
+    env, gpus = os.environ, count_gpus(config.accelerator)
     accelerator = config.accelerator if config.accelerator != "auto" else "cuda" if gpus else "cpu"
     environment: ClusterEnvironment
     if all(name in env for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):  # torchrun, or one like it

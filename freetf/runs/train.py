@@ -45,7 +45,7 @@ from freetf.runs.starting import starting_weights
 from freetf.schedules import free_bits_at
 from freetf.settings import RunConfig
 from freetf.weights import checkpoint
-from freetf.weights.loading import load
+from freetf.weights.loading import load_for_scoring
 from freetf.weights.reading import open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -291,7 +291,8 @@ def _with_likelihood(folder: RunFolder, summary: dict, parts: Parts, cluster: Cl
 
     def exported() -> FreeTransformer:
         if not isinstance(parts.model, FreeTransformer):
-            return load(folder.path / MODEL, cluster.accelerator, parts.model)[0]
+            device = torch.device(cluster.accelerator)
+            return load_for_scoring(folder.path / MODEL, parts.model, device, cluster.precision)[0]
         afterwards.callback(parts.model.to, parts.model.device)  # it is the caller's, with the final weights
         afterwards.callback(parts.model.train, parts.model.training)
         return parts.model.to(cluster.accelerator).eval()

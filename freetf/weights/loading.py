@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from freetf.gpus import count_gpus
+from freetf.model.layers import Linear
 from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder
@@ -32,9 +34,22 @@ def load_for_sampling(
     path: str | PathLike, gpu: bool = True, model_class: folder.ModelClass | None = None
 ) -> tuple[FreeTransformer, Tokenizer]:
     """On a GPU, if one is wanted and present, in that device's usual precision."""
-    device = torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if gpu and count_gpus() else "cpu")
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
     return load_or_import(path, model_class, device, dtype)
+
+
+def load_for_scoring(
+    path: str | PathLike, model_class: folder.ModelClass | None, device: torch.device, precision: str
+) -> tuple[FreeTransformer, Tokenizer]:
+    """For a model that runs under autocast, which would otherwise cast its weights anew for each token."""
+    if precision != "bf16" or model_class in (None, FreeTransformer):
+        return load_or_import(path, model_class, device, torch.bfloat16 if precision == "bf16" else None)
+    model, tokenizer = load_or_import(path, model_class, device)
+    for module in model.modules():  # what another class adds may need its float32
+        if isinstance(module, Linear):
+            module.bfloat16()
+    return model, tokenizer
 
 
 def load_or_import(

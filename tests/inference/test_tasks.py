@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import math
@@ -7,6 +8,7 @@ import re
 import statistics
 import subprocess
 import sys
+import weakref
 from collections import defaultdict
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.pass_at_k import pass_rates
 from freetf.inference.tasks import PRESETS, TaskSuite, run_tasks
+from freetf.settings import DeviceConfig, EvalConfig
 from tests.tiny import tiny_model
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -43,16 +46,34 @@ TASKS = {
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     },
 }
+JUDGES = """
+def rate(doc, results):
+    return {"exact_match": float(results[0].isascii())}
+def crash(doc, results):
+    raise KeyError("gold")
+"""
 RANK = """
 import json, sys, torch.distributed as dist, freetf
 from freetf.inference.tasks import run_tasks
+from lm_eval.api.task import ConfigurableTask
 folder, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 model, tokenizer = freetf.load(f"{folder}/model")
-rows = []
+rows, used = [], set()
+def spy(name, original):
+    return lambda *args, **kwargs: used.add(name) or original(*args, **kwargs)
+for name in ("download", "process_results"):
+    setattr(ConfigurableTask, name, spy(name, getattr(ConfigurableTask, name)))
 model.encoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
 figures = run_tasks(model, tokenizer, sys.argv[3:], include_path=folder, draws=2)
-print(json.dumps([figures, sum(rows)]))
+passes, failures = sum(rows), []
+figures |= {"tries": run_tasks(model, tokenizer, ["rate"], include_path=folder, repeats=3)["rate"]}
+for name in ("lost", "typo", "crash", "cold"):
+    try:
+        run_tasks(model, tokenizer, [name], include_path=folder)
+    except freetf.errors.UserError as error:
+        failures.append(str(error))
+print(json.dumps([figures, passes, failures, sorted(used)]))
 dist.destroy_process_group()
 """
 
@@ -73,6 +94,14 @@ def folder(tmp_path_factory):
     write_task(folder, "code", **TASKS["write"], unsafe_code=True, tag="programs")
     write_task(folder, "lost", dataset_kwargs={"data_files": str(folder / "nothing.jsonl")})
     write_task(folder, "typo", **TASKS["complete"], doc_to_text="{{qestion}}")
+    hot = {"until": [], "max_gen_toks": 1, "do_sample": True, "temperature": 1.0}
+    write_task(folder, "rate", **TASKS["write"] | {"generation_kwargs": hot})
+    write_task(folder, "crash", **TASKS["write"])
+    write_task(folder, "cold", **TASKS["write"] | {"generation_kwargs": hot | {"top_p": 2}})
+    (folder / "judges.py").write_text(JUDGES)
+    for name in ("rate", "crash"):
+        task = folder / f"{name}.yaml"
+        task.write_text(f'{task.read_text()[:-1]}, "process_results": !function judges.{name} }}')
     groups = {
         "both": ["sums", "complete"],
         "nested": [{"group": "inner", "task": ["programs"]}],
@@ -152,6 +181,43 @@ def test_code_is_refused_before_anything_loads(run, monkeypatch, name, culprit):
         run("choose", name)
 
 
+def test_max_length_gives_the_figures_of_a_model_with_so_short_a_context(folder):
+    def observe(max_seq_len, **options):
+        model, tokenizer = freetf.load(folder / "model")
+        model.config.max_seq_len, read = max_seq_len, []
+        model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].tolist()))
+        return run_tasks(model, tokenizer, [*TASKS], include_path=folder, limit=2, **options), read
+
+    short = observe(1)
+    assert observe(64, max_length=1) == short == observe(1, max_length=64)
+    assert observe(64, max_length=3) == observe(3) != short
+
+
+def test_eval_holds_one_model_at_a_time_with_weights_in_its_precision(folder, monkeypatch):
+    from freetf.runs import evaluation
+
+    models, load = [], evaluation.load_for_scoring
+
+    def spy(*arguments):
+        assert not any(model() for model in models)
+        model, tokenizer = load(*arguments)
+        assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+        models.append(weakref.ref(model))
+        return model, tokenizer
+
+    monkeypatch.setattr(evaluation, "load_for_scoring", spy)
+    job, device = evaluation.Evaluation(str(folder / "model")), DeviceConfig("cpu", precision="bf16")
+    job.sources *= 2
+    settings = EvalConfig(tasks=["complete", "write"], task_dir=str(folder), trainer=device)
+    gc.disable()  # a cycle would keep the weights until the collector happens to run
+    try:
+        first, second = job.results(settings, score_text=False)
+    finally:
+        gc.enable()
+    exact = run_tasks(*freetf.load(folder / "model"), ["complete"], include_path=folder)["complete"]
+    assert first == second and first["tasks"]["complete"] == pytest.approx(exact, rel=0.02)
+
+
 def test_code_runs_when_allowed(run):
     assert run("code", allow_code=True, limit=1)["code"]["samples"] == 1
     assert "HF_ALLOW_CODE_EVAL" not in os.environ
@@ -178,6 +244,7 @@ def test_the_papers_tasks_exist_in_the_harness():
         (["choose"], {"num_fewshot": -1}, "num_fewshot"),
         (["choose"], {"num_fewshot": 50}, "cannot run choose"),
         (["choose"], {"draws": 0}, "draws"),
+        (["choose"], {"max_length": 0}, "max_length"),
         (["choose"], {"repeats": 2}, "tasks that generate"),
         (["write"], {"temperature": -1}, "temperature"),
     ],
@@ -204,13 +271,17 @@ def test_two_ranks_share_the_work_and_return_the_figures_of_one(run, folder):
         for rank in "01"
     ]
     try:
-        alone = run(*TASKS, draws=2)
+        alone = run(*TASKS, draws=2) | {"tries": run("rate", repeats=3)["rate"]}
         outputs = [json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
-    (first, rows), (second, other_rows) = outputs
-    assert first == second
+    (first, rows, failures, used), (second, other_rows, other_failures, other_used) = outputs
+    assert first == second and first["tries"]["pass@1"] < first["tries"]["pass@3"]
+    assert (used, other_used) == (["download", "process_results"], [])
+    assert failures == other_failures
+    for failure, cause in zip(failures, ("cannot load lost", "qestion", "KeyError", "top-p"), strict=True):
+        assert cause in failure
     assert first == {name: pytest.approx(figures, rel=1e-4) for name, figures in alone.items()}
     assert (rows, other_rows) == (3 * 4, 3 * 3)  # seven rows of each kind of request
 

@@ -28,11 +28,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
         folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])
         return F.scaled_dot_product_attention(folded, k, v, mask).reshape(q.shape)
     training = causal and q.requires_grad
-    if training and use_cpu_kernels(q) and q.shape[2] in LENGTHS and not torch.is_autocast_enabled("cpu"):
-        if group > 1:
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    short = training and use_cpu_kernels(q) and q.shape[2] in LENGTHS and not torch.is_autocast_enabled("cpu")
+    if group > 1 and (short or not _fuses_groups(q, mask)):
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    if short:
         return _ShortAttention.apply(q, k, v).transpose(1, 2)
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=group > 1)
+
+
+def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
+    """Whether a fused kernel takes fewer key heads here. If none does, torch stores every head's scores.
+
+    On a GPU, flash attention does, but has no mask and no float32. The memory-efficient kernel has both, and
+    wants as many key heads as query heads.
+    """
+    return q.is_cpu or (mask is None and q.dtype == torch.bfloat16 and q.shape[3] <= 256)
 
 
 def segment_mask(segments: Tensor, causal: bool, head_size: int, cached: bool) -> Any:

@@ -13,13 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freetf.model.ops.products import use_cpu_kernels
+from freetf.model.precision import without_autocast
 
 TILE_ROWS = 256
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if not use_cpu_kernels(x):
-        return F.rms_norm(x, weight.shape, weight, eps)
+        # It sums in float32 anyway. CUDA's autocast would also keep a float32 copy of x, and return one.
+        with without_autocast(x):
+            return F.rms_norm(x, weight.shape, weight, eps)
     if torch.is_grad_enabled():
         return _RMSNorm.apply(x, weight, eps)
     return (x * _inverse_rms(x, eps)).mul_(weight)
