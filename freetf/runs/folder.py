@@ -67,6 +67,10 @@ def read_state(path: Path) -> RunState:
     return RunState(**{f.name: stored[f.name] for f in fields(RunState) if f.name in stored})
 
 
+def _has(stored: Any, kinds: Mapping[str, type]) -> bool:
+    return isinstance(stored, dict) and all(isinstance(stored.get(key), kind) for key, kind in kinds.items())
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -77,9 +81,7 @@ class RunFolder:
             stored = parse_yaml((self.path / RUN_CONFIG).read_bytes())
         except (OSError, ValueError):
             stored = None
-        if not isinstance(stored, dict) or not all(
-            isinstance(stored.get(k), dict) for k in ("data", "train")
-        ):
+        if not _has(stored, dict.fromkeys(("model", "data", "train", "optimizer", "logger"), dict)):
             raise UserError(
                 f"{self.path / RUN_CONFIG} is missing or damaged. Give a run folder, or restore it."
             )
@@ -87,7 +89,10 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         """The run's id, its data's fingerprint, its number of parameters, and a fork's parent."""
-        return read_json(self.path / RECORD, FORK_VERSION)
+        record = read_json(self.path / RECORD, FORK_VERSION)
+        if not _has(record, {"id": str, "fingerprint": dict, "parameters": int}):
+            raise UserError(f"{self.path / RECORD} is damaged. Restore it from a copy.")
+        return record
 
     def names_its_data(self) -> bool:
         """False if it trained on a caller's own loader, of which the settings know nothing."""

@@ -25,7 +25,10 @@ from freetf.weights.locating import find_run, resolve, stored_step
 
 # The weights and the optimizer's state depend on the first, but for the second.
 _KEPT = ("model.", "init_from", "optimizer.name", "train.freeze_first_half", "train.lora_")
-_FREE = ("model.free_bits", "model.max_seq_len", "model.rope_", "model.vocab_size", "model.eos_id")
+_FREE = (
+    "model.free_bits", "model.kl_floor", "model.max_seq_len", "model.rope_",
+    "model.vocab_size", "model.eos_id",
+)  # fmt: skip
 _TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.eos_token")
 _RATES = ("lr", "muon_lr", "latent_lr", "table_lr")
 
@@ -57,7 +60,7 @@ class Parent:
 
     @classmethod
     def at(cls, name: str | Path) -> Self:
-        """`name` is a checkpoint, or a run or its model folder, which stand for the one of their step."""
+        """`name` is a checkpoint, a run for its newest one, or a model folder for that of its step."""
         path = Path(name).expanduser()
         run = run_around(path) or (path.exists() and find_run(path.resolve()))
         if not run:
@@ -68,8 +71,11 @@ class Parent:
                 "init_from starts from weights alone."
             )
         saved = checkpoint.list_checkpoints(run)
-        gone = path.name.startswith("step_") and not path.exists()
-        source = None if gone else saved.get(stored_step(resolve(path.absolute())))
+        if (path / RECORD).is_file():  # whatever has become of its model/
+            source = saved.get(max(saved, default=0))
+        else:
+            gone = path.name.startswith("step_") and not path.exists()
+            source = None if gone else saved.get(stored_step(resolve(path.absolute())))
         if source is None:
             kept = ", ".join(found.name for found in list(saved.values())[-8:])
             cure = f"the newest that {run} has are {kept}" if kept else "init_from starts from weights alone"
@@ -202,6 +208,12 @@ class Parent:
 def find_parent(settings: RunConfig, folder: RunFolder) -> Parent | None:
     """The parent of a fork that has yet to begin in `folder`."""
     return Parent.at(settings.fork) if settings.fork and not folder.holds_work() else None
+
+
+def forked_checkpoint(run: Path) -> str | None:
+    """Where the fork in `run` began. Its `fork` may name a run or RUN/best, which have since moved on."""
+    parent = (run / RECORD).is_file() and RunFolder(run).record().get("parent")
+    return str(checkpoint.checkpoint_path(Path(parent["run"]), parent["step"])) if parent else None
 
 
 def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:

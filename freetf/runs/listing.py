@@ -103,6 +103,8 @@ def _standing(folder: RunFolder) -> Standing:
         found.state, found.step = "finished", settings["train.steps"]
     elif (folder.path / ERROR).exists():
         found.reason = (folder.path / ERROR).read_text("utf-8", "replace").strip().partition("\n")[0][:300]
+    elif saved == settings["train.steps"]:
+        found.reason = "all steps are made, but model/ is missing or damaged: resume= writes it again."
     elif 0 < logged <= saved < settings["train.steps"]:
         found.state = "stopped"
     return found

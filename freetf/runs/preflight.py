@@ -5,8 +5,8 @@ The library makes each of them again, and has the last word.
 
 import logging
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,14 +37,27 @@ def check_run(settings: RunConfig, run_dir: Path) -> None:
     folder.refuse_if_locked()
     if not folder.names_its_data():
         raise UserError(f"the run in {run_dir} has a loader of your own: resume it with freetf.train.")
-    logging.disable(logging.WARNING)  # each would come twice
-    try:
+    with _not_said_again():
         fingerprint = spec.prepare_data(folder.begun()).fingerprint
         folder.refuse_if_different(resolved_settings(spec), fingerprint)
         if not _seems_resumable(run_dir, spec.settings.train.steps):
             folder.resume_point(resolved_settings(spec), fingerprint)
-    finally:
-        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _not_said_again() -> Iterator[None]:
+    """The library does the block's work again, and the command need not print its messages twice."""
+    said, first = set[str](), True
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if first:
+            said.add(record.getMessage())
+        return first or record.getMessage() not in said
+
+    for handler in logging.getLogger("freetf").handlers:
+        handler.addFilter(is_news)
+    yield
+    first = False
 
 
 def check_paths(settings: RunConfig) -> None:

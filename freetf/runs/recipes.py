@@ -9,7 +9,7 @@ from typing import Any
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.errors import UserError
 from freetf.runs.folder import RECORD, RunFolder
-from freetf.runs.forking import Parent, cooldown_settings, run_around
+from freetf.runs.forking import Parent, cooldown_settings, forked_checkpoint, run_around
 from freetf.runs.identity import code_in, repeat_error
 from freetf.runs.keys import NO_KEYS, list_keys
 from freetf.runs.moved import relocated
@@ -58,11 +58,7 @@ def make_recipe(
         recipe = Recipe(file.stem, *read_recipe(file), sources=[file])
         if "eos_id" in recipe.values.get("model", ()):  # which only a run's config.yaml has
             recipe.ignored_run_dir = None if "run_dir" in starting else recipe.values.get("run_dir")
-            _make_input(recipe.values)
-            if {"data", *_TOKENIZER} & set(keys):
-                _drop(recipe.values, "model.vocab_size")
-            if starting.get("resume") or starting.get("fork"):
-                _drop(recipe.values, "fork", "cooldown")
+            _start_again(recipe.values, file.parent, starting, keys)
         else:
             starting = {key: recipe.values.get(key) for key in STARTING_KEYS} | dict(starting)
         if groups:
@@ -81,6 +77,19 @@ def make_recipe(
     recipe.name, recipe.values = f"{run.absolute().name}-fork", _merged(stored, recipe.values)
     recipe.sources.append(run / RUN_CONFIG)
     return recipe
+
+
+def _start_again(values: Tree, run: Path, starting: Mapping[str, Any], keys: Collection[str]) -> None:
+    """Makes the config.yaml in `run` a recipe."""
+    _make_input(values)
+    if {"data", *_TOKENIZER} & set(keys):
+        _drop(values, "model.vocab_size")
+    elsewhere = Path(str(starting.get("run_dir"))).expanduser().resolve() != run.resolve()
+    if starting.get("resume") or starting.get("fork"):
+        _drop(values, "fork", "cooldown")
+    elif elsewhere and (began := forked_checkpoint(run)):
+        if values.get("fork") == RunFolder(run).settings().get("fork"):  # and not an edited copy's
+            values["fork"] = began
 
 
 def _stored_run(starting: Mapping[str, Any], keys: list[str]) -> tuple[Path, Tree]:

@@ -48,6 +48,7 @@ def test_runs_are_listed_best_first_with_their_state_and_differences(copy, capsy
     with (copy("killed") / "metrics.jsonl").open("a") as log:
         log.write('{"step": 5}\n{"step": 6, "tr')
     (copy("crashed") / "error.txt").write_text("out of memory\n")
+    (copy("modelless", "finished") / "model/config.json").write_text("")
     (copy("unscored") / "summary.json").write_text("{")
     (copy("torn") / "config.yaml").write_text("model: [")
     (copy("lost") / "run.json").unlink()
@@ -57,6 +58,7 @@ def test_runs_are_listed_best_first_with_their_state_and_differences(copy, capsy
     table, notes = capsys.readouterr().out.split("\n\n")
     assert [line.split() for line in table.splitlines()[1:]] == [
         ["runs/done", "finished", "8/8", "2.5011", "3.6083", "optimizer.lr=0.02"],
+        ["runs/modelless", "failed", "8/8", "2.5011", "3.6083", "optimizer.lr=0.02"],
         ["runs/crashed", "failed", "4/8", "3.1017", "4.4748", "optimizer.lr=0.02"],
         ["runs/deep/paused", "stopped", "4/8", "3.1017", "4.4748", "optimizer.lr=0.5"],
         ["runs/killed", "failed", "5/8", "3.1017", "4.4748", "optimizer.lr=0.02"],
@@ -64,6 +66,7 @@ def test_runs_are_listed_best_first_with_their_state_and_differences(copy, capsy
         ["runs/unscored", "stopped", "4/8", "-", "-", "optimizer.lr=0.02"],
     ]
     assert "runs/crashed: out of memory" in notes and "runs/torn/config.yaml is missing or damaged" in notes
+    assert "runs/modelless: all steps are made" in notes
 
 
 def test_answers_and_refusals_come_before_torch_is_imported(copy):

@@ -169,6 +169,33 @@ def test_a_forks_rate_and_budget_take_effect_and_are_announced(middle, parent, r
     )
 
 
+def test_a_fork_may_charge_the_kl_below_the_budget(middle, parent, run):
+    freetf.train([middle, "model.kl_floor=1", "train.stop_at=11"], run)
+    ours, theirs = history(run)[0], history(parent)[10]
+    assert ours["train/ce"] == theirs["train/ce"] and ours["train/loss"] > theirs["train/loss"]
+    assert freetf.load(run)[0].config.kl_floor == 1
+
+
+def test_a_forks_config_starts_where_it_began_though_its_parent_has_gone_on(parent, run, tmp_path):
+    last = (parent / "checkpoints/step_000020").rename(tmp_path / "last")
+    (parent / "model/config.json").write_text("")  # which a fork does not need
+    train(f"fork={parent}", f"run_dir={run}", "train.stop_at=11")
+    last.rename(parent / "checkpoints/step_000020")
+    for folder in (tmp_path / "again", run):
+        train(f"--config={run}/config.yaml", f"run_dir={folder}", "train.stop_at=12")
+        assert history(folder) == history(parent)[10:12]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("run.json", '{"format_version": 1}'), ("config.yaml", "data: {}\ntrain: {}")]
+)
+def test_a_runs_file_that_has_lost_keys_is_named(parent, run, name, text):
+    (parent / name).write_text(text)
+    for start in ([f"resume={parent}"], [f"fork={parent}", "cooldown=1", f"run_dir={run}"]):
+        with pytest.raises(UserError, match=f"{name} is .*damaged"):
+            train(*start)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
