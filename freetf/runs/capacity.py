@@ -76,7 +76,7 @@ class Capacity:
     def cure(self, rows: int) -> str:
         """What to change when `rows` take too much, the least costly first. None of it is set already."""
         trainer, whole = self.settings.trainer, self.needed(rows)
-        if self._batch_bytes() > whole / 2:
+        if self._batch_bytes() > min(whole, self.memory) / 2:
             return f"lower train.batch_size ({self.settings.train.batch_size:,})"
         cures = []
         if rows > 1 and self.needed(1) <= self.memory:

@@ -210,10 +210,13 @@ def find_parent(settings: RunConfig, folder: RunFolder) -> Parent | None:
     return Parent.at(settings.fork) if settings.fork and not folder.holds_work() else None
 
 
-def forked_checkpoint(run: Path) -> str | None:
-    """Where the fork in `run` began. Its `fork` may name a run or RUN/best, which have since moved on."""
-    parent = (run / RECORD).is_file() and RunFolder(run).record().get("parent")
-    return str(checkpoint.checkpoint_path(Path(parent["run"]), parent["step"])) if parent else None
+def forked_checkpoint(run: Path, name: str | None) -> str | None:
+    """The checkpoint that `run` began from with fork=`name`. A run and RUN/best have since moved on."""
+    folder = RunFolder(run)
+    if not (name and (run / RECORD).is_file() and folder.settings().get("fork") == name):
+        return None
+    parent = folder.record().get("parent")
+    return parent and str(checkpoint.checkpoint_path(Path(parent["run"]), parent["step"]))
 
 
 def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:

@@ -131,19 +131,34 @@ def process_group(cluster: Cluster) -> Iterator[None]:
         if on_gpu:
             torch.cuda.set_device(environment.local_rank())
         backend = "nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
+        try:
+            dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise UserError(
+                f"the ranks could not meet at {environment.main_address}:{environment.main_port} ({reason}). "
+                "See that all have started and can reach that, or set MASTER_PORT to a free port."
+            ) from error
     # The group outlasts the block: a second one in the same processes could meet the first one's address.
     atexit.unregister(_leave)
     try:
-        yield
+        with explaining_lost_ranks():
+            yield
     except SharedError:
         atexit.register(_leave)
         raise
-    except RuntimeError as error:  # each rank says so, since the lost one may be the first
+    atexit.register(_leave)  # not after other errors: the ranks that are still at work would never answer
+
+
+@contextmanager
+def explaining_lost_ranks() -> Iterator[None]:
+    """Each rank says so, since the lost one may be the first."""
+    try:
+        yield
+    except RuntimeError as error:
         if lost := _LOST_CONTACT.search(str(error)):
             raise UserError(LOST_RANK.format(lost[1])) from error
         raise
-    atexit.register(_leave)  # not after other errors: the ranks that are still at work would never answer
 
 
 def _leave() -> None:

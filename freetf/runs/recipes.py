@@ -87,9 +87,8 @@ def _start_again(values: Tree, run: Path, starting: Mapping[str, Any], keys: Col
     elsewhere = Path(str(starting.get("run_dir"))).expanduser().resolve() != run.resolve()
     if starting.get("resume") or starting.get("fork"):
         _drop(values, "fork", "cooldown")
-    elif elsewhere and (began := forked_checkpoint(run)):
-        if values.get("fork") == RunFolder(run).settings().get("fork"):  # and not an edited copy's
-            values["fork"] = began
+    elif elsewhere and (began := forked_checkpoint(run, values.get("fork"))):
+        values["fork"] = began
 
 
 def _stored_run(starting: Mapping[str, Any], keys: list[str]) -> tuple[Path, Tree]:

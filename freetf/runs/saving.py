@@ -185,7 +185,7 @@ def _read_extras(path: Path) -> dict[str, Any]:
         return {}
     with safe_open(path, "pt") as file:
         # A view of the file is aligned otherwise than a new tensor, which would change how sums are rounded.
-        makers = {
+        makers: dict[str, Callable] = {
             "tensor": lambda key: file.get_tensor(key).clone(),
             "items": dict,
             "list": list,

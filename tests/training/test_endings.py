@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from lightning.pytorch.strategies import Strategy
 import freetf
 from freetf.cli.output import quiet_lightning
 from tests.training import hooks
-from tests.training.jobs import assert_agrees, launch, train
+from tests.training.jobs import Job, assert_agrees, finish, launch, rank_environments, train
 
 
 @pytest.mark.parametrize(("layout", "dead"), [("trainer=ddp", 0), ("trainer=fsdp", 1)])
@@ -21,8 +22,15 @@ def test_a_dead_rank_ends_the_other_with_one_line(job, run, unbroken, layout, de
     assert ending.statuses.pop(dead) == -signal.SIGKILL
     assert "another rank of this job has died" in ending.error() and "same command resumes" in ending.error()
     assert "gloo" not in ending.output
+    assert dead == 0 or (run / "error.txt").read_text().startswith("another rank of this job has died")
     train(*job)
     assert_agrees(run, unbroken().run)
+
+
+def test_ranks_that_cannot_meet_say_so_in_one_line(job):
+    env = rank_environments(2)[0]
+    with socket.create_server(("127.0.0.1", int(env["MASTER_PORT"]))):
+        assert "set MASTER_PORT to a free port" in finish(Job(["train", *job], env=env)).error()
 
 
 def test_lightnings_launcher_says_why_it_kills_the_first_rank(capsys):
