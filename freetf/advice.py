@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any, TypeGuard
 
-from freetf.schedules import free_bits_at
+from freetf.schedules import ramp
 
 # In nats per token.
 IGNORED_GAIN = 0.02
@@ -134,19 +134,22 @@ class Course:
         """The cures for an ignored latent."""
         last, init, key = self.last, settings["model.latent_init"], _budget_key(settings)
         first, final = settings["model.free_bits"], settings.get("train.final_free_bits")
-        budget = free_bits_at(first, final, last["step"], settings["train.steps"])
+        budget = ramp(first, final, last["step"], settings["train.steps"])
         if last["kl_bits"] > budget + 2:  # The bits have saturated, and get no gradient.
             return [_lower_rate(settings)]
         if not settings[key]:
             return [f"a {key} above 0"]
         fast_adamw = settings.get("optimizer.name") == "adamw" and settings["optimizer.lr"] > 1e-3
+        spans = settings.get("model.latent_span", 1) != 1  # they share their budget already
         overfits = self._overfitting() or last["ce"] - last["train"] > WIDE_GAP
         fitting = {
+            "model.kl_floor=0 with a train.final_kl_floor": bool(settings.get("model.kl_floor")),
+            "model.latent_residual=true": spans and not settings["model.latent_residual"],
             "model.latent_init=live": init == "plain",  # "gated" keeps what a pretrained decoder knows
             "optimizer=muon": fast_adamw,
             _lower_rate(settings): fast_adamw,
             f"a higher {key}": budget / 2 < last["kl_bits"] and budget < settings["model.latent_bits"],
-            "model.free_bits_scope=sequence": settings["model.free_bits_scope"] == "token",
+            "model.free_bits_scope=sequence": settings["model.free_bits_scope"] == "token" and not spans,
             "more training data" if overfits else "more steps": True,
         }
         return [cure for cure, fits in fitting.items() if fits]

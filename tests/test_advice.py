@@ -63,6 +63,8 @@ def test_the_cures_for_an_ignored_latent_leave_out_what_is_followed_or_cannot_he
     )
     assert "latent_init=live" in advice(ignored, model__latent_init="plain")
     assert "optimizer=muon" in advice(ignored, optimizer__lr=5e-3)
+    designed = advice(ignored, model__kl_floor=0.5, model__latent_span=0)
+    assert "kl_floor=0" in designed and "latent_residual=true" in designed and "scope" not in designed
     assert "a higher train.final_free_bits" in advice(ignored, train__final_free_bits=1)
     assert advice(ignored, model__free_bits=4, model__free_bits_scope="sequence").endswith("Try more steps.")
     assert advice(ignored, model__free_bits=0).endswith("Try a model.free_bits above 0.")

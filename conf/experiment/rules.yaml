@@ -8,21 +8,26 @@ data:
   seq_len: 13
 model:
   n_layers: 2
+  d_ff: 96
+  qkv_bias: true
+  qk_norm: true
+  rope_theta: 30
+  latent_focus: 0
   latent_span: 0
   latent_residual: true
   latent_bits: 3
   latent_groups: 1
-  free_bits: 0.25
-  kl_floor: 0.2
+  free_bits: 0.3
 train:
-  steps: 1200
+  steps: 1500
   batch_size: 32
-  val_every: 1000
+  val_every: 5000
   val_tokens: 3072
-  checkpoint_every: 1000
+  checkpoint_every: 5000
   sample_tokens: 6
 optimizer:
-  lr: 0.02
+  lr: 0.008
+  momentum: 0.9
   schedule: constant
   decay: 0.3
   final_lr: 0.02

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def run(arguments: list[str], experiment: str) -> int:
     parser = Parser(
         "reproduce",
-        "Trains a model on a synthetic task beside its controls, over several seeds, and draws the result. "
+        "Trains a model beside its controls, over several seeds, and draws the result. "
         "The same command resumes.",
     )
     add = parser.add_argument
@@ -65,4 +65,5 @@ def _print(results: dict[str, Any]) -> None:
         for name, found in model["measures"].items()
     ]
     print_table(results["task"], ["model", "steps", "lr", "measure", "mean", "temperature"], rows)
-    echo("nll and pf_nll are in nats a sequence. The errors are standard errors over the seeds.")
+    unit = "token" if results["task"] == "text" else "sequence"
+    echo(f"nll and pf_nll are in nats a {unit}. The errors are standard errors over the seeds.")

@@ -1,32 +1,21 @@
-"""Does a latent hold a plan? A model on a synthetic task, beside its controls, over several seeds."""
+"""Does a latent hold a plan? A model beside its controls, on a synthetic task or on text."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import torch
-
-from freetf.data.planning import MARK, PLANNING_TASKS, PREFIX, PREFIX_LETTERS, RULES
-from freetf.data.synthetic import TASKS, SyntheticCorpus
+from freetf.data.planning import PREFIX
+from freetf.data.synthetic import TASKS
 from freetf.errors import UserError
+from freetf.experiments.planning_measures import Measures, measure_task, measure_text
 from freetf.experiments.trials import BASELINE, Trials, refuse_tuning_seed
-from freetf.inference.planning_probes import complete, rules_covered, validity
-from freetf.inference.probes import MEASURES, synthetic_agreement
-from freetf.inference.steering import Steering
-from freetf.runs.folder import MODEL
-from freetf.weights.loading import load
 
-TEMPERATURES = (0, 0.3, 0.6, 1)
-SAMPLES, PROMPTS = 256, 64  # of the checks; of the rules, each with eight tries
 LATENT, PLAIN, PREFIXED = "latent", "baseline", "baseline-prefix"
-
-# A value for each measure, by its name and by the temperature of its samples, if there is a choice.
-Measures = dict[tuple[str, float | None], float]
+TEXT = "text"  # the task of any data that is not synthetic
 
 
 @dataclass
@@ -44,33 +33,43 @@ def run_benchmark(out: Path, seeds: Sequence[int], overrides: Sequence[str]) -> 
     """Trains whatever `out` lacks, and returns each model's measures. `overrides` choose the task."""
     refuse_tuning_seed(seeds)
     trials = Trials(out, ["logger=none"], overrides)
-    data, model = trials.spec.settings.data, trials.spec.model
-    if data.source != "synthetic" or data.task.endswith("_prefix"):
-        raise UserError("this command measures a synthetic task: for other data, use `freetf compare`.")
-    if not model.latent_bits:
+    data, train = trials.spec.settings.data, trials.spec.settings.train
+    task = data.task if data.source == "synthetic" else TEXT
+    if task.endswith("_prefix"):
+        raise UserError(f"{task} is a control, which is trained anyway: choose the task without a prefix.")
+    if not trials.spec.model.latent_bits:
         raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
-    trials.prepare()
-    arms = list(_arms(trials))
+    if task == TEXT and not (train.particles and train.particle_tokens):
+        raise UserError(
+            "on text, all models must be scored on the same windows: "
+            "set train.particles and train.particle_tokens, as experiment=text_plan does."
+        )
+    corpus = trials.prepare()
+    arms = list(_arms(trials, task))
     found: dict[str, list[Measures]] = defaultdict(list)
     for seed in seeds:  # seed by seed, so that a benchmark that is cut short holds one of fewer seeds
         for arm in arms:
             name, rate = f"{arm.name}-seed{seed}", f"optimizer.lr={arm.lr}"
             summary = trials.train(name, [*arm.overrides, f"train.steps={arm.steps}", rate, f"seed={seed}"])
-            found[arm.name].append(measure(out / name, arm.task, summary))
+            found[arm.name].append(
+                measure_text(out / name, corpus, summary)
+                if task == TEXT
+                else measure_task(out / name, arm.task, summary)
+            )
     models = [
         {"name": arm.name, "steps": arm.steps, "lr": arm.lr, "measures": summarise(found[arm.name])}
         for arm in arms
     ]
-    settings = {"task": data.task, "overrides": list(overrides), "seeds": list(seeds)}
+    settings = {"task": task, "overrides": list(overrides), "seeds": list(seeds)}
     return settings | {"tuning": trials.tuning, "models": models}
 
 
-def _arms(trials: Trials) -> Iterator[Arm]:
+def _arms(trials: Trials, task: str) -> Iterator[Arm]:
     """The model as it is set. Its baseline has one more block, the same time, and a tuned rate."""
     settings = trials.spec.settings
-    task, deeper = settings.data.task, [BASELINE, f"model.n_layers={trials.spec.model.n_layers + 1}"]
+    deeper = [BASELINE, f"model.n_layers={trials.spec.model.n_layers + 1}"]
     yield Arm(LATENT, task, settings.train.steps, settings.optimizer.lr, [])
-    if task not in PLANNING_TASKS:  # the paper's task asks only what the latent holds
+    if task == "paper":  # it asks only what the latent holds
         return
     steps = max(1, round(trials.time_ratio(deeper) * settings.train.steps))
     lr = trials.tune(PLAIN, [*deeper, f"train.steps={steps}"], lambda *run: trials.train(*run)["nll"])
@@ -78,58 +77,6 @@ def _arms(trials: Trials) -> Iterator[Arm]:
     if (prefixed := f"{task}_prefix") in TASKS:
         length = f"data.seq_len={settings.data.seq_len + PREFIX}"
         yield Arm(PREFIXED, prefixed, steps, lr, [*deeper, f"data.task={prefixed}", length])
-
-
-def measure(folder: Path, task: str, summary: dict[str, Any]) -> Measures:
-    """Of one finished run. Likelihoods are in nats a sequence."""
-    model, tokenizer = load(folder / MODEL)
-    found: Measures = {("nll", None): summary["nll"] * TASKS[task].scored}
-    if model.config.latent_bits:
-        found["latent_gain", None] = summary["latent_gain"]
-        if summary.get("pf_nll") is not None:
-            found["pf_nll", None] = summary["pf_nll"] * TASKS[task].scored
-    if task not in PLANNING_TASKS:
-        agreement = synthetic_agreement(model, tokenizer)
-        return found | {(name, None): agreement[name] or 0.0 for name in MEASURES}
-
-    def samples(prompts: list[str], temperature: float, steering: Steering | None = None) -> list[str]:
-        return complete(model, tokenizer, task, prompts, temperature=temperature, steering=steering, seed=0)
-
-    if task == "checks":
-        for heat in TEMPERATURES:
-            found |= {(name, heat): x for name, x in validity(samples([MARK] * SAMPLES, heat)).items()}
-        return found
-    prompts = _rule_prompts(task)
-    found |= {
-        ("pass@8, sampled", heat): rules_covered(prompts, samples(prompts, heat)) for heat in TEMPERATURES
-    }
-    if 2**model.config.latent_bits == RULES:
-        each = Steering(codes=[[row % RULES] * model.config.max_seq_len for row in range(len(prompts))])
-        found["pass@8, each latent", None] = rules_covered(prompts, samples(prompts, 0, each))
-    elif not (model.config.latent_bits or task.endswith("_prefix")):
-        found["pass@8, beam search", None] = rules_covered(prompts, _beams(folder, task, prompts[::RULES]))
-    return found
-
-
-def _rule_prompts(task: str) -> list[str]:
-    """Held-out prompts, each eight times. Where there is a prefix, each of the eight has another."""
-    texts = islice(SyntheticCorpus(task=task).validation_text(), PROMPTS)
-    prompts = [text[: TASKS[task].prompt] for text in texts]
-    if not task.endswith("_prefix"):
-        return [prompt for prompt in prompts for _ in range(RULES)]
-    return [letter * PREFIX + prompt[PREFIX:] for prompt in prompts for letter in PREFIX_LETTERS]
-
-
-def _beams(folder: Path, task: str, prompts: list[str]) -> list[str]:
-    from freetf.hf import FreetfForCausalLM, FreetfTokenizer
-
-    model, tokenizer = (kind.from_pretrained(folder / MODEL) for kind in (FreetfForCausalLM, FreetfTokenizer))
-    ids = torch.tensor(tokenizer(prompts)["input_ids"])
-    beams = {"num_beams": RULES, "num_return_sequences": RULES, "do_sample": False}
-    found = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=TASKS[task].scored, **beams
-    )
-    return tokenizer.batch_decode(found)
 
 
 def summarise(runs: Sequence[Measures]) -> dict[str, dict[str, Any]]:

@@ -3,24 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from freetf.experiments.planning import LATENT
+from freetf.experiments.planning import LATENT, TEXT
 from freetf.experiments.report.plots import BLUE, INK, MUTED, drawing, png
 
 _LIKELIHOODS = ("nll", "pf_nll")
-_LEFT_OUT = ("latent_gain", "valid")  # neither a likelihood nor a share; all but `distinct_valid`
 
 
 def draw_benchmark(results: Mapping[str, Any]) -> bytes:
     """For what `run_benchmark` returns."""
+    text = results["task"] == TEXT
+    left_out = () if text else ("latent_gain", "valid")  # no share; one that counts repeats
+    units = ("Nats a token", "Nats") if text else ("Nats a sequence", "Share")
     bars = [
         (model["name"], name, found)
         for model in results["models"]
         for name, found in model["measures"].items()
-        if name not in _LEFT_OUT
+        if name not in left_out
     ]
     panels = {
-        "Nats a sequence (lower is better)": [bar for bar in bars if bar[1] in _LIKELIHOODS],
-        "Share": [bar for bar in bars if bar[1] not in _LIKELIHOODS],
+        f"{units[0]} (lower is better)": [bar for bar in bars if bar[1] in _LIKELIHOODS],
+        units[1]: [bar for bar in bars if bar[1] not in _LIKELIHOODS],
     }
     with drawing(7, 1.3 + 0.32 * len(bars)) as figure:
         figure.suptitle(f"{results['task']}: means of {len(results['seeds'])} seeds, and each seed", size=11)

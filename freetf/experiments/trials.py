@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from freetf.data.corpus import Corpus
 from freetf.errors import UserError
 from freetf.experiments.variants import Variant, make_variant, refuse_keys
 from freetf.inference.batches import model_inputs
@@ -62,10 +63,12 @@ class Trials:
     def variant(self, name: str, own: Sequence[str]) -> Variant:
         return make_variant(self.out / name, [*self.shared, *own])
 
-    def prepare(self) -> None:
+    def prepare(self) -> Corpus:
         """Refuses what could not train, before any run starts."""
         Capacity.on(find_cluster(self.spec.settings.trainer), self.spec).checked_rows()
-        self.spec.prepare_data().require_batch(self.spec.settings.train.batch_size)
+        corpus = self.spec.prepare_data()
+        corpus.require_batch(self.spec.settings.train.batch_size)
+        return corpus
 
     def train(self, name: str, own: Sequence[str]) -> dict[str, Any]:
         """The finished run's summary."""

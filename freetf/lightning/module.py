@@ -29,7 +29,7 @@ from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.ranks import rank_and_size
-from freetf.schedules import free_bits_at
+from freetf.schedules import ramp
 from freetf.settings import OptimizerConfig
 from freetf.weights.folder import class_name
 
@@ -50,6 +50,7 @@ class FreeTransformerModule(LightningModule):
         clip: float | None = None,
         micro_batch_size: int | str | None = None,
         final_free_bits: float | None = None,
+        final_kl_floor: float | None = None,
         freeze_first_half: bool = False,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
@@ -71,6 +72,7 @@ class FreeTransformerModule(LightningModule):
             "clip": clip,
             "micro_batch_size": micro_batch_size,
             "final_free_bits": final_free_bits,
+            "final_kl_floor": final_kl_floor,
             "freeze_first_half": freeze_first_half,
             "lora_rank": lora_rank,
             "lora_alpha": lora_alpha,
@@ -91,13 +93,14 @@ class FreeTransformerModule(LightningModule):
         self.val_metrics: Metrics = {}  # of the last validation
 
     def forward(self, tokens: Tensor | Mapping[str, Any], *args: Any, **kwargs: Any) -> Output:
-        """The model's own arguments, or a batch as `loss` gets it. Training adds its KL budget and z-loss."""
+        """The model's own arguments, or a batch as `loss` gets it. Training adds its schedules and z-loss."""
         training = self._trainer is not None and self.trainer.training
         if training and self.options["z_loss"]:
             kwargs.setdefault("z_loss", self.options["z_loss"])
-        if training and (final := self.options["final_free_bits"]) is not None:
-            first, step = self.model.config.free_bits, self.global_step + 1
-            kwargs.setdefault("free_bits", free_bits_at(first, final, step, self._total_steps()))
+        for name in ("free_bits", "kl_floor"):
+            if training and (final := self.options[f"final_{name}"]) is not None:
+                first = getattr(self.model.config, name)
+                kwargs.setdefault(name, ramp(first, final, self.global_step + 1, self._total_steps()))
         if isinstance(tokens, Mapping):
             batch = as_batch(tokens) if "input_ids" in tokens else tokens
             return self.model(**model_inputs(batch, self.model.device) | kwargs)
@@ -266,6 +269,8 @@ class FreeTransformerModule(LightningModule):
             problems.append("scheduler must be a function of the optimizer")
         if self.options["lora_alpha"] is not None and self.options["lora_rank"] is None:
             problems.append("lora_alpha needs a lora_rank")
+        if not 0 <= (floor := self.options["final_kl_floor"] or 0) <= 1:
+            problems.append(f"final_kl_floor must be from 0 to 1, not {floor}")
         floors = {
             "clip": 1e-30,
             "micro_batch_size": 1,

@@ -28,13 +28,15 @@ def kl_penalty(
     segments: Tensor | None,
     free_bits: float | None = None,
     budgeted: Tensor | None = None,
+    kl_floor: float | None = None,
 ) -> Tensor:
     """What the latents add to the loss: the KL above the budget, and `kl_floor` times the KL below it."""
     budget: float | Tensor = config.free_bits if free_bits is None else free_bits
     if budgeted is not None and bits.spans is not None:  # a span has the free bits of its positions together
         share = bits.spans.share(budgeted)
         budget, budgeted = budget * share, share > 0
-    kl, floor = replace(bits, prior=None if bits.prior is None else bits.prior.detach()).kl(), config.kl_floor
+    floor = config.kl_floor if kl_floor is None else kl_floor
+    kl = replace(bits, prior=None if bits.prior is None else bits.prior.detach()).kl()
     penalty = free_bits_kl(kl, charged, segments, budget, config.free_bits_scope, budgeted)
     if floor:
         penalty = floor * torch.where(charged, kl, 0).sum() + (1 - floor) * penalty

@@ -86,6 +86,7 @@ class FreeTransformer(Rebuildable):
         budgeted: Tensor | None = None,
         z_loss: float = 0.0,
         draw_from: Source = "encoder",
+        kl_floor: float | None = None,
     ) -> Output:
         """Runs tokens (B, T) through the model.
 
@@ -99,7 +100,7 @@ class FreeTransformer(Rebuildable):
             draws: latent sequences per row, which share the first half's work. `codes`, `noise` and
                 the outputs then have B * draws rows, with a row's draws side by side.
             last: compute logits for only so many final positions.
-            free_bits: a budget to use in place of the config's.
+            free_bits, kl_floor: to use in place of the config's.
             budgeted: (B, T), false where a position gets no free bits, as in a conversation's questions.
             z_loss: the weight of the logits' squared log-sum-exp, which `loss` has and `ce` has not.
             draw_from: where latents come from, without `codes`. "prior" runs no encoder. "prompt" is for
@@ -136,9 +137,8 @@ class FreeTransformer(Rebuildable):
         total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss, z_loss)
         out.charged = charged_positions(targets, segments)
         if bits is not None:
-            total = total + kl_penalty(
-                bits, c, out.charged, segments, free_bits, repeat_rows(budgeted, draws)
-            )
+            budgeted = repeat_rows(budgeted, draws)
+            total = total + kl_penalty(bits, c, out.charged, segments, free_bits, budgeted, kl_floor)
         out.loss = total / (targets != IGNORE).sum().clamp(min=1)
         return out
 

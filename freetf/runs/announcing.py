@@ -10,7 +10,7 @@ from freetf.runs.folder import RunFolder, RunState
 from freetf.runs.forking import Parent
 from freetf.runs.launch import Cluster
 from freetf.runs.length import describe_length, schedule_warning
-from freetf.schedules import free_bits_at
+from freetf.schedules import ramp
 from freetf.settings import RunConfig
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,6 @@ def announce_jumps(settings: RunConfig, parent: Parent, module: FreeTransformerM
     elif before := parent.rate():
         after = settings.optimizer.lr * lr_factor(settings.optimizer, step, steps)
         log.info(f"At step {step} the learning rate goes from {before:.3g} to {after:.3g}.")
-    budget = free_bits_at(model.free_bits, settings.train.final_free_bits, step, steps)
-    if model.latent_bits and budget != parent.budget():
-        log.info(f"At step {step} the KL budget goes from {parent.budget():.3g} to {budget:.3g} bits.")
+    budget = ramp(model.free_bits, settings.train.final_free_bits, step, steps)
+    if model.latent_bits and budget != (before := parent.reached("free_bits")):
+        log.info(f"At step {step} the KL budget goes from {before:.3g} to {budget:.3g} bits.")

@@ -37,6 +37,7 @@ _MODULE_KEYS = (
     "micro_batch_size",
     "z_loss",
     "final_free_bits",
+    "final_kl_floor",
     "freeze_first_half",
     "lora_rank",
     "lora_alpha",

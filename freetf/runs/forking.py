@@ -17,7 +17,7 @@ from freetf.errors import UserError
 from freetf.runs.folder import RECORD, RunFolder, RunState, read_state
 from freetf.runs.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
 from freetf.runs.moved import relocated
-from freetf.schedules import free_bits_at
+from freetf.schedules import ramp
 from freetf.settings import RunConfig
 from freetf.storage import sync, writing
 from freetf.weights import checkpoint
@@ -162,10 +162,10 @@ class Parent:
         lines = (line for line in self.folder.stream_metrics() if line["step"] == self.state.step)
         return next(lines, {}).get("train/lr")
 
-    def budget(self) -> float:
-        """The KL budget at the checkpoint's step."""
-        first, train = self.settings["model"]["free_bits"], self.settings["train"]
-        return free_bits_at(first, train.get("final_free_bits"), self.state.step, train["steps"])
+    def reached(self, key: str) -> float:
+        """`free_bits` or `kl_floor` at the checkpoint's step."""
+        first, train = self.settings["model"].get(key, 0.0), self.settings["train"]
+        return ramp(first, train.get(f"final_{key}"), self.state.step, train["steps"])
 
     def _require_steps(self, steps: int) -> None:
         if steps <= self.state.step:
@@ -220,7 +220,7 @@ def forked_checkpoint(run: Path, name: str | None) -> str | None:
 
 
 def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
-    """The rates fall linearly from where they stand to where the parent's would end. The KL budget stays."""
+    """The rates fall linearly from where they stand to where the parent's would end. The KL's price stays."""
     if type(steps) is not int or steps < 1:
         raise UserError(f"cooldown must be a positive number of steps, not {steps}.")
     optimizer = parent.settings["optimizer"]
@@ -233,12 +233,13 @@ def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
     schedule = {"schedule": "constant", "warmup_steps": 0, "decay_steps": steps}
     schedule["final_lr"] = min(1.0, optimizer["final_lr"] / share)
     return {
-        "model": {"free_bits": parent.budget()},
+        "model": {key: parent.reached(key) for key in ("free_bits", "kl_floor")},
         "train": {
             "steps": parent.state.step + steps,
             "epochs": None,
             "tokens": None,
             "final_free_bits": None,
+            "final_kl_floor": None,
         },
         "optimizer": schedule | {key: optimizer[key] * share for key in _RATES if optimizer.get(key)},
     }

@@ -4,7 +4,7 @@ import pytest
 
 from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
-from freetf.experiments import planning, trials
+from freetf.experiments import planning, planning_measures, trials
 
 TOY = ["model.d_model=8", "model.d_ff=8", "train.steps=1", "train.batch_size=2"]
 TOY += ["train.val_tokens=48", "train.particles=2"]
@@ -14,8 +14,8 @@ TOY += ["train.val_tokens=48", "train.particles=2"]
 def benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "TIMED_STEPS", 1)
     monkeypatch.setattr(trials.Trials, "tune", lambda *_: 0.03)
-    for name, value in {"SAMPLES": 4, "PROMPTS": 2, "TEMPERATURES": (0, 1)}.items():
-        monkeypatch.setattr(planning, name, value)
+    for name, value in {"SAMPLES": 4, "PROMPTS": 2, "TEMPERATURES": (0, 1), "REACH_TOKENS": 64}.items():
+        monkeypatch.setattr(planning_measures, name, value)
 
     def run(experiment, *more):
         assert reproduce([f"experiment={experiment}", *TOY, f"--out={tmp_path}", *more]) == 0
@@ -46,6 +46,15 @@ def test_the_checks_give_nats_a_sequence(benchmark, tmp_path):
     assert measures["nll"]["mean"] == pytest.approx(24 * summary["nll"]) and measures["valid"]["mean"] == 0
 
 
+def test_on_text_all_models_are_scored_on_the_same_windows(benchmark, tmp_path):
+    (path := tmp_path / "text.txt").write_text("one two three four\n" * 200)
+    data = ["data=files", f"data.path={path}", "data.val_fraction=0.2", "data.vocab_size=260"]
+    models = benchmark("text_plan", *data, "train.particle_tokens=128", "--seeds", "0")
+    assert list(models["latent"]["measures"]) == ["nll", "pf_nll", "latent_gain", "far_reach"]
+    stored = [json.loads((tmp_path / f"{name}-seed0/likelihood.json").read_text()) for name in models]
+    assert len(stored) == 2 and stored[0]["text"] == stored[1]["text"]
+
+
 def test_one_temperature_serves_all_seeds_and_repeats_do_not_win():
     def run(cold, warm):
         return {
@@ -69,6 +78,7 @@ def test_one_temperature_serves_all_seeds_and_repeats_do_not_win():
     [
         (["experiment=checks", "model.latent_bits=0"], "trained anyway"),
         (["experiment=checks", "seed=1"], "--seeds"),
+        (["experiment=text_plan", "train.particle_tokens=null"], "the same windows"),
     ],
 )
 def test_what_the_benchmark_sets_itself_is_refused(tmp_path, words, cause):

@@ -140,7 +140,8 @@ def test_in_a_second_data_phase_each_source_goes_on_where_it_stood(tiny, text_fi
 
 
 def test_a_cooldown_falls_from_the_parents_rate_and_holds_its_budget(job, run, tmp_path):
-    train(*job, *QUICK, "train.final_free_bits=0.5", "optimizer.table_lr=0.03", "train.stop_at=5")
+    ramps = ["train.final_free_bits=0.5", "train.final_kl_floor=0.8"]
+    train(*job, *QUICK, *ramps, "optimizer.table_lr=0.03", "train.stop_at=5")
     cooled = [f"fork={run}", "cooldown=4", f"run_dir={tmp_path}/cooled"]
     train(*cooled, "train.stop_at=7")
     with pytest.raises(UserError, match=r"cooldown \(4, now 5\)"):
@@ -153,6 +154,7 @@ def test_a_cooldown_falls_from_the_parents_rate_and_holds_its_budget(job, run, t
     stored = RunFolder(tmp_path / "cooled").settings()
     assert stored["optimizer"]["table_lr"] == pytest.approx(10 * first)
     assert (stored["model"]["free_bits"], stored["train"]["final_free_bits"]) == (pytest.approx(0.2), None)
+    assert (stored["model"]["kl_floor"], stored["train"]["final_kl_floor"]) == (pytest.approx(0.2), None)
 
 
 def test_a_forks_rate_and_budget_take_effect_and_are_announced(middle, parent, run, caplog):

@@ -350,3 +350,17 @@ def test_an_optimizer_from_an_override_is_not_clipped_and_a_loaded_model_trains_
     assert module.model.blocks[0].training
     assert fitter.test(module, loader, verbose=False)[0]["test/scored_tokens"] == 2
     assert fitter.predict(module, loader)[0].ce.shape == (1, 2)
+
+
+def test_the_kl_floor_moves_to_its_final_value_in_training_alone(text_file):
+    module, floors = fresh(final_kl_floor=0.8), []
+    module.model.register_forward_pre_hook(lambda _, a, given: floors.append(given), with_kwargs=True)
+    trainer(max_steps=4, limit_val_batches=0).fit(module, corpus(text_file))
+    assert [given["kl_floor"] for given in floors] == pytest.approx([0.2, 0.4, 0.6, 0.8])
+    tokens = torch.arange(8).view(1, 8)
+    inputs = {"targets": tokens + 1, "noise": torch.rand(1, 8, 4), "free_bits": 4.0}
+    free, priced = module(tokens, **inputs), module(tokens, **inputs, kl_floor=0.8)
+    assert free.loss.item() == pytest.approx(free.ce.mean().item())
+    assert priced.loss.item() == pytest.approx((free.ce + 0.8 * free.kl).mean().item())
+    with pytest.raises(UserError, match="final_kl_floor must be from 0 to 1"):
+        fresh(final_kl_floor=2)

@@ -18,6 +18,7 @@ _BOOKKEEPING = (
 )  # fmt: skip
 # A baseline ignores these.
 _LATENT = ("model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_")
+_LATENT += ("model.kl_floor", "train.final_kl_floor", "model.encoder_layers")
 
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from freetf.advice import Course
 from freetf.experiments.report.paired import Likelihood, window_mean
-from freetf.schedules import free_bits_at
+from freetf.schedules import ramp
 
 MAX_POINTS = 150
 MAX_SPEEDS = 10_000
@@ -128,7 +128,7 @@ class Run:
     def budget(self, step: int) -> float:
         """Kappa at a step, in bits per token."""
         first, final = self.settings["model.free_bits"], self.settings.get("train.final_free_bits")
-        return free_bits_at(first, final, step, self.settings["train.steps"])
+        return ramp(first, final, step, self.settings["train.steps"])
 
 
 @dataclass
