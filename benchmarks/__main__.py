@@ -33,6 +33,7 @@ SUITES = {
         Race(("freetf --help",), 5),
     ],
     "cuda": [
+        Race(("freetf 124M", "baseline 124M", "Llama 124M", "Llama 124M, compiled"), 4),
         Race(("freetf 1.5B", "baseline 1.5B", "Llama 1.5B", "Llama 1.5B, compiled", "train.py, unpaused"), 4),
         *(Race(names, 3) for names in _GENERATION),
     ],
@@ -65,12 +66,14 @@ def compare(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
 def describe(name: str, result: dict[str, Any]) -> list[str]:
     values = sorted(result["tokens"] / s if result["tokens"] else s for s in result["seconds"])
     form, unit = (",.0f", "tokens/s") if result["tokens"] else (".2f", "s")
+    speed = result["flops"] / statistics.median(result["seconds"])
+    mfu = f", MFU {speed / result['peak_flops']:.1%}" if result["peak_flops"] else ""
     return [
         name,
         f"{statistics.median(values):{form}} {unit}",
         f"{values[0]:{form}} to {values[-1]:{form}} ({len(values)})",
         f"{result['memory'] / 1e6:,.0f} MB" if result["memory"] else "",
-        result["note"],
+        result["note"] + mfu,
     ]
 
 

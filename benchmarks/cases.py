@@ -1,9 +1,11 @@
 """The things that are measured.
 
 `python -m benchmarks.cases NAME` runs one, for a turn at each line of input, and prints its result as JSON.
+The cases of `benchmarks.gpu` need torch alone, so any other package is imported where it is used.
 """
 
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -16,24 +18,26 @@ import torch
 
 from benchmarks import models
 from benchmarks.measure import CUDA, DEVICE, SMALL, Result, peak_memory, peak_tensor_memory, timed
-from benchmarks.processes import paused, wait_for_turn
+from benchmarks.processes import Skipped, paused, wait_for_turn
 from benchmarks.script import Script
+from benchmarks.workloads import WORKLOADS, Workload
+from freetf.data.config import DataConfig
+from freetf.inference.decoding import Decoder
+from freetf.inference.sampling import Sampler
+from freetf.memory import is_out_of_memory
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.cost import flops_per_token
+from freetf.model.cost import flops_per_token, peak_flops
 from freetf.model.latent import BinaryMapper, LatentTable
 from freetf.model.ops import linear_cross_entropy
-from freetf.model.precision import autocast
+from freetf.model.precision import autocast, resolve_precision
 from freetf.model.transformer import FreeTransformer
+from freetf.runs.estimate import estimate_memory
+from freetf.settings import RunConfig, TrainConfig
 
 GROUPED = replace(SMALL, latent_groups=4)
-LARGE_BATCH, LARGE_MICRO_BATCH, LARGE_LENGTH = 32, 8, 2048
-
-
-def large(**changes: Any) -> FreeTransformerConfig:
-    from freetf.runs.overrides import read_run_config
-
-    preset = read_run_config(["model=free_1_5b"])[0].model
-    return FreeTransformerConfig(**preset | changes, max_seq_len=LARGE_LENGTH)
+LARGE = WORKLOADS["1.5B"]
+PROMPT, NEW_TOKENS = 32, 128
+LEFT_FREE = 4e9  # bytes of a GPU, for the tests that `benchmarks.gpu` runs meanwhile
 
 
 def train(
@@ -46,36 +50,62 @@ def train(
     with DEVICE:
         model, loss = build(config)
         ids = torch.randint(config.vocab_size, (rows, config.max_seq_len + 1))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer, norms = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), []
 
     def step() -> None:
         optimizer.zero_grad()
         for part in ids.split(micro_rows):
             with autocast(DEVICE):
-                value = loss(part) * (micro_rows / rows)
+                value = loss(part) * (len(part) / rows)
             value.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
         optimizer.step()
 
-    while True:
+    while len(norms) < 2:  # the second step is the first to hold the optimizer's state throughout
         try:
-            seconds = timed(step, 2)
-            break
-        except torch.OutOfMemoryError:  # each model gets the largest micro-batch that fits
-            if (micro_rows := micro_rows // 2) == 0:
+            step()
+        except RuntimeError as error:  # each model gets the largest micro-batch that fits
+            if not is_out_of_memory(error) or (micro_rows := micro_rows // 2) == 0:
                 raise
-            torch.cuda.reset_peak_memory_stats()
-    return Result(seconds, rows * config.max_seq_len, peak_memory(), f"micro-batches of {micro_rows}" * CUDA)
+            norms.clear()
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()  # compiling tries kernels out on tensors of its own
+    seconds = timed(step, 0)
+    if not torch.stack(norms).isfinite().all():
+        raise FloatingPointError(f"the gradient's norms are {torch.stack(norms).tolist()}")
+    note = f"micro-batches of {micro_rows}" * CUDA
+    return Result(seconds, rows * config.max_seq_len, peak_memory(), note, micro_rows=micro_rows)
 
 
-def train_large(build: Callable[[FreeTransformerConfig], models.Trainable], **changes: Any) -> Result:
-    from freetf.model.cost import peak_flops
+def estimate(work: Workload, micro_rows: int) -> float:
+    """The bytes that a dry run predicts for freetf."""
+    settings = RunConfig(
+        data=DataConfig(seq_len=work.config.max_seq_len),
+        train=TrainConfig(batch_size=work.rows, micro_batch_size=micro_rows),
+    )
+    return sum(estimate_memory(work.config, settings, 1, 1, CUDA).values())
 
-    config = large(**changes)
-    result = train(build, config, LARGE_BATCH, LARGE_MICRO_BATCH)
-    if peak := peak_flops(DEVICE):
-        rate = flops_per_token(config, LARGE_LENGTH) * result.tokens / statistics.median(result.seconds)
-        result.note += f", MFU {rate / peak:.1%}"
+
+def first_micro_rows(work: Workload, room: float) -> int:
+    """The micro-batch to try first in so many bytes. Each that runs out of memory costs a compilation."""
+    rows = work.micro_rows
+    while (needed := estimate(work, rows)) > room:
+        if (rows := rows // 2) == 0:
+            raise Skipped(f"needs about {needed / 1e9:.0f} GB, and there is room for {room / 1e9:.0f} GB")
+    return rows
+
+
+def train_workload(build: Callable[[FreeTransformerConfig], models.Trainable], work: Workload) -> Result:
+    room = math.inf
+    if CUDA:
+        free, total = torch.cuda.mem_get_info()
+        room = max(free - LEFT_FREE, free / 2)
+        torch.cuda.set_per_process_memory_fraction(room / total)
+    result = train(build, work.config, work.rows, first_micro_rows(work, room))
+    result.flops = flops_per_token(work.config, work.config.max_seq_len) * result.tokens
+    result.peak_flops = peak_flops(DEVICE) or 0.0
+    if CUDA and build is models.freetf:
+        result.note += f", estimated {estimate(work, result.micro_rows) / 1e9:.1f} GB"
     return result
 
 
@@ -90,8 +120,8 @@ def bare_loop() -> Result:
 def like_the_loop() -> list[str]:
     """The overrides that give `scripts/train.py` the bare loop's model, batch and optimizer."""
     if CUDA:
-        sizes = [f"train.batch_size={LARGE_BATCH}", f"train.micro_batch_size={LARGE_MICRO_BATCH}"]
-        return ["model=free_1_5b", f"data.seq_len={LARGE_LENGTH}", *sizes]
+        sizes = [f"train.batch_size={LARGE.rows}", f"train.micro_batch_size={LARGE.micro_rows}"]
+        return [f"model={LARGE.recipe}", f"data.seq_len={LARGE.config.max_seq_len}", *sizes]
     sizes = [f"model.{key}={json.dumps(value)}" for key, value in asdict(GROUPED).items() if key != "eos_id"]
     return [*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"]
 
@@ -168,13 +198,10 @@ def loss(tokens: int) -> Result:
     return Result(timed(step, 0), tokens, peak_tensor_memory(step))
 
 
-def generation(ours: bool, rows: int) -> Result:
-    """128 sampled tokens after a prompt of 32."""
-    config = large() if CUDA else SMALL
-    with DEVICE:
-        model: Any = FreeTransformer(config) if ours else models.llama(config)[0]
-        prompts = torch.randint(256, (rows, 32))
-    model.eval().to(torch.bfloat16 if CUDA else torch.float32)
+def generation(ours: bool, rows: int, config: FreeTransformerConfig) -> Result:
+    """Sampled tokens after a prompt, by each library's `generate`."""
+    model, prompts = _for_inference(FreeTransformer if ours else lambda c: models.llama(c)[0], config, rows)
+    count = min(NEW_TOKENS, config.max_seq_len - PROMPT)
     if ours:
         from tokenizers import Tokenizer
         from tokenizers.models import WordLevel
@@ -182,22 +209,64 @@ def generation(ours: bool, rows: int) -> Result:
         from freetf.inference.generation import generate
 
         tokenizer = Tokenizer(WordLevel({str(i): i for i in range(config.vocab_size)}))
-        call = partial(generate, model, tokenizer, prompts.tolist(), max_new_tokens=128)
+        call = partial(generate, model, tokenizer, prompts.tolist(), max_new_tokens=count)
     else:
-        call = partial(model.generate, prompts, max_new_tokens=128, do_sample=True, top_k=0, pad_token_id=0)
-    return Result(timed(call, 1), rows * 128, peak_memory())
+        call = partial(model.generate, prompts, max_new_tokens=count, do_sample=True, top_k=0, pad_token_id=0)
+    return Result(timed(call, 1), rows * count, peak_memory())
 
 
+def decoding(rows: int, config: FreeTransformerConfig) -> Result:
+    """The loop within `freetf.generate`, which needs no tokenizer: prefill, graph capture and sampling."""
+    model, prompts = _for_inference(FreeTransformer, config, rows)
+    count, sample = min(NEW_TOKENS, config.max_seq_len - PROMPT), Sampler()
+    noise, draws = torch.rand(rows, PROMPT + count, config.latent_bits), torch.rand(count, rows, 1).to(DEVICE)
+
+    @torch.no_grad()
+    def call() -> None:
+        decoder = Decoder(model, prompts.tolist(), count - 1, noise)
+        logits = decoder.prefill.logits
+        assert logits is not None
+        for step in range(count):
+            tokens = sample(logits[:, -1], draws[step])
+            tokens.tolist()  # `generate` too waits for each token, to see whether it ends the text
+            if step < count - 1:
+                logits = decoder.step(tokens)
+        if not logits.isfinite().all():
+            raise FloatingPointError("the logits are not finite")
+
+    return Result(timed(call, 1), rows * count, peak_memory())
+
+
+def _for_inference(build: Callable, config: FreeTransformerConfig, rows: int) -> tuple[Any, torch.Tensor]:
+    """A model in the device's own precision, and prompts without the id 0, which is transformers' padding."""
+    with DEVICE:
+        model, prompts = build(config), torch.randint(1, 256, (rows, PROMPT))
+    model.eval().to(torch.bfloat16 if resolve_precision(DEVICE) == "bf16" else torch.float32)
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()  # it was built in float32
+    return model, prompts
+
+
+def workload_cases(size: str) -> dict[str, Callable[[], Result]]:
+    work = WORKLOADS[size]
+    return {
+        f"freetf {size}": partial(train_workload, models.freetf, work),
+        f"baseline {size}": partial(train_workload, models.freetf, work.baseline),
+        f"Llama {size}": partial(train_workload, models.llama, work.baseline),
+        f"Llama {size}, compiled": partial(train_workload, models.compiled_llama, work.baseline),
+        **{f"decode {size}, batch {n}": partial(decoding, n, work.config) for n in (1, 16)},
+        **{f"Llama decode {size}, batch {n}": partial(generation, False, n, work.config) for n in (1, 16)},
+    }
+
+
+GENERATING = LARGE.config if CUDA else SMALL
 CASES: dict[str, Callable[[], Result]] = {
     "freetf, one group": partial(train, models.freetf, SMALL),
     "freetf, four groups": partial(train, models.freetf, GROUPED),
     "x-transformers": partial(train, models.x_transformers, SMALL),
     "free-transformer": partial(train, models.free_transformer, SMALL),
     "Llama": partial(train, models.llama, SMALL),
-    "freetf 1.5B": partial(train_large, models.freetf),
-    "baseline 1.5B": partial(train_large, models.freetf, latent_bits=0),
-    "Llama 1.5B": partial(train_large, models.llama, latent_bits=0),
-    "Llama 1.5B, compiled": partial(train_large, models.compiled_llama, latent_bits=0),
+    **{name: case for size in WORKLOADS for name, case in workload_cases(size).items()},
     "bare loop": bare_loop,
     "train.py": script_in_turns,
     "train.py, unpaused": script_unpaused,
@@ -206,12 +275,17 @@ CASES: dict[str, Callable[[], Result]] = {
     "latent, 10x tokens": partial(latent, False, 20480),
     "loss": partial(loss, 512),
     "loss, 10x tokens": partial(loss, 5120),
-    **{f"generate {rows}": partial(generation, True, rows) for rows in (1, 16)},
-    **{f"Llama generate {rows}": partial(generation, False, rows) for rows in (1, 16)},
+    **{f"generate {rows}": partial(generation, True, rows, GENERATING) for rows in (1, 16)},
+    **{f"Llama generate {rows}": partial(generation, False, rows, GENERATING) for rows in (1, 16)},
     "start to first step": start_up,
     "freetf --help": show_help,
 }
 
-if __name__ == "__main__":
+
+def run_case(name: str) -> dict[str, Any]:
     torch.manual_seed(0)
-    print(json.dumps(asdict(CASES[sys.argv[1]]())))
+    return asdict(CASES[name]())
+
+
+if __name__ == "__main__":
+    print(json.dumps(run_case(sys.argv[1])))

@@ -22,6 +22,9 @@ class Result:
     tokens: int = 0  # in each timed call
     memory: float = 0.0  # bytes
     note: str = ""
+    micro_rows: int = 0  # sequences in one pass of a training step
+    flops: float = 0.0  # in each timed call
+    peak_flops: float = 0.0  # a second, that the device can do at best
 
 
 def timed(call: Callable[[], object], warm_up: int) -> list[float]:
@@ -36,6 +39,8 @@ def timed(call: Callable[[], object], warm_up: int) -> list[float]:
 
     for _ in range(warm_up):
         once()
+    if CUDA:
+        torch.cuda.synchronize()
     return [once() for _ in iter(wait_for_turn, False)]
 
 

@@ -40,9 +40,11 @@ def llama(config: FreeTransformerConfig) -> Trainable:
 
 def compiled_llama(config: FreeTransformerConfig) -> Trainable:
     model, loss = llama(config)
+    # On a CPU this is only a rehearsal at toy size, and Inductor would take a minute over it.
+    backend = "inductor" if next(model.parameters()).is_cuda else "eager"
     for layer in model.get_submodule("model.layers").children():
-        layer.compile()
-    model.loss_function = torch.compile(model.loss_function)  # type: ignore[arg-type,assignment]
+        layer.compile(backend=backend, dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, backend=backend, dynamic=False)  # type: ignore[arg-type,assignment]
     return model, loss
 
 

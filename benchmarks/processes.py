@@ -16,6 +16,10 @@ READY = "ready for a turn"
 SETTLE_SECONDS = 0.05  # a finished case's OpenMP threads spin for a while, at the next one's cost
 
 
+class Skipped(Exception):
+    """The case cannot run on this machine, through no fault of freetf's. The message says what it needs."""
+
+
 @contextmanager
 def paused(pid: int) -> Iterator[None]:
     os.kill(pid, signal.SIGSTOP)

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.checkout / "scripts" / "train.py").is_file() or options.turns < 1:
         parser.error("give a clone of freetf, and at least 1 turn")
-    cases = {
+    cases: dict[str, Callable[[], float]] = {
         "this checkout": partial(first_step, CHECKOUT, options.overrides),
         "the other": partial(first_step, options.checkout.absolute(), options.overrides),
         "import lightning": imports_alone,

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from freetf.data.batch import IGNORE
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import prior_codes
+from freetf.model.losses import IGNORE
 from freetf.model.noise import stream_key, uniform
 
 
