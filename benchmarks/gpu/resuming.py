@@ -53,9 +53,7 @@ def compare(unbroken: list[dict[str, Any]], resumed: list[dict[str, Any]]) -> st
     if any(line["train/skipped"] for line in unbroken + resumed):
         raise AssertionError("a step was not finite")
     gaps = torch.tensor(losses, dtype=torch.float64).diff(dim=0).abs()[0]
-    note = (
-        f"losses differ by up to {gaps[:STOP].max():.1e} before the stop, {gaps[STOP:].max():.1e} after"
-    )
+    note = f"losses differ by up to {gaps[:STOP].max():.1e} before the stop, {gaps[STOP:].max():.1e} after"
     if not gaps.max() <= GPU_TOLERANCE * torch.cuda.is_available():
         raise AssertionError(note)
     if not losses[1][-2] < losses[1][0]:

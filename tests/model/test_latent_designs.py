@@ -2,11 +2,12 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
-from freetf import FreeTransformer, FreeTransformerConfig
+from freetf import FreeTransformer, FreeTransformerConfig, load
 from freetf.errors import UserError
 from freetf.model.cache import KVCache
 from freetf.model.latent import code_distribution
@@ -151,3 +152,11 @@ def test_the_latent_enters_at_the_block_that_is_named():
 def test_an_impossible_design_is_refused_by_name(wrong):
     with pytest.raises(UserError, match=next(iter(wrong))):
         FreeTransformerConfig(**wrong)
+
+
+def test_a_stored_model_of_another_design_gives_what_it_did():
+    """It has spans of 3, a learned prior, and both depths changed. Never regenerate it."""
+    model, _ = load(Path(__file__).parents[1] / "fixtures/planning_model_v3")
+    out = model(torch.tensor([[1, 2, 3, 4, 5]]), noise=torch.full((1, 5, 2), 0.5))
+    assert out.codes.tolist() == [[0, 0, 0, 3, 3]] and out.kl.sum().item() == pytest.approx(1.98848, abs=1e-4)
+    assert out.logits[0, -1, :3].tolist() == pytest.approx([0.779573, -0.163213, 0.328714], abs=1e-5)

@@ -1,0 +1,23 @@
+# @package _global_
+# The paper's task, with one latent for the whole sequence, which comes to hold the run's position.
+defaults:
+  - override /model: free_tiny
+  - override /data: synthetic
+model:
+  n_layers: 2
+  latent_span: 0
+  latent_residual: true
+  latent_bits: 8
+  latent_groups: 2
+  free_bits: 0.1
+  kl_floor: 0.1
+train:
+  steps: 1000
+  batch_size: 16
+  val_every: 1000
+  checkpoint_every: 1000
+optimizer:
+  lr: 0.012
+  schedule: constant
+  decay: 0.3
+  final_lr: 0.02

@@ -1,0 +1,19 @@
+# @package _global_
+# The default run's bits per byte in half its time: a smaller model, smaller steps, and fewer wasted bits.
+defaults:
+  - override /model: free_small
+model:
+  d_model: 128
+  n_layers: 3
+  d_ff: 352
+  embedding_rank: null
+  latent_bits: 8
+  latent_groups: 2
+  free_bits: 0.2
+train:
+  steps: 750
+  batch_size: 4
+  val_every: 750
+  checkpoint_every: 250
+optimizer:
+  lr: 0.01
