@@ -24,7 +24,7 @@ def scrub(text: str) -> str:
     secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "<secret>") if len(secret) >= _SHORTEST_SECRET else text
-    folders = {os.path.expanduser("~"): "~", CHECKOUT: "<clone>", sys.prefix: "<python>"}  # noqa: PTH111
+    folders = {os.path.expanduser("~"): "~", str(CHECKOUT): "<clone>", sys.prefix: "<python>"}  # noqa: PTH111
     forms = {str(f): mark for path, mark in folders.items() for f in (Path(path), Path(path).resolve())}
     for folder in sorted(forms.keys() - {"/", "/usr", "/usr/local"}, key=len, reverse=True):
         text = re.sub(rf"(?<![\w>]){re.escape(folder)}(?![\w-])", forms[folder], text)

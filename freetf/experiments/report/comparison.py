@@ -17,8 +17,10 @@ _BOOKKEEPING = (
     "train.particle", "train.milestone_every", "train.norms_every", "trainer.profiler",
 )  # fmt: skip
 # A baseline ignores these.
-_LATENT = ("model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_")
-_LATENT += ("model.kl_floor", "train.final_kl_floor", "model.encoder_layers")
+_LATENT = (
+    "model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_",
+    "model.kl_floor", "train.final_kl_floor", "model.encoder_layers",
+)  # fmt: skip
 
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
 
