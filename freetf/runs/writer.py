@@ -30,7 +30,6 @@ class CheckpointWriter:
     def __init__(self) -> None:
         # The thread's messages must not mix with those of training, nor wait for a GPU.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if dist.is_initialized() else None
-        self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._snapshot = Snapshot()
         self._running: Future | None = None
 
@@ -38,7 +37,7 @@ class CheckpointWriter:
         """Has the system supply the copy's pages in the background, which would make the first pause long."""
         self.wait()
         copies = [copy for copy, _ in self._snapshot.allocate(parts)]
-        self._running = self._thread.submit(_fill_with_zeros, copies)
+        self._running = _in_background(_fill_with_zeros, copies)
 
     def start(
         self,
@@ -54,7 +53,7 @@ class CheckpointWriter:
         """
         self.wait()
         self._snapshot.take(parts)
-        self._running = self._thread.submit(self._write, target, list(parts), describe, state, then)
+        self._running = _in_background(self._write, target, list(parts), describe, state, then)
 
     def has_failed(self) -> bool:
         return self._running is not None and self._running.done() and self._running.exception() is not None
@@ -67,9 +66,10 @@ class CheckpointWriter:
 
     def close(self) -> None:
         """Waits, and gives the copy's memory back."""
-        self._thread.shutdown()
-        self._snapshot = Snapshot()
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self._snapshot = Snapshot()
 
     def _write(
         self, target: Path, parts: list[str], describe: Callable, state: dict[str, Any], then: Callable
@@ -126,6 +126,17 @@ def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
             with writing(path):
                 doomed = path.rename(_scratch_name(path))
             shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _in_background(function: Callable, *arguments: Any) -> Future:
+    """In a thread that ends with the call, and takes its OpenMP team with it.
+
+    While more OpenMP threads exist than cores, all of them sleep between operations, and a CPU step is slow.
+    """
+    thread = ThreadPoolExecutor(1, "checkpoints")
+    running = thread.submit(function, *arguments)
+    thread.shutdown(wait=False)
+    return running
 
 
 def _fill_with_zeros(tensors: list[Tensor]) -> None:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import freetf
 from freetf.errors import UserError
 from freetf.progress import PROGRESS_FILE
+from freetf.runs import writer
 from freetf.runs.checkpointing import RunCheckpoints
 from freetf.weights.checkpoint import checkpoint_path, read_manifest, verify
 from freetf.weights.snapshot import Snapshot
@@ -45,6 +46,13 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(
     assert seen == [([], False)] and saved_steps(run) == [10, 14] and progress.read_text()
     ours, theirs = (read_manifest(checkpoint_path(folder, 10)) for folder in (run, reference))
     assert ours["files"] == theirs["files"] and ours["state"]["tokens"] == theirs["state"]["tokens"]
+
+
+def test_no_thread_outlives_its_save():
+    """It would keep a team of OpenMP threads, which slows every later step."""
+    thread = writer._in_background(threading.current_thread).result()
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
 
 
 def test_an_error_waits_for_the_save_before_it(tiny, run, disk):
