@@ -5,7 +5,9 @@ import os
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # mallopt's parameters
-KEPT_BYTES, LARGEST_REUSED = 2**30, 2**25  # the second is as far as glibc would raise it by itself
+KEPT_BYTES = 2**30
+# Before version 2.35, glibc refuses the second. It covers the gradient of a small model's 65,536 table rows.
+LARGEST_REUSED = (2**25, 2**27)
 USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
 
 
@@ -17,5 +19,6 @@ def keep_freed_memory() -> None:
     chosen = any(name in os.environ for name in USERS_SETTINGS) or "malloc" in os.getenv("GLIBC_TUNABLES", "")
     if platform.libc_ver()[0] == "glibc" and not chosen:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+        for size in LARGEST_REUSED:
+            mallopt(M_MMAP_THRESHOLD, size)
         mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)

@@ -30,13 +30,15 @@ def plain_formulas(monkeypatch):
 
 @pytest.fixture
 def onednn(monkeypatch):
-    """Sends products of any size to oneDNN, on any processor, and counts them."""
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("needs a torch with oneDNN")
+    """Offers oneDNN products of any size, on any processor where it is exact, and counts them."""
+    if not (torch.backends.mkldnn.is_available() and products.onednn_keeps_float32()):
+        pytest.skip("needs a oneDNN that does not round to bf16")
     monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(products, "ONEDNN_WORK", 1)
     monkeypatch.setattr(products, "ONEDNN_UNIT", 1)
-    return counted(monkeypatch, products._OneDNNProduct)
+    calls, offer = [], products._onednn
+    monkeypatch.setattr(products, "_onednn", lambda: calls.append(1) or offer())
+    return calls
 
 
 @pytest.fixture
@@ -180,23 +182,38 @@ STORED = {
 
 @pytest.mark.parametrize("left", STORED)
 @pytest.mark.parametrize("right", STORED)
-@pytest.mark.parametrize(("rows", "columns"), [(5, 9), (9, 5)])
+@pytest.mark.parametrize(("rows", "columns"), [(64, 96), (96, 64)])  # torch keeps small ones from oneDNN
 def test_onednn_multiplies_matrices_however_they_are_stored(onednn, left, right, rows, columns):
-    a, b = STORED[left](rows, 7).requires_grad_(), STORED[right](7, columns).requires_grad_()
+    x, weight = STORED[left](rows, 32).requires_grad_(), STORED[right](columns, 32).requires_grad_()
     upstream = STORED[left](rows, columns)
     found, expected = (
-        (product, torch.autograd.grad(product, (a, b), upstream))
-        for product in (products.matmul(a, b), a @ b)
+        (product, torch.autograd.grad(product, (x, weight), upstream))
+        for product in (products.linear(x, weight), x.double() @ weight.double().T)
     )
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5, check_dtype=False)
     assert len(onednn) == 3
 
 
-def test_texts_of_many_lengths_give_onednn_few_shapes(onednn):
+def test_onednn_multiplies_stacks_in_float32_and_leaves_torchs_precision_as_it_was(onednn):
+    base, a, b = torch.randn(64, 1), torch.randn(3, 64, 96), torch.randn(3, 128, 96).mT
+    setting = torch.backends.mkldnn.matmul.fp32_precision
+    exact, total = a.double() @ b.double(), torch.ones(64, 128)
+    products.add_product(total, a[0], b[0])
+    found = products.matmul(a, b), products.baddbmm(base, a, b, beta=2, alpha=0.5), total
+    expected = exact, 2 * base + exact / 2, 1 + exact[0]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5, check_dtype=False)
+    with pytest.raises(RuntimeError):
+        products.matmul(a, a)
+    assert len(onednn) == 4 and torch.backends.mkldnn.matmul.fp32_precision == setting
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_texts_of_many_lengths_give_onednn_few_shapes(monkeypatch, onednn):
+    shapes = counted(monkeypatch, products._OneDNNLinear)
     x, weight, bias = torch.randn(1024, 8), torch.randn(5, 8), torch.randn(5)
     for rows in range(256, 1024):
         torch.testing.assert_close(products.linear(x[:rows], weight, bias), F.linear(x[:rows], weight, bias))
-    assert len(onednn) == 768 and len(set(onednn)) == 8
+    assert len(shapes) == 768 and len(set(shapes)) == 8
 
 
 @pytest.mark.parametrize("rows", [4, 7, 32])

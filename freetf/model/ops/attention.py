@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from freetf.model.ops.products import in_func_transform, use_cpu_kernels
+from freetf.model.ops.products import baddbmm, in_func_transform, matmul, use_cpu_kernels
 
 BLOCK = 64  # queries
 LENGTHS = range(3 * BLOCK, 512 + 1)  # that `_ShortAttention` takes; shorter rows gain nothing
@@ -92,9 +92,9 @@ class _ShortAttention(torch.autograd.Function):
         future = q.new_full((length, length), -torch.inf).triu_(1)
         out, weights = q.new_empty(rows, length, heads, size), []
         for block, seen in _blocks(length):
-            scores = torch.baddbmm(future[block, seen], q[:, block], k[:, seen].mT, alpha=size**-0.5)
+            scores = baddbmm(future[block, seen], q[:, block], k[:, seen].mT, beta=1, alpha=size**-0.5)
             weights.append(torch.softmax(scores, -1, out=scores))
-            out[:, block] = (weights[-1] @ v[:, seen]).unflatten(0, (rows, heads)).transpose(1, 2)
+            out[:, block] = matmul(weights[-1], v[:, seen]).unflatten(0, (rows, heads)).transpose(1, 2)
         ctx.save_for_backward(q, k, v, out, *weights)
         return out
 
@@ -109,11 +109,11 @@ class _ShortAttention(torch.autograd.Function):
         along = (grad * out).sum(-1, keepdim=True).transpose(1, 2).flatten(0, 1)
         grad, scale = grad.transpose(1, 2).flatten(0, 1), size**-0.5
         for (block, seen), p in zip(_blocks(length), weights, strict=True):
-            d = torch.baddbmm(along[:, block], grad[:, block], v[:, seen].mT, beta=-scale, alpha=scale)
+            d = baddbmm(along[:, block], grad[:, block], v[:, seen].mT, beta=-scale, alpha=scale)
             d *= p
-            d_q[:, :, block].copy_((d @ k[:, seen]).unflatten(0, (rows, heads)))
-            d_k[:, :, seen].add_((d.mT @ q[:, block]).unflatten(0, (rows, heads)))
-            d_v[:, :, seen].add_((p.mT @ grad[:, block]).unflatten(0, (rows, heads)))
+            d_q[:, :, block].copy_(matmul(d, k[:, seen]).unflatten(0, (rows, heads)))
+            d_k[:, :, seen].add_(matmul(d.mT, q[:, block]).unflatten(0, (rows, heads)))
+            d_v[:, :, seen].add_(matmul(p.mT, grad[:, block]).unflatten(0, (rows, heads)))
         return d_q, d_k, d_v
 
 

@@ -6,13 +6,15 @@ so a run repeats exactly.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 FEW_ROWS = 32  # up to here a product's time goes to reading the weights
 FEWER_ROWS = 8  # up to here it is faster with the weights on the left
@@ -48,39 +50,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     elif not _suits_onednn(x, weight, most := _round_rows(rows), width, outputs):
         return F.linear(x, weight, bias)
     elif most == rows:
-        y = _OneDNNProduct.apply(x.reshape(rows, width), weight.T)
+        y = _OneDNNLinear.apply(x.reshape(rows, width), weight)
     else:
         first, rest = x.reshape(rows, width).split([most, rows - most])
-        y = torch.cat((_OneDNNProduct.apply(first, weight.T), rest @ weight.T))
+        y = torch.cat((_OneDNNLinear.apply(first, weight), rest @ weight.T))
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], outputs)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, for two matrices or two equally long stacks of them."""
-    if not _suits_onednn(a, b, a.shape[-2], *b.shape[-2:]):
+    if not _suits_onednn(a, b, *a.shape, b.shape[-1]):
         return a @ b
-    if a.ndim == 3:
-        each = [matmul(*pair) for pair in zip(a, b, strict=True)]
-        return torch.stack(each) if len(each) > 1 else each[0].unsqueeze(0)
-    # oneDNN copies a left side that is not stored by rows, so the smaller side goes there.
-    if not a.is_contiguous() and a.numel() > b.numel():
-        return _OneDNNProduct.apply(b.T, a.T).T
-    return _OneDNNProduct.apply(a, b)
+    with _onednn():
+        # torch would copy the transposed sides of a stack of one.
+        return (a[0] @ b[0]).unsqueeze(0) if a.ndim == 3 and len(a) == 1 else a @ b
 
 
 def baddbmm(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
     """beta * base + alpha * a @ b, for stacks."""
-    if not _suits_onednn(a, b, a.shape[-2], *b.shape[-2:]):
+    with _onednn() if _suits_onednn(a, b, *a.shape, b.shape[-1]) else nullcontext():
         return torch.baddbmm(base, a, b, beta=beta, alpha=alpha)
-    return (beta * base).add_(matmul(a, b), alpha=alpha)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, summing in total's type."""
-    if total.dtype == a.dtype and not _suits_onednn(a, b, len(a), *b.shape):
+    if total.dtype != a.dtype:
+        total += a @ b
+        return
+    with _onednn() if _suits_onednn(a, b, len(a), *b.shape) else nullcontext():
         total.addmm_(a, b)
-    else:
-        total += matmul(a, b)
 
 
 @cache
@@ -90,14 +88,41 @@ def onednn_is_faster() -> bool:
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+        and onednn_keeps_float32()
     )
 
 
+def onednn_keeps_float32() -> bool:
+    """Whether a number that needs all of float32's bits comes through a product unchanged."""
+    with _disable_current_modes(), _onednn():
+        identity = torch.eye(256, dtype=torch.float32, device="cpu")
+        x = torch.full_like(identity, 1 + 2**-23)
+        return torch.equal(x @ identity, x)
+
+
+@contextmanager
+def _onednn() -> Iterator[None]:
+    """torch hands a float32 product to oneDNN only with leave to round it to bf16.
+
+    oneDNN uses that leave only on processors with AMX; `onednn_keeps_float32` makes sure.
+    """
+    setting: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if (before := setting.fp32_precision) == "bf16":  # the user's choice, or another thread's to undo
+        yield
+        return
+    setting.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
+
+
 def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
+    """`sides` are a stack's length, if there is one, and the product's three."""
     return (
         _may_use_onednn(a, b)
         and math.prod(sides) >= ONEDNN_WORK
-        and not any(side % ONEDNN_UNIT for side in sides)
+        and not any(side % ONEDNN_UNIT for side in sides[-3:])
     )
 
 
@@ -105,9 +130,9 @@ def _may_use_onednn(a: Tensor, b: Tensor) -> bool:
     return (
         use_cpu_kernels(a)
         and a.dtype == b.dtype == torch.float32
-        and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
+        and onednn_is_faster()
     )
 
 
@@ -115,21 +140,24 @@ def _round_rows(rows: int) -> int:
     return rows - rows % max(ONEDNN_UNIT, 1 << rows.bit_length() >> ONEDNN_ROW_BITS)
 
 
-class _OneDNNProduct(torch.autograd.Function):
+class _OneDNNLinear(torch.autograd.Function):
+    """x @ weight.T, whose backward pass goes to oneDNN too."""
+
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         # Each side's gradient needs only the other side.
-        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
-        return _by_onednn(a, b.T)
+        for_x, for_weight = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        return matmul(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        a, b = ctx.saved_tensors
-        return None if b is None else matmul(grad, b.T), None if a is None else matmul(a.T, grad)
+        x, weight = ctx.saved_tensors
+        return None if weight is None else matmul(grad, weight), None if x is None else matmul(grad.T, x)
 
 
 def _by_onednn(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, with no gradient."""
+    """x @ weight.T for a decoding step's few rows, with no gradient."""
     if is_in_torch_dispatch_mode():  # such as a FLOP counter, which would miss the product
         return x @ weight.T
     # With gaps between its rows or columns, the weight would get oneDNN's far slower reference kernel.
