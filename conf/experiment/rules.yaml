@@ -18,15 +18,18 @@ model:
   latent_bits: 3
   latent_groups: 1
   free_bits: 0.3
+  # A floor that falls: the decoder learns the rules first, and the latent then comes to name them.
+  kl_floor: 0.7
 train:
-  steps: 1500
-  batch_size: 32
+  final_kl_floor: 0
+  steps: 2000
+  batch_size: 64
   val_every: 5000
   val_tokens: 3072
   checkpoint_every: 5000
   sample_tokens: 6
 optimizer:
-  lr: 0.008
+  lr: 0.016
   momentum: 0.9
   schedule: constant
   decay: 0.3

@@ -11,9 +11,9 @@ model:
   latent_groups: 2
   free_bits: 0.2
 train:
-  steps: 750
+  steps: 660
   batch_size: 4
-  val_every: 750
-  checkpoint_every: 250
+  val_every: 220
+  checkpoint_every: 220
 optimizer:
   lr: 0.01
