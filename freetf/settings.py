@@ -86,6 +86,8 @@ class TrainConfig:
     lora_rank: int | None = None  # freeze the decoder, and train LoRA adapters of this rank; None: no LoRA
     lora_alpha: float | None = None  # an adapter's update is scaled by lora_alpha / lora_rank; None: by 1
     final_kl_floor: float | None = None  # the KL floor moves linearly from model.kl_floor to this
+    latent_delay: int = 0  # positions at the start of each span that at first do not get its latent
+    latent_delay_steps: int = 300  # steps for which that holds
 
     @property
     def length_key(self) -> str:
@@ -98,7 +100,10 @@ class TrainConfig:
             "checkpoint_every", "keep_checkpoints", "max_minutes", "stop_at", "max_skipped_steps",
             "particle_tokens", "epochs", "tokens", "milestone_every", "lora_rank", "lora_alpha",
         ) + _within(self, "train", 0, math.inf, "sample_tokens", "final_free_bits", "particles")  # fmt: skip
-        found += _within(self, "train", 0, 1, "final_kl_floor")
+        found += _within(self, "train", 0, 1, "final_kl_floor") + _positive(
+            self, "train", "latent_delay_steps"
+        )
+        found += _within(self, "train", 0, math.inf, "latent_delay")
         size = self.micro_batch_size
         if size not in (None, "auto") and (isinstance(size, str) or size < 1):
             found.append(f"train.micro_batch_size must be positive or auto, not {size}")

@@ -51,6 +51,8 @@ class FreeTransformerModule(LightningModule):
         micro_batch_size: int | str | None = None,
         final_free_bits: float | None = None,
         final_kl_floor: float | None = None,
+        latent_delay: int = 0,
+        latent_delay_steps: int = 300,
         freeze_first_half: bool = False,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
@@ -73,6 +75,8 @@ class FreeTransformerModule(LightningModule):
             "micro_batch_size": micro_batch_size,
             "final_free_bits": final_free_bits,
             "final_kl_floor": final_kl_floor,
+            "latent_delay": latent_delay,
+            "latent_delay_steps": latent_delay_steps,
             "freeze_first_half": freeze_first_half,
             "lora_rank": lora_rank,
             "lora_alpha": lora_alpha,
@@ -97,6 +101,12 @@ class FreeTransformerModule(LightningModule):
         training = self._trainer is not None and self.trainer.training
         if training and self.options["z_loss"]:
             kwargs.setdefault("z_loss", self.options["z_loss"])
+        if (
+            training
+            and self.options["latent_delay"]
+            and self.global_step < self.options["latent_delay_steps"]
+        ):
+            kwargs.setdefault("delay", self.options["latent_delay"])
         for name in ("free_bits", "kl_floor"):
             if training and (final := self.options[f"final_{name}"]) is not None:
                 first = getattr(self.model.config, name)
@@ -271,10 +281,13 @@ class FreeTransformerModule(LightningModule):
             problems.append("lora_alpha needs a lora_rank")
         if not 0 <= (floor := self.options["final_kl_floor"] or 0) <= 1:
             problems.append(f"final_kl_floor must be from 0 to 1, not {floor}")
+        problems += self.model.config.delay_problems("latent_delay", self.options["latent_delay"])
         floors = {
             "clip": 1e-30,
             "micro_batch_size": 1,
             "final_free_bits": 0,
+            "latent_delay": 0,
+            "latent_delay_steps": 1,
             "lora_rank": 1,
             "lora_alpha": 1e-30,
         }

@@ -105,6 +105,12 @@ class FreeTransformerConfig:
         """The fields by name, but for the chat template's, which are long and no part of the network."""
         return {name: value for name, value in asdict(self).items() if name not in CHAT_FIELDS}
 
+    def delay_problems(self, key: str, delay: int) -> list[str]:
+        """What speaks against keeping the latent from so many positions of each span."""
+        span = self.latent_span or self.max_seq_len
+        problem = f"{key} ({delay}) leaves the latent none of a span's {span} positions"
+        return [f"{problem}: lower it, or raise latent_span"] * (self.latent_bits > 0 and delay >= span)
+
     def _size_problems(self) -> list[str]:
         sizes = (
             "vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "d_ff",

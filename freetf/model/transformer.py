@@ -87,6 +87,7 @@ class FreeTransformer(Rebuildable):
         z_loss: float = 0.0,
         draw_from: Source = "encoder",
         kl_floor: float | None = None,
+        delay: int = 0,
     ) -> Output:
         """Runs tokens (B, T) through the model.
 
@@ -105,6 +106,7 @@ class FreeTransformer(Rebuildable):
             z_loss: the weight of the logits' squared log-sum-exp, which `loss` has and `ce` has not.
             draw_from: where latents come from, without `codes`. "prior" runs no encoder. "prompt" is for
                 a text that goes on: the encoder, but the prior for a last span that is unfinished.
+            delay: so many positions at the start of each span do not get its latent.
         """
         self._check(tokens, targets, codes, cache, draws, draw_from)
         c, mask = self.config, None if mask is None else mask.bool()
@@ -123,7 +125,7 @@ class FreeTransformer(Rebuildable):
                 cache.keep_codes(codes)
             if draws > 1:
                 x, context = repeat_rows(x, draws), positions.decoder(draws)
-            x = self.second_half(x, codes, context, bit_logits, positions.spans)
+            x = self.second_half(x, codes, context, bit_logits, positions.spans, delay)
 
         kl = x.new_zeros(x.shape[:2], dtype=torch.float32) if bits is None else bits.kl()
         kl = kl if mask is None else torch.where(repeat_rows(mask, draws), kl, 0)
@@ -179,11 +181,13 @@ class FreeTransformer(Rebuildable):
         context: AttentionContext,
         bit_logits: Tensor | None = None,
         spans: Spans | None = None,
+        delay: int = 0,
     ) -> Tensor:
         """Injects the codes (B, T) and runs the other blocks. Given `bit_logits`, those get a gradient."""
         rows = self.table(codes, bit_logits)
         if spans is not None:
-            rows = spans.repeat(len(rows) // len(spans.starts)).turn(rows)
+            spans = spans.repeat(len(rows) // len(spans.starts))
+            rows = spans.turn(rows * (spans.offsets >= delay).unsqueeze(2) if delay else rows)
         source = x + rows.to(x.dtype)
         if self.config.latent_residual:
             x, source = source, None

@@ -38,6 +38,8 @@ _MODULE_KEYS = (
     "z_loss",
     "final_free_bits",
     "final_kl_floor",
+    "latent_delay",
+    "latent_delay_steps",
     "freeze_first_half",
     "lora_rank",
     "lora_alpha",

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _DECISIVE = (
     "model.", "module.", "optimizer.", "seed", "init_from", "fork", "cooldown",
-    "train.batch_size", "train.freeze_first_half", "train.final_kl_floor",
+    "train.batch_size", "train.freeze_first_half", "train.final_kl_floor", "train.latent_delay",
     "train.final_free_bits", "train.z_loss", "data.seq_len", "data.mask_documents", "train.lora_",
 )  # fmt: skip
 # The default folder's name covers these at any value. It covers a newer key only away from its default,

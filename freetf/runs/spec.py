@@ -90,6 +90,8 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
             f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({spec.model.max_seq_len}): "
             "lower the first or raise the second."
         )
+    for problem in spec.model.delay_problems("train.latent_delay", settings.train.latent_delay):
+        raise UserError(f"{problem}.")
     return spec
 
 

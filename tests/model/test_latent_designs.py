@@ -154,6 +154,15 @@ def test_an_impossible_design_is_refused_by_name(wrong):
         FreeTransformerConfig(**wrong)
 
 
+@pytest.mark.parametrize("span", [0, 3])
+def test_a_delay_keeps_the_latent_from_a_spans_first_positions(span):
+    model, tokens = designed_model(latent_span=span), torch.randint(3, (1, 6))
+    one, other = (torch.full((1, 6), code) for code in (1, 2))
+    other[:, :span] = 1  # where there are two spans, only the second differs
+    first, second = (model(tokens, codes=codes, delay=2).logits[0] for codes in (one, other))
+    assert (first != second).any(1).tolist() == [t >= span + 2 for t in range(6)]
+
+
 def test_a_stored_model_of_another_design_gives_what_it_did():
     """It has spans of 3, a learned prior, and both depths changed. Never regenerate it."""
     model, _ = load(Path(__file__).parents[1] / "fixtures/planning_model_v3")

@@ -364,3 +364,16 @@ def test_the_kl_floor_moves_to_its_final_value_in_training_alone(text_file):
     assert priced.loss.item() == pytest.approx((free.ce + 0.8 * free.kl).mean().item())
     with pytest.raises(UserError, match="final_kl_floor must be from 0 to 1"):
         fresh(final_kl_floor=2)
+
+
+def test_the_latents_delay_holds_for_its_steps_and_in_training_alone(text_file):
+    model, delays = FreeTransformer(FreeTransformerConfig(**SIZES, latent_span=4)), []
+    model.register_forward_pre_hook(lambda m, _, given: delays.append(given.get("delay")), with_kwargs=True)
+    module = FreeTransformerModule(model, latent_delay=3, latent_delay_steps=2)
+    module(torch.ones(1, 4, dtype=torch.long))
+    trainer(max_steps=3, limit_val_batches=0).fit(module, corpus(text_file))
+    assert delays == [None, 3, 3, None]
+    with pytest.raises(UserError, match="none of a span's 4 positions"):
+        FreeTransformerModule(model, latent_delay=4)
+    with pytest.raises(UserError, match=r"train\.latent_delay \(1\)"):
+        freetf.train("train.latent_delay=1", "run")

@@ -19,7 +19,7 @@ _BOOKKEEPING = (
 # A baseline ignores these.
 _LATENT = (
     "model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_",
-    "model.kl_floor", "train.final_kl_floor", "model.encoder_layers",
+    "model.kl_floor", "train.final_kl_floor", "train.latent_delay", "model.encoder_layers",
 )  # fmt: skip
 
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
