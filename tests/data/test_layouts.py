@@ -54,6 +54,14 @@ def test_ids_are_packed_as_texts_are(stored, scored, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", [bool, float])
+def test_a_mask_of_flags_or_floats_counts_as_one_of_whole_numbers(stored, scored, form, kind):
+    masks = {"attention_mask": [1, 1, 1, 0], "completion_mask": [0, 0, 1, 1]}
+    row = {"input_ids": [5.0, 6.0, 7.0, 0.0]} | {name: list(map(kind, x)) for name, x in masks.items()}
+    assert scored(stored(form, [row])) == [7]
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_labels_say_which_ids_are_scored_and_nothing_is_added(stored, form):
     rows = [
         {"input_ids": [1, 2, 256, 4, 5], "labels": [-100, 2, 256, -100, 5]},

@@ -11,7 +11,7 @@ from typing import Any
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold, template_names
 from freetf.data.readers.conversations import is_turns
-from freetf.data.readers.token_ids import SCORE_COLUMNS, is_ids
+from freetf.data.readers.token_ids import SCORE_COLUMNS, is_ids, is_numbers
 from freetf.errors import UserError
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
@@ -239,16 +239,16 @@ class _Table:
         kind = "pair" if prompt else "text"
         if chat or any(self.holds(name, is_turns) for name in [*prompt, text]):
             kind = "chat"
-        elif (
-            not prompt
-            and self.holds(text, is_ids)
-            and (fold(text) in ID_COLUMNS or self.holds(text, _is_list))
+        elif not prompt and (
+            self.holds(text, is_numbers)
+            if fold(text) in ID_COLUMNS
+            else self.holds(text, is_ids) and self.holds(text, _is_list)
         ):
             kind = "ids"
         beside = {part: self.first(*usual) for part, usual in _BESIDE.get(kind, {}).items()}
         beside = {part: name for part, name in beside.items() if name not in (text, *prompt)}
         if kind == "ids":  # A single label belongs to a task of classification.
-            beside = {part: name for part, name in beside.items() if self.holds(name, is_ids)}
+            beside = {part: name for part, name in beside.items() if self.holds(name, is_numbers)}
             kind = "labelled" if beside.keys() & set(SCORE_COLUMNS) else kind
         return Fields(self.where, text, prompt, guessed, kind=kind, beside=beside, **more)
 
@@ -285,7 +285,7 @@ class _Table:
         texts = {
             n for n in self.names for value in self.values(n) if isinstance(value, str) and is_text(value)
         }
-        if self.holds(ids := self.first("input_ids"), is_ids) and len(texts - set(ID_COLUMNS)) != 1:
+        if self.holds(ids := self.first("input_ids"), is_numbers) and len(texts - set(ID_COLUMNS)) != 1:
             return self.fields(ids, [], guessed=True)
         return None
 

@@ -13,7 +13,7 @@ from freetf.data.readers.conversations import is_turns
 from freetf.data.readers.fields import CHAT_NAMES, wanted_names
 from freetf.data.readers.records import MAX_RECORD_CHARS, Record, read_mappings, too_long
 from freetf.data.readers.text import open_text
-from freetf.data.readers.token_ids import is_ids
+from freetf.data.readers.token_ids import is_numbers
 from freetf.errors import UserError
 
 _READ_CHARS = 1 << 18
@@ -69,7 +69,7 @@ def _unwrap(value: Any, config: SourceConfig) -> tuple[list[Any], list[str]] | N
     # A conversation's turns, or a text's ids, are no rows. A dotted name may reach into a row too.
     if any(is_turns(arrays[name]) for name in arrays if not found or name in found):
         return None
-    if is_ids(arrays.get(config.text_field or "input_ids")):
+    if is_numbers(arrays.get(config.text_field or "input_ids")):
         return None
     if any(name.startswith(f"{fold(key)}.") for key in value for name in wanted if key not in arrays):
         return None

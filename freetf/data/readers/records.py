@@ -8,7 +8,7 @@ from freetf.data.config import SourceConfig
 from freetf.data.names import fill_template, fold, template_names, unnest
 from freetf.data.readers.conversations import pack_conversation, read_history, read_turns
 from freetf.data.readers.fields import ID_COLUMNS, Fields, choose_fields, holds_nested_text, named_fields
-from freetf.data.readers.token_ids import is_ids, pack_ids
+from freetf.data.readers.token_ids import is_numbers, pack_ids
 from freetf.errors import UserError
 
 # Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
@@ -81,7 +81,7 @@ def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -
 
 
 def _late_columns(fields: Fields, row: Mapping[str, Any]) -> set[str]:
-    return {name for name in ID_COLUMNS[1:] if name not in fields.beside and is_ids(row.get(name))}
+    return {name for name in ID_COLUMNS[1:] if name not in fields.beside and is_numbers(row.get(name))}
 
 
 def _prompt(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> bytes:

@@ -12,6 +12,7 @@ from freetf.data.readers.conversations import from_json
 SCORE_COLUMNS = ("labels", "completion_mask", "assistant_masks")
 _IGNORE = -100
 _IDS_AS_TEXT = re.compile(r"\s*\[\s*-?\d+\s*(,\s*-?\d+\s*)*\]\s*")
+_NUMBERS_AS_TEXT = re.compile(r"\s*\[\s*(-?\d|true|false|null|nan)", re.IGNORECASE)
 
 
 def is_ids(value: Any) -> bool:
@@ -19,6 +20,13 @@ def is_ids(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_IDS_AS_TEXT.fullmatch(value))
     return isinstance(value, list) and bool(value) and type(value[0]) is int
+
+
+def is_numbers(value: Any) -> bool:
+    """Looser, for a column whose name says what it is: masks are also stored as flags, and ids as floats."""
+    if isinstance(value, str):
+        return bool(_NUMBERS_AS_TEXT.match(value))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float | None)
 
 
 def pack_ids(name: str, value: Any, beside: Mapping[str, Any]) -> bytes | None:
@@ -47,6 +55,8 @@ def pack_ids(name: str, value: Any, beside: Mapping[str, Any]) -> bytes | None:
 
 def _numbers(name: str, value: Any) -> np.ndarray:
     numbers = from_json(value, name)
-    if not isinstance(numbers, list) or not all(isinstance(n, int) and abs(n) < 1 << 62 for n in numbers):
+    if not isinstance(numbers, list) or not all(
+        isinstance(n, int | float) and abs(n) < 1 << 62 and n == int(n) for n in numbers
+    ):
         raise ValueError(f"{name!r} holds {str(value)[:40]}, not whole numbers. Mend or remove the row.")
     return np.array(numbers, dtype=np.int64)
