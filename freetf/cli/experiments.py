@@ -96,8 +96,8 @@ def reproduce(arguments: list[str]) -> int:
         "reproduce",
         "runs/synthetic",
         "Trains on the paper's synthetic task at four budgets and with no latent, measures what shared "
-        "latents fix, and draws the picture. With experiment=checks, rules or another synthetic one, it "
-        "runs that benchmark and its controls.",
+        "latents fix, and draws the picture. With experiment=checks, rules, rules_filler, position, noise or "
+        "text_plan, it runs that benchmark and its controls.",
     ).parse_intermixed_args(arguments)
     from freetf.experiments.report.plots import MARK
     from freetf.experiments.reproduce import draw_picture, measure, synthetic_variants
