@@ -6,4 +6,7 @@ data:
   task: rules_filler
   seq_len: 17
 train:
+  # The filler gets no latent until late, so that the three bits go to the rule.
+  latent_delay: 10
+  latent_delay_steps: 1500
   sample_tokens: 10
