@@ -93,7 +93,8 @@ class Scorer:
             sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
         if self.particles:
             filtered = partial(particle_filter, particles=self.particles, seed=self.seed, indices=indices)
-            sums["pf_nll"] = _total(filtered(model, **inputs)) if bits else ce
+            text = {name: inputs.get(name) for name in ("tokens", "targets", "mask", "documents")}
+            sums["pf_nll"] = _total(filtered(model, **text)) if bits else ce
         if bits:
             charged = out.charged.unsqueeze(-1)
             sums["positions"] = out.charged.sum(1)

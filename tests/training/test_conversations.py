@@ -17,6 +17,7 @@ from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs
+from freetf.inference.likelihood import Scorer
 from freetf.weights.chat_files import read_chat_fields
 from tests.training.jobs import train
 
@@ -71,6 +72,25 @@ def test_nll_is_a_bound_on_the_replies_only_if_every_turn_pays(tmp_path):
     q = q.view(-1, 2).sum(1)
     assert 0 < float(gap) == pytest.approx(float((q * (q / posterior).log()).sum()), abs=1e-4)
     assert out.kl[0, 2:4].sum() > 0.01  # so leaving out the second question would show
+
+
+def test_the_particle_filter_reaches_the_likelihood_of_the_replies(tmp_path):
+    batch, model = short_batch(tmp_path), informed_model()
+    codes = torch.tensor(list(itertools.product((0, 1), repeat=7)))
+    exact = 7 * math.log(2) - (-model(**batch, codes=codes, draws=len(codes)).ce.sum(1)).logsumexp(0)
+    sums = Scorer(model, particles=60_000).score(batch, [0])
+    assert float(sums["pf_nll"]) == pytest.approx(float(exact), abs=0.05)
+
+
+def test_a_finished_run_on_conversations_has_its_filtered_bound(chats, tmp_path):
+    run = tmp_path / "run"
+    train(
+        *("model=free_tiny", "logger=none", "train.steps=2", "train.batch_size=2", "train.sample_tokens=0"),
+        *("data=files", f"data.path={chats}", "data.tokenizer=bytes", "data.seq_len=64"),
+        *("trainer.accelerator=cpu", f"data.cache_dir={tmp_path}/cache", f"run_dir={run}"),
+    )
+    summary = json.loads((run / "summary.json").read_text())
+    assert 0 < summary["pf_nll"] < summary["nll"] + 0.5
 
 
 @pytest.mark.parametrize("scope", ["token", "sequence"])
