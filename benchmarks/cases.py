@@ -122,7 +122,8 @@ def like_the_loop() -> list[str]:
     if CUDA:
         sizes = [f"train.batch_size={LARGE.rows}", f"train.micro_batch_size={LARGE.micro_rows}"]
         return [f"model={LARGE.recipe}", f"data.seq_len={LARGE.config.max_seq_len}", *sizes]
-    sizes = [f"model.{key}={json.dumps(value)}" for key, value in asdict(GROUPED).items() if key != "eos_id"]
+    fields = {key: value for key, value in asdict(GROUPED).items() if key not in ("eos_id", "stop_ids")}
+    sizes = [f"model.{key}={json.dumps(value)}" for key, value in fields.items()]
     return [*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"]
 
 

@@ -196,6 +196,11 @@ def test_the_workloads_are_the_recipes():
     assert cases.CASES.keys() >= set(names) >= {n for each in plan_measurements(False) for n in each.against}
 
 
+def test_the_script_trains_the_bare_loops_model(monkeypatch):
+    monkeypatch.setattr(cases, "CUDA", False)
+    assert make_spec(read_run_config(cases.like_the_loop())[0]).model == cases.GROUPED
+
+
 def test_a_small_gpu_gets_a_smaller_micro_batch_or_skips_the_case(monkeypatch):
     monkeypatch.setattr(cases, "CUDA", True)
     assert [cases.first_micro_rows(WORKLOADS["1.5B"], room) for room in (78e9, 44e9, 38e9)] == [4, 2, 1]
