@@ -93,7 +93,7 @@ class Scorer:
             sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
         if self.particles:
             filtered = partial(particle_filter, particles=self.particles, seed=self.seed, indices=indices)
-            text = {name: inputs.get(name) for name in ("tokens", "targets", "mask", "documents")}
+            text = {name: x for name, x in inputs.items() if name not in ("noise", "budgeted")}
             sums["pf_nll"] = _total(filtered(model, **text)) if bits else ce
         if bits:
             charged = out.charged.unsqueeze(-1)
