@@ -10,12 +10,12 @@ model:
   latent_bits: 8
   latent_groups: 2
   free_bits: 0.1
-  kl_floor: 0.1
 train:
-  steps: 1000
+  steps: 1200
   batch_size: 16
-  val_every: 1000
-  checkpoint_every: 1000
+  final_kl_floor: 0.2  # with a floor from the start, the latent wakes late or never
+  val_every: 2000
+  checkpoint_every: 2000
 optimizer:
   lr: 0.012
   schedule: constant
