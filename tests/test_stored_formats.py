@@ -67,3 +67,35 @@ def test_the_same_command_finds_an_unfinished_run_and_ends_as_its_twin_did(ranks
     assert_agrees(run, twin)
     for found, stored in zip(history(run), history(twin), strict=True):
         assert {key: type(found.get(key)) for key in stored} == {key: type(stored[key]) for key in stored}
+
+
+PAIRS = """
+model=free_tiny model.d_model=8 model.n_layers=2 model.n_heads=2 model.n_kv_heads=1 model.d_ff=8
+model.embedding_rank=2 model.tie_embeddings=true model.latent_bits=4 model.latent_groups=2
+model.free_bits=0.05 data=files data.tokenizer=bytes data.val_fraction=0.2 optimizer.lr=0.02 train.steps=8
+train.batch_size=3 train.val_every=4 train.keep_checkpoints=1 train.sample_tokens=0 train.particles=0
+logger=none trainer.accelerator=cpu
+"""
+PAIRS_RUN = "runs/free_tiny-files-524bd7"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Two runs of PAIRS, stopped at step 4: on pairs that share prompts, and on conversations with flags."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "unfinished_pairs_v2", tmp_path / "project"))
+
+
+@pytest.mark.parametrize(
+    ("data", "run", "command"),
+    [
+        ("pairs", PAIRS_RUN, f"resume={PAIRS_RUN}"),
+        ("pairs", PAIRS_RUN, f"{PAIRS} data.path=pairs.jsonl data.seq_len=48 run_dir={PAIRS_RUN}"),
+        ("chats", "runs/chats", "resume=runs/chats"),
+    ],
+    ids=["resume", "command", "conversations"],
+)
+def test_an_unfinished_run_keeps_the_data_split_and_markers_that_it_began_with(data, run, command, project):
+    assert train.run(command.split()) == 0
+    unbroken = json.loads(Path("unbroken.json").read_text())[data]
+    for found, stored in zip(history(Path(run)), unbroken, strict=True):
+        assert {key: found[key] for key in stored} == pytest.approx(stored, abs=1e-4)
