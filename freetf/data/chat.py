@@ -12,9 +12,9 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer, normalizers, pre_tokenizers
 
 from freetf.data.cache_folder import digest
-from freetf.data.tokenizer import find_start, plain_copy
+from freetf.data.tokenizer import plain_copy
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig, uses_start_marker
+from freetf.model.config import FreeTransformerConfig
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -82,8 +82,8 @@ class ChatTemplate:
     @classmethod
     def of(cls, config: FreeTransformerConfig, tokenizer: Tokenizer, today: bool = True) -> Self:
         """A model's own template. Without `today`, one that prints the date prints that of training."""
-        start_id = find_start(tokenizer) if uses_start_marker(config) else None
-        return cls(tokenizer, config.chat_template, config.chat_variables, config.end_ids, start_id, today)
+        source, variables = config.chat_template, config.chat_variables
+        return cls(tokenizer, source, variables, config.end_ids, config.start_id, today)
 
     @cached_property
     def end_ids(self) -> list[int]:

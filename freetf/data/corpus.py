@@ -1,7 +1,7 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -21,13 +21,13 @@ from freetf.data.split import Part, load_split
 from freetf.data.store import TextStore, describe_skips, load_store, title_of
 from freetf.data.summary import describe_fields, describe_markers, describe_sample, first_document
 from freetf.data.synthetic import SyntheticCorpus
-from freetf.data.tokenizer import choose_tokenizer, find_eos, find_start, token_bytes, tokenizer_digest
+from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
 from freetf.data.tokenizing import Shards
 from freetf.data.uses import Lease, note_corpus, preparing
 from freetf.data.validation import load_validation
 from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig, uses_start_marker
+from freetf.model.config import FreeTransformerConfig
 
 
 class Corpus(Protocol):
@@ -46,6 +46,9 @@ class Corpus(Protocol):
 
     def describe(self) -> str:
         """A few lines for the user."""
+
+    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+        """The config of a model that is trained on this data, and so must be prompted as it is."""
 
     def require_batch(self, batch_size: int) -> None:
         """Raise a UserError if there are fewer than `batch_size` training windows."""
@@ -75,7 +78,6 @@ def prepare(
     split: str = "val",
     training: bool = True,
     model: FreeTransformerConfig | None = None,
-    start_marker: bool | None = None,
     begun: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Read, split and tokenize whatever the cache lacks. Any number of processes may call this at once.
@@ -92,7 +94,7 @@ def prepare(
         return SyntheticCorpus(tokenizer, config.task)
     root = cache_root(config.cache_dir)
     with preparing(root), recording_entries() as entries:
-        corpus = _prepare(config, root, tokenizer, eos_id, split, training, model, start_marker, begun)
+        corpus = _prepare(config, root, tokenizer, eos_id, split, training, model, begun)
         title = " + ".join(map(title_of, config.absolute().sources.values() or [config.absolute()]))
         corpus.lease = note_corpus(root, title, corpus.fingerprint, entries)
     return corpus
@@ -106,7 +108,6 @@ def _prepare(
     split: str,
     training: bool,
     model: FreeTransformerConfig | None,
-    start_marker: bool | None,
     begun: Mapping[str, str] | None,
 ) -> "_TextCorpus":
     # Sorted, since a config file may come back from storage with its keys in another order.
@@ -136,13 +137,11 @@ def _prepare(
         raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
 
     model = model or FreeTransformerConfig()
-    start_marker = uses_start_marker(model) if start_marker is None else start_marker
     chat = None
     if any(store.kind == "chat" for store in stores.values()):
-        opening = find_start(tokenizer) if uses_start_marker(model) else None
         ends = [eos_id, *model.end_ids]
-        chat = ChatTemplate(tokenizer, model.chat_template, model.chat_variables, ends, opening)
-    start_id = find_start(tokenizer) if start_marker and (not begun or "start" in begun) else None
+        chat = ChatTemplate(tokenizer, model.chat_template, model.chat_variables, ends, model.start_id)
+    start_id = model.start_id if (not begun or "start" in begun) else None
     start_id = None if start_id == eos_id else start_id  # Then it stands before each document anyway.
     shards = _ShardCache(root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id), chat)
     sources = {}
@@ -290,6 +289,12 @@ class _TextCorpus:
         if len(lines) > 1:
             lines.append("mixture: " + ", ".join(f"{name} {w:.1%}" for name, w in self.weights.items()))
         return "\n".join([*lines, f"vocabulary: {self.tokenizer.get_vocab_size():,} tokens"])
+
+    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+        if any(not source.validation.marked for source in self._sources.values()):
+            start_id = self._collate.start_id
+            config = replace(config, bos_id=self.eos_id if start_id is None else start_id)
+        return self.chat.kept_in(config) if self.chat else config
 
     def require_batch(self, batch_size: int) -> None:
         seq_len = self._collate.seq_len

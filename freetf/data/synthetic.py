@@ -19,6 +19,7 @@ from freetf.data.order import spread
 from freetf.data.planning import PLANNING_TASKS, SyntheticTask
 from freetf.data.tokenizer import tokenizer_digest
 from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
 
 LENGTH = 64  # characters after the prompt
 RUN_LENGTH = 8
@@ -114,6 +115,9 @@ class SyntheticCorpus:
             f"synthetic: fresh sequences of {self._task.scored} scored characters for training, "
             f"{VALIDATION_SEQUENCES:,} fixed ones for validation"
         )
+
+    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+        return config
 
     def require_batch(self, batch_size: int) -> None:
         """Any size will do: the supply is endless."""

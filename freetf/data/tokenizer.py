@@ -135,20 +135,6 @@ def find_eos(tokenizer: Tokenizer, eos_token: str | None) -> int:
     return found
 
 
-def find_start(tokenizer: Tokenizer) -> int | None:
-    """The id of the marker that the tokenizer puts before a text, if it has one."""
-    if tokenizer.post_processor is None:
-        return None
-    if tokenizer.truncation or tokenizer.padding:
-        tokenizer = plain_copy(tokenizer)
-    # Some text is needed, or a marker that follows the text would come first.
-    try:
-        marked = tokenizer.encode("a")
-    except Exception:  # a tokenizer for some other alphabet; tokenizers raises a bare Exception
-        marked = tokenizer.encode("")
-    return marked.ids[0] if marked.special_tokens_mask[:1] == [1] else None
-
-
 def splits_at_word_ends(tokenizer: Tokenizer) -> bool:
     """Whether the texts before and after any word's end are encoded apart, as with GPT-2's pattern."""
     splitter = tokenizer.pre_tokenizer

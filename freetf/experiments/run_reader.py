@@ -116,7 +116,6 @@ def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, not
         eos_id=model.config.eos_id,
         training=False,
         model=model.config,
-        start_marker="start" in begun,
         begun=begun,
     )
     if corpus.fingerprint.get("documents") != begun.get("documents"):

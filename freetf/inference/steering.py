@@ -11,9 +11,9 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from freetf.data.tokenizer import encode_text, find_start
+from freetf.data.tokenizer import encode_text
 from freetf.errors import UserError
-from freetf.model.config import MAX_BITS, uses_start_marker
+from freetf.model.config import MAX_BITS
 from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
@@ -144,8 +144,8 @@ def encode_prompt(model: FreeTransformer, tokenizer: Tokenizer, text: str) -> li
         raise UserError("the text is not valid UTF-8: convert it.") from error
     try:
         (ids,) = encode_text(tokenizer, [text])
-        if uses_start_marker(model.config) and (start := find_start(tokenizer)) is not None:
-            ids = [start, *ids]
+        if model.config.bos_id is not None:
+            ids = [model.config.bos_id, *ids]
     except Exception as error:  # tokenizers raises a bare Exception
         raise UserError(
             f"this model's tokenizer cannot encode {text[:40]!r}: use its own characters."

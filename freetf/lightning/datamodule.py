@@ -15,7 +15,7 @@ from freetf.data.batch import IGNORE, Windows
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig, uses_start_marker
+from freetf.model.config import FreeTransformerConfig
 from freetf.ranks import STOP_SIGNALS, rank_and_size
 
 
@@ -134,7 +134,7 @@ class CorpusDataModule(LightningDataModule):
 
 
 def _conventions(model: FreeTransformerConfig) -> tuple:
-    return uses_start_marker(model), model.chat_template, model.chat_variables, model.stop_ids
+    return model.start_id, model.chat_template, model.chat_variables, model.stop_ids
 
 
 class _Indices(DistributedSampler):

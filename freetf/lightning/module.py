@@ -231,8 +231,8 @@ class FreeTransformerModule(LightningModule):
             )
         if config.eos_id is None:
             self.model.config = replace(config, eos_id=getattr(data, "eos_id", None))
-        if stage == "fit" and isinstance(data, CorpusDataModule) and data.corpus.chat:
-            self.model.config = data.corpus.chat.kept_in(self.model.config)
+        if stage == "fit" and isinstance(data, CorpusDataModule):
+            self.model.config = data.corpus.kept_in(self.model.config)
 
     def cpu(self) -> Any:
         """Lightning calls this after an error, which a model that is still empty would hide with its own."""

@@ -61,6 +61,9 @@ class FreeTransformerConfig:
     latent_layer: int | None = None  # the block, from 0, that receives the latent; None: n_layers / 2
     encoder_layers: int = 1  # the encoder's blocks
     kl_floor: float = 0.0  # the KL's weight below the budget: 0 is the paper's hinge, and 1 the ELBO
+    bos_id: int | None = None  # the marker before every document and prompt; it may be eos_id
+    chat_prompts: bool = False  # a text prompt is a user's message, as in a chat model tuned on pairs
+    sampling: dict[str, Any] | None = None  # the defaults of generation: temperature, top_k and top_p
 
     def __post_init__(self) -> None:
         problems = self._size_problems() or self._shape_problems() + self._latent_problems()
@@ -94,6 +97,11 @@ class FreeTransformerConfig:
     def end_ids(self) -> list[int]:
         """Every id that ends generation, `eos_id` first."""
         return [i for i in dict.fromkeys([self.eos_id, *(self.stop_ids or ())]) if i is not None]
+
+    @property
+    def start_id(self) -> int | None:
+        """`bos_id`, unless that is the end-of-text marker, which stands between documents anyway."""
+        return None if self.bos_id == self.eos_id else self.bos_id
 
     def overridden(self, fields: dict[str, Any]) -> Self:
         """A copy with these fields, in which the template keeps the variables that they do not name."""
@@ -130,8 +138,9 @@ class FreeTransformerConfig:
             problems.append(f"RoPE needs an even head size, not {self.head_size}: change d_model or n_heads")
         if self.n_heads % self.kv_heads:
             problems.append(f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.kv_heads})")
-        if self.eos_id is not None and not 0 <= self.eos_id < self.vocab_size:
-            problems.append(f"eos_id ({self.eos_id}) must be below vocab_size ({self.vocab_size})")
+        for name in ("eos_id", "bos_id"):
+            if (marker := getattr(self, name)) is not None and not 0 <= marker < self.vocab_size:
+                problems.append(f"{name} ({marker}) must be below vocab_size ({self.vocab_size})")
         if not all(0 <= i < self.vocab_size for i in self.stop_ids or ()):
             problems.append(f"stop_ids ({self.stop_ids}) must be below vocab_size ({self.vocab_size})")
         if not all(layer in range(self.n_layers) for layer in self.nope_layers or ()):
@@ -182,8 +191,3 @@ class FreeTransformerConfig:
         if not 0 <= self.kl_floor <= 1:
             problems.append(f"kl_floor must be from 0 to 1, not {self.kl_floor}")
         return problems
-
-
-def uses_start_marker(config: FreeTransformerConfig) -> bool:
-    """Whether texts begin with the marker that the tokenizer adds. Imports are gated, and have learnt so."""
-    return config.latent_init == "gated"

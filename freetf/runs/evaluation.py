@@ -18,7 +18,6 @@ from freetf.inference.tasks import TaskSuite
 from freetf.lightning.dashboards import open_dashboard
 from freetf.lightning.loggers import scalars
 from freetf.memory import explaining_memory
-from freetf.model.config import uses_start_marker
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.progress import counting
@@ -140,9 +139,6 @@ class Evaluation:
         return data if same_place or has_documents(data, run.record()["fingerprint"]["documents"]) else None
 
     def _prepare(self, data: DataConfig, split: str, begun: dict[str, str] | None = None) -> Corpus:
-        marked = uses_start_marker(self.config)
-        if self.run is not None and self.has_data:  # on any data, the markers that it was trained with
-            marked = "start" in self.run.record()["fingerprint"]
         return prepare(
             data,
             tokenizer=self.tokenizer,
@@ -150,7 +146,6 @@ class Evaluation:
             split=split,
             training=False,
             model=self.config,
-            start_marker=marked,
             begun=begun,
         )
 

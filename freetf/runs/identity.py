@@ -58,8 +58,8 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabu
         for key, (before, after) in changes(old, new).items()
         if key.startswith(_DECISIVE)
         and (with_vocabulary or key not in _FROM_DATA)
-        and key != "model.stop_ids"  # only generation reads them
-        and not key.startswith("model.chat_")  # the data's fingerprint has them, if they matter
+        and key not in ("model.stop_ids", "model.sampling")  # only generation reads them
+        and not key.startswith(("model.chat_", "model.bos_id"))  # the data's fingerprint has them
     ]
 
 

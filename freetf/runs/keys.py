@@ -9,7 +9,8 @@ from typing import Any
 from freetf.model.config import FreeTransformerConfig
 from freetf.settings import TARGET, RunConfig
 
-NO_KEYS = ("eos_id", "stop_ids")  # The data or the starting model decides these fields of a model.
+# The data or the starting model decides these fields of a model.
+NO_KEYS = ("eos_id", "stop_ids", "bos_id", "chat_prompts", "sampling")
 _source = cache(inspect.getsource)
 
 

@@ -27,7 +27,11 @@ def is_ours(folder: Path) -> bool:
 def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
     if (folder / checkpoint.MANIFEST).exists():
         checkpoint.verify(folder, (CONFIG, TOKENIZER, TEMPLATE, TOKENIZER_CONFIG))
-    return replace(read_config(folder), **read_chat_fields(folder)), read_tokenizer(folder)
+    config, tokenizer = replace(read_config(folder), **read_chat_fields(folder)), read_tokenizer(folder)
+    if "bos_id" not in read_config_json(folder):
+        imported = config.latent_init == "gated"
+        config.bos_id = find_start(tokenizer) if imported else config.eos_id
+    return config, tokenizer
 
 
 def read_config(folder: Path) -> FreeTransformerConfig:
@@ -55,3 +59,19 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         return Tokenizer.from_file(str(folder / TOKENIZER))
     except Exception as error:  # tokenizers raises a bare Exception
         raise UserError(f"cannot read {folder / TOKENIZER}: {error}. {RESTORE}") from error
+
+
+def find_start(tokenizer: Tokenizer) -> int | None:
+    """The id of the marker that the tokenizer puts before a text, if it has one."""
+    if tokenizer.post_processor is None:
+        return None
+    if tokenizer.truncation or tokenizer.padding:
+        tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    # Some text is needed, or a marker that follows the text would come first.
+    try:
+        marked = tokenizer.encode("a")
+    except Exception:  # a tokenizer for some other alphabet; tokenizers raises a bare Exception
+        marked = tokenizer.encode("")
+    return marked.ids[0] if marked.special_tokens_mask[:1] == [1] else None

@@ -21,6 +21,7 @@ from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
 from freetf.weights.chat_files import read_chat_fields
+from freetf.weights.description import find_start
 from freetf.weights.lazy import Weights, in_memory
 from freetf.weights.locating import resolve
 
@@ -97,6 +98,8 @@ def _describe(
     if Path(name).expanduser().exists():
         llama.weight_files(source, name)
     tokenizer = _read_tokenizer(source, name, config.vocab_size)
+    if "bos_id" not in overrides:
+        config = replace(config, bos_id=find_start(tokenizer))
     ends = llama.read_end_ids(source, tokenizer)
     if "stop_ids" not in overrides and set(ends) - {original.eos_id}:
         config = replace(config, stop_ids=ends)
