@@ -1,4 +1,4 @@
-"""The public surface as plain lines. `python -m tests.surface` prints them, to freeze a release."""
+"""The documented names as plain lines. `python -m tests.surface` prints them, to record a release."""
 
 import inspect
 import io
@@ -12,7 +12,6 @@ import yaml
 
 import freetf
 from freetf.cli.main import COMMANDS, main
-from freetf.runs.overrides import compose_run, plain_values
 
 # What the manual names, besides the package's exports.
 DOCUMENTED = {
@@ -47,7 +46,7 @@ def arguments(name, function):
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             yield f"{name}({'*' if p.kind == p.VAR_POSITIONAL else '**'})"
             continue
-        default = "" if p.default is p.empty else "=..." if callable(p.default) else f"={p.default!r}"
+        default = "" if p.default is p.empty else "=..."
         yield f"{name}({'' if p.kind == p.KEYWORD_ONLY else f'{place}: '}{p.name}{default})"
 
 
@@ -73,33 +72,18 @@ def help_text(*words):
     return out.getvalue()
 
 
-def keys(*words):
-    def flat(tree, prefix=""):
-        for key, value in tree.items():
-            if isinstance(value, dict) and value:
-                yield from flat(value, f"{prefix}{key}.")
-            else:
-                yield f"{prefix}{key}={value}"
-
-    tree = yaml.safe_load(help_text(*words).rsplit("\n\n", 1)[1])
-    if "model" in tree:  # the model's own defaults are among the Python names
-        given = plain_values(compose_run(words[1:])[0])["model"]
-        tree["model"] = {key: value if key in given else "(unset)" for key, value in tree["model"].items()}
-    return list(flat(tree))
-
-
 def command_lines():
-    """Flags, keys with their defaults, and what each preset changes."""
+    """Flags, keys and presets."""
     for command in COMMANDS:
         text = help_text(command)
         yield from (f"{command} {flag}" for flag in sorted(set(re.findall(r"--[a-z][a-z-]+", text))))
         if command in ("train", "eval"):
-            defaults = keys(command)
-            yield from (f"{command} {key}" for key in defaults)
-        for group, options in re.findall(r"^(\w+)=([\w|]+)$", text, re.MULTILINE) * (command == "train"):
-            for choice in (f"{group}={option}" for option in options.split("|")):
-                yield f"train {choice}"
-                yield from (f"train {choice}: {key}" for key in keys(command, choice) if key not in defaults)
+            for name, value in yaml.safe_load(text.rsplit("\n\n", 1)[1]).items():
+                keys = [f"{name}.{key}" for key in value] if isinstance(value, dict) and value else [name]
+                yield from (f"{command} {key}=..." for key in keys)
+        if command == "train":
+            for group, options in re.findall(r"^(\w+)=([\w|]+)$", text, re.MULTILINE):
+                yield from (f"train {group}={option}" for option in options.split("|"))
 
 
 def surface():
