@@ -1,6 +1,7 @@
 """Chat templates: a conversation's ids, and which of them the assistant wrote."""
 
 import bisect
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -115,12 +116,22 @@ class ChatTemplate:
         """The ids of a text in which the template's markers are tokens."""
         return self._encode(text).ids
 
-    def prompt(self, messages: Messages, tools: Any = None) -> list[int]:
-        """The ids after which the assistant's next turn begins."""
-        return self.encode_rendered(self.render(messages, tools, generation_prompt=True))
+    def prompt(
+        self, messages: Messages, tools: Any = None, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids after which the assistant's next turn begins. `variables` go before the model's."""
+        return self.encode_rendered(self._given(variables).render(messages, tools, generation_prompt=True))
 
-    def encode(self, messages: Messages, tools: Any = None, first: int = 0) -> tuple[list[int], np.ndarray]:
+    def encode(
+        self,
+        messages: Messages,
+        tools: Any = None,
+        first: int = 0,
+        variables: Mapping[str, Any] | None = None,
+    ) -> tuple[list[int], np.ndarray]:
         """(n,) ids, and (n,) flags that are True on the assistant's turns from message `first` on."""
+        if variables:
+            return self._given(variables).encode(messages, tools, first)
         if "tool_calls" not in self.source and any(turn.get("tool_calls") for turn in messages):
             raise UserError("the chat template would leave out the tool calls: use a template that has them.")
         messages, tools = self._escape(messages), self._escape(tools)
@@ -136,6 +147,11 @@ class ChatTemplate:
         if not scored[1:].any():
             raise UserError("the chat template leaves out the assistant's turns: use another template.")
         return ids, scored
+
+    def _given(self, variables: Mapping[str, Any] | None) -> Self:
+        other = copy.copy(self)
+        other.variables = self.variables | self._escape(variables or {})
+        return other
 
     def _replies(self, messages: Messages, tools: Any, text: str, first: int) -> Iterator[tuple[int, int]]:
         """Where in `text` each reply starts, and where it stops if no end marker comes sooner.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from freetf.data.names import fold
@@ -18,6 +19,7 @@ _TURNS_AS_TEXT = re.compile(
 )
 
 Turn = dict[str, Any]
+Conversation = dict[str, Any]  # `messages`, `tools`, and `variables` for the template if it has any
 
 
 def is_turns(value: Any) -> bool:
@@ -46,9 +48,10 @@ def read_turns(value: Any, name: str, role: str | None) -> list[Turn]:
     return [_message(turn, name) for turn in turns]
 
 
-def read_history(value: Any, name: str) -> list[Turn]:
+def read_history(value: Any) -> list[Turn]:
     """Alpaca's earlier exchanges, each a question and its answer."""
-    exchanges = from_json(value, name)
+    name = "history"
+    exchanges = from_json(value or [], name)
     if not isinstance(exchanges, list) or not all(isinstance(x, list) and len(x) == 2 for x in exchanges):
         raise ValueError(f"{name!r} is not a list of [question, answer]. Mend or remove the row.")
     roles = ("user", "assistant")
@@ -80,7 +83,26 @@ def _message(turn: Any, name: str) -> Turn:
     return {"role": role} | ({} if content is None else {"content": content}) | dict(sorted(turn.items()))
 
 
-def pack_conversation(context: list[Turn], turns: list[Turn], system: Any, tools: Any) -> bytes | None:
+def conversation(messages: list[Turn], beside: Mapping[str, Any]) -> Conversation:
+    """The messages, joined by the `system`, `tools` and `variables` that their row has beside them."""
+    system = beside.get("system")
+    if system and not isinstance(system, str):
+        raise ValueError(f"'system' holds {str(system)[:40]}, not text. Store it as a string.")
+    if system and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    elif system and system != messages[0]["content"]:
+        messages = [messages[0] | {"content": f"{system}\n\n{messages[0]['content']}"}, *messages[1:]]
+    tools = from_json(beside.get("tools") or None, "tools") or None
+    found = {"messages": messages, "tools": tools if tools is None or isinstance(tools, list) else [tools]}
+    variables = from_json(beside.get("variables") or {}, "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise ValueError(f"'chat_template_kwargs' holds {str(variables)[:40]!r}. Store it as an object.")
+    # A table gives each row the variables of every other, as nulls.
+    variables = {name: value for name, value in sorted(variables.items()) if value is not None}
+    return found | {"variables": variables} if variables else found
+
+
+def pack_conversation(context: list[Turn], turns: list[Turn], beside: Mapping[str, Any]) -> bytes | None:
     """As the store keeps it; None if a turn is null, or `turns` has no reply. `context` is not scored."""
     if context and turns[: len(context)] == context:  # Preference data repeats the prompt in each answer.
         turns = turns[len(context) :]
@@ -90,18 +112,9 @@ def pack_conversation(context: list[Turn], turns: list[Turn], system: Any, tools
     messages = [*context, *turns]
     if not all(turn.keys() & {"content", "tool_calls"} for turn in messages):
         return None
-    if system and not isinstance(system, str):
-        raise ValueError(f"'system' holds {str(system)[:40]}, not text. Store it as a string.")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    elif system and system != messages[0]["content"]:
-        messages[0] = messages[0] | {"content": f"{system}\n\n{messages[0]['content']}"}
-    tools = from_json(tools or None, "tools") or None
-    stored = {
-        "messages": messages,
-        "tools": tools if tools is None or isinstance(tools, list) else [tools],
-        "first": len(messages) - len(turns) if context else 0,
-    }
+    stored = conversation(messages, beside)
+    first = len(stored["messages"]) - len(turns) if context else 0
+    stored = {"messages": None, "tools": None, "first": first} | stored
     try:
         return json.dumps(stored, ensure_ascii=False, separators=(",", ":"), default=str).encode()
     except UnicodeEncodeError as error:

@@ -19,7 +19,11 @@ CHAT_NAMES = ("messages", "conversations", "conversation")
 ID_COLUMNS = ("input_ids", "attention_mask", *SCORE_COLUMNS)
 # What a row may hold beside its turns or its ids. Each is looked for under these names.
 _BESIDE: dict[str, dict[str, tuple[str, ...]]] = {
-    "chat": {"system": ("system", "system_prompt"), "tools": ("tools",)},
+    "chat": {
+        "system": ("system", "system_prompt"),
+        "tools": ("tools",),
+        "variables": ("chat_template_kwargs",),
+    },
     "ids": {name: (name,) for name in ID_COLUMNS[1:]},
 }
 _CHARS_PER_ID = 4
@@ -200,6 +204,17 @@ def choose_fields(
     raise GuessError(f"{where} {problem}. {_nested_cure(nested)}{_CURE}")
 
 
+def prompt_fields(row: Mapping[str, Any]) -> Fields:
+    """The fields of one row that awaits its reply: a conversation, a prompt or an Alpaca task."""
+    table = _Table("the row", [name for name, value in row.items() if value is not None], [row])
+    usual = [name for wanted in (*CHAT_NAMES, "prompt") for name in table.matches(wanted)]
+    if not usual and table.matches("instruction"):
+        return table.alpaca("")
+    if len(found := usual or [name for name in table.names if is_turns(row[name])]) != 1:
+        raise ValueError(f"the row needs one of prompt, messages and instruction, and has {listed(row)}.")
+    return table.fields("", found, guessed=True, chat=True)
+
+
 @dataclass
 class _Table:
     """A file's field names, and its first rows, which show what each field holds."""
@@ -264,6 +279,12 @@ class _Table:
             return self.fields(text, [*prompt, implied], guessed=False, implied=implied)
         return self.fields(text, prompt, guessed=False)
 
+    def alpaca(self, output: str) -> Fields:
+        prompt = [self.first("instruction"), self.first("input")]
+        fields = self.fields(output, prompt, guessed=True, chat=True, implied=prompt[1])
+        fields.beside["history"] = self.first("history")
+        return fields
+
     def known_layout(self) -> Fields | None:
         """Conversations, TRL's pairs, Alpaca's tasks or transformers' ids."""
         turns = [name for name in self.names if self.holds(name, is_turns)]
@@ -278,10 +299,7 @@ class _Table:
         if len(turns) == 1 and fold(turns[0]) not in ("prompt", "history", "rejected"):
             return self.fields(turns[0], [], guessed=True)
         if instruction and output:
-            implied = self.first("input")
-            fields = self.fields(output, [instruction, implied], guessed=True, chat=True, implied=implied)
-            fields.beside["history"] = self.first("history")
-            return fields
+            return self.alpaca(output)
         texts = {
             n for n in self.names for value in self.values(n) if isinstance(value, str) and is_text(value)
         }

@@ -6,14 +6,33 @@ from typing import Any, NamedTuple
 
 from freetf.data.config import SourceConfig
 from freetf.data.names import fill_template, fold, template_names, unnest
-from freetf.data.readers.conversations import pack_conversation, read_history, read_turns
-from freetf.data.readers.fields import ID_COLUMNS, Fields, choose_fields, holds_nested_text, named_fields
+from freetf.data.readers.conversations import (
+    Conversation,
+    Turn,
+    conversation,
+    is_turns,
+    pack_conversation,
+    read_history,
+    read_turns,
+)
+from freetf.data.readers.fields import (
+    ID_COLUMNS,
+    Fields,
+    choose_fields,
+    holds_nested_text,
+    named_fields,
+    prompt_fields,
+)
 from freetf.data.readers.token_ids import is_numbers, pack_ids
 from freetf.errors import UserError
 
 # Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
 MAX_RECORD_CHARS = 1 << 27
 PREVIEW_ROWS = 32
+_TOO_LONG = (
+    f"a record is longer than {MAX_RECORD_CHARS:,} characters. "
+    "Split it, or save it as a text file, which may have any length."
+)
 
 
 class Document(NamedTuple):
@@ -42,14 +61,18 @@ class Section(NamedTuple):
 
 
 def too_long(where: str) -> UserError:
-    return UserError(
-        f"{where}: a record is longer than {MAX_RECORD_CHARS:,} characters. "
-        "Split it, or save it as a text file, which may have any length."
-    )
+    return UserError(f"{where}: {_TOO_LONG}")
 
 
 def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> Record:
     """Of the row that messages call "`place` `number`". A prompt's filled fields are its paragraphs."""
+    try:
+        return _record(fields, row)
+    except ValueError as error:
+        raise UserError(f"{place} {number}: {error}") from error
+
+
+def _record(fields: Fields, row: Mapping[str, Any]) -> Record:
     needed = [fields.text] if any(map(row.get, fields.prompt[1:])) else [*fields.prompt[:1], fields.text]
     for name in needed:
         if name not in row:
@@ -57,39 +80,30 @@ def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -
         if row[name] is None:
             return Skip("null prompt or completion" if fields.prompt else "null text")
     if fields.kind in ("text", "pair"):
-        prompt = _prompt(place, number, fields, row) if fields.prompt else b""
-        return Document([_encoded(place, number, fields.text, row[fields.text])], prompt, fields.kind)
+        prompt = _prompt(fields, row) if fields.prompt else b""
+        return Document([_encoded(fields.text, row[fields.text])], prompt, fields.kind)
     if row[fields.text] == "":
         return Skip("empty text")
-    beside = {part: row[name] for part, name in fields.beside.items() if row.get(name) is not None}
-    try:
-        if fields.kind == "chat":
-            packed = _conversation(place, number, fields, row, beside)
-        elif odd := (fields.beside.keys() - beside.keys()) or _late_columns(fields, row):
-            raise ValueError(f"only some of the rows have {min(odd)!r}. Give it to all of them, or to none.")
-        else:
-            packed = pack_ids(fields.text, row[fields.text], beside)
-    except ValueError as error:
-        raise UserError(f"{place} {number}: {error}") from error
-    if packed is None:
-        return Skip(
-            "conversation with no reply or a null turn"
-            if fields.kind == "chat"
-            else "row with no id to score"
-        )
-    return Document([packed], kind=fields.kind)
+    beside = _beside(fields, row)
+    if fields.kind == "chat":
+        packed, lack = _conversation(fields, row, beside), "conversation with no reply or a null turn"
+    elif odd := (fields.beside.keys() - beside.keys()) or _late_columns(fields, row):
+        raise ValueError(f"only some of the rows have {min(odd)!r}. Give it to all of them, or to none.")
+    else:
+        packed, lack = pack_ids(fields.text, row[fields.text], beside), "row with no id to score"
+    return Skip(lack) if packed is None else Document([packed], kind=fields.kind)
 
 
 def _late_columns(fields: Fields, row: Mapping[str, Any]) -> set[str]:
     return {name for name in ID_COLUMNS[1:] if name not in fields.beside and is_numbers(row.get(name))}
 
 
-def _prompt(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> bytes:
+def _prompt(fields: Fields, row: Mapping[str, Any]) -> bytes:
     values = [row.get(name) for name in fields.prompt]
     if fields.template is not None:
         values = [str(value) if isinstance(value, int | float) else value for value in values]
     parts = [
-        b"" if value is None else _encoded(place, number, name, value)
+        b"" if value is None else _encoded(name, value)
         for name, value in zip(fields.prompt, values, strict=True)
     ]
     if fields.template is None:
@@ -98,33 +112,57 @@ def _prompt(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> 
     return fill_template(fields.template, lambda name: named[name].decode()).encode()
 
 
-def _conversation(
-    place: str, number: int, fields: Fields, row: Mapping[str, Any], beside: Mapping[str, Any]
-) -> bytes | None:
-    context: list[dict[str, Any]] = []
+def read_prompt(row: Mapping[str, Any], place: str) -> str | Conversation:
+    """A row that awaits its reply, read as training reads it. Errors call the row `place`.
+
+    A `prompt` that is a text, with no system text, tools or variables beside it, stays that text.
+    A conversation is for `ChatTemplate.prompt(**conversation)`.
+    """
+    try:
+        fields = prompt_fields(row)
+        beside, asked = _beside(fields, row), row[fields.prompt[0]]
+        plain = isinstance(asked, str) and not is_turns(asked) and not any(beside.values())
+        if plain and fold(fields.prompt[0]) == "prompt":
+            return asked
+        turns = [*read_history(beside.get("history")), *_question(fields, row)]
+        if not turns or turns[-1]["role"] == "assistant":
+            raise ValueError("the row has nothing to answer: end it with the user's turn.")
+        return conversation(turns, beside)
+    except ValueError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def _beside(fields: Fields, row: Mapping[str, Any]) -> dict[str, Any]:
+    return {part: row[name] for part, name in fields.beside.items() if row.get(name) is not None}
+
+
+def _question(fields: Fields, row: Mapping[str, Any]) -> list[Turn]:
     if len(fields.prompt) == 1 and fields.template is None:
-        context += read_turns(row[fields.prompt[0]], fields.prompt[0], "user")
-    elif fields.prompt:
-        context.append({"role": "user", "content": _prompt(place, number, fields, row).decode()})
+        return read_turns(row[fields.prompt[0]], fields.prompt[0], "user")
+    return [{"role": "user", "content": _prompt(fields, row).decode()}] if fields.prompt else []
+
+
+def _conversation(fields: Fields, row: Mapping[str, Any], beside: Mapping[str, Any]) -> bytes | None:
+    context = _question(fields, row)
     turns = read_turns(row[fields.text], fields.text, "assistant" if fields.prompt else None)
-    if history := beside.get("history"):
-        context, turns = [], [*read_history(history, "history"), *context, *turns]
-    return pack_conversation(context, turns, beside.get("system"), beside.get("tools"))
+    if history := read_history(beside.get("history")):
+        context, turns = [], [*history, *context, *turns]
+    return pack_conversation(context, turns, beside)
 
 
-def _encoded(place: str, number: int, name: str, value: Any) -> bytes:
+def _encoded(name: str, value: Any) -> bytes:
     if not isinstance(value, str):
-        raise UserError(
-            f"{place} {number}: {name!r} holds {type(value).__name__} {str(value)[:40]}, not text. "
+        raise ValueError(
+            f"{name!r} holds {type(value).__name__} {str(value)[:40]}, not text. "
             "Store it as a string, or name another field."
         )
     if len(value) > MAX_RECORD_CHARS:
-        raise too_long(f"{place} {number}")
+        raise ValueError(_TOO_LONG)
     try:
         return value.encode()
     except UnicodeEncodeError as error:
-        raise UserError(
-            f"{place} {number}: {name!r} holds half of a surrogate pair, {value[error.start]!a}, "
+        raise ValueError(
+            f"{name!r} holds half of a surrogate pair, {value[error.start]!a}, "
             "which is not a character. Remove it."
         ) from error
 
