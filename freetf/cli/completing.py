@@ -13,12 +13,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from freetf.cli.prompts import Prompt
-from freetf.data.chat import ChatTemplate
-from freetf.data.tokenizer import parsing_markers
+from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
 from freetf.inference.generation import Completion, Writer
 from freetf.inference.sampling import Sampler
-from freetf.inference.steering import Steering, encode_prompt, save_latents, too_long
+from freetf.inference.steering import Steering, save_latents
 from freetf.memory import explaining_memory
 from freetf.model.transformer import FreeTransformer
 from freetf.terminal import echo
@@ -30,20 +29,26 @@ CLEAR = "/clear"
 
 
 class Completer:
-    """Prints the samples that `options` ask for. With `chat`, some prompts are conversations."""
+    """Prints the samples that `options` ask for. `prompts` tell whether this is a chat."""
 
     def __init__(
-        self, model: FreeTransformer, tokenizer: Tokenizer, options: Namespace, steering: Steering, chat: bool
+        self,
+        model: FreeTransformer,
+        tokenizer: Tokenizer,
+        options: Namespace,
+        steering: Steering,
+        prompts: list[Prompt],
     ) -> None:
         self.model, self.tokenizer, self.options, self.steering = model, tokenizer, options, steering
-        self.template = ChatTemplate.of(model.config, tokenizer) if chat else None
-        self.prompt_tokenizer = parsing_markers(tokenizer) if options.parse_markers else tokenizer
+        self.encoder = PromptEncoder(model.config, tokenizer, options.raw, options.parse_markers)
+        contents = [self._content(prompt) for prompt in prompts]
+        self.chat = any(map(self.encoder.is_chat, contents))
         self.writer = Writer(
             model,
             tokenizer,
-            Sampler(options.temperature, options.top_k, options.top_p),
-            options.max_new_tokens or (CHAT_TOKENS if chat else NEW_TOKENS),
-            [] if options.ignore_eos else (self.template or model.config).end_ids,
+            Sampler.of(model.config, options.temperature, options.top_k, options.top_p),
+            options.max_new_tokens or (CHAT_TOKENS if self.chat else NEW_TOKENS),
+            [] if options.ignore_eos else self.encoder.end_ids(contents),
             options.stop,
             options.seed,
         )
@@ -77,8 +82,8 @@ class Completer:
     def interactively(self) -> None:
         """Answers each line. A chat remembers its turns, and neither a bad line nor Ctrl-C ends it."""
         history: list[dict[str, str]] = []
-        for line in chain(self.options.prompt or (), _typed_lines(self.template is not None)):
-            if self.template and line.strip() == CLEAR:
+        for line in chain(self.options.prompt or (), _typed_lines(self.chat)):
+            if self.chat and line.strip() == CLEAR:
                 history.clear()
             elif line.strip():
                 try:
@@ -94,7 +99,7 @@ class Completer:
 
     def _reply(self, history: list[dict[str, str]], line: str) -> list[dict[str, str]]:
         """Prints the answer to `line`, and returns the history with both."""
-        if self.template is None:
+        if not self.chat:
             start, ids = self._encode(Prompt({"prompt": line}))
         else:
             earlier, history = history, self._fitted([*history, {"role": "user", "content": line}])
@@ -105,14 +110,14 @@ class Completer:
         if self.options.json:
             echo(json.dumps({"prompt": line} | asdict(completion)))
         self._warn_if_cut({completion.finish})
-        return [*history, {"role": "assistant", "content": completion.text}] if self.template else []
+        return [*history, {"role": "assistant", "content": completion.text}] if self.chat else []
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """Without as many of the oldest exchanges as it takes to leave the answer room."""
-        assert self.template is not None
+        self._encode(Prompt({"messages": turns[-1:]}))  # refuses a line that is too long by itself
         context, kept = self.model.config.max_seq_len, turns
         room = max(context - self.writer.max_new_tokens, context * 3 // 4)
-        while len(kept) > 1 and len(self.template.prompt(self._content(Prompt({"messages": kept})))) > room:
+        while len(kept) > 1 and len(self.encoder.encode(self._content(Prompt({"messages": kept})))) > room:
             kept = kept[2:]
         return kept
 
@@ -121,17 +126,12 @@ class Completer:
 
     def _encode(self, prompt: Prompt) -> tuple[str, list[int]]:
         """The text to print before the prompt's samples, and its ids."""
+        content = self._content(prompt)
         try:
-            if isinstance(content := self._content(prompt), str):
-                start, ids = content, encode_prompt(self.model, self.prompt_tokenizer, content)
-            else:
-                assert self.template is not None
-                start, ids = "", self.template.prompt(content, prompt.row.get("tools"))
-            if len(ids) > self.model.config.max_seq_len:
-                raise too_long(self.model, len(ids))
+            ids = self.encoder.encode(content, self.model.config.max_seq_len, tools=prompt.row.get("tools"))
         except UserError as error:
             raise UserError(f"{prompt.place}: {error}" if prompt.place else str(error)) from error
-        return start, ids
+        return "" if self.encoder.is_chat(content) else content, ids
 
     def _complete(self, ids: list[list[int]], steering: Steering, start: str | None) -> list[Completion]:
         """With a `start`, prints that and then the one sample as it is written."""
@@ -157,7 +157,7 @@ class Completer:
             log.warning(
                 f"stopped early: the model's context of {self.model.config.max_seq_len} tokens is full."
             )
-        if "length" in finishes and self.template and not self.options.ignore_eos:
+        if "length" in finishes and self.chat and not self.options.ignore_eos:
             log.warning(f"an answer was cut at {self.writer.max_new_tokens} tokens: raise --max-new-tokens.")
 
 

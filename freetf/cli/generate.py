@@ -60,6 +60,7 @@ def _parser() -> Parser:
     add("--prompts", metavar="FILE", help="one a line, or JSON lines; - is standard input. Prints JSON lines")
     add("--chat", action="store_true", help="answer the prompts, through the model's chat template")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--raw", action="store_true", help="continue the prompts, even if the model answers them by default")
     add("--parse-markers", action="store_true", help="read names such as <|im_start|> in a prompt as markers")
     add("-i", "--interactive", action="store_true", help="answer each line as it is typed")
     add("--num-samples", type=positive, default=1, metavar="N", help="for each prompt")
@@ -78,9 +79,9 @@ def _parser() -> Parser:
         metavar="N",
         help=f"samples at once; all of --prompt's, else {LISTED_BATCH}",
     )
-    add("--temperature", type=float, default=1.0, help="0 takes the likeliest token")
-    add("--top-k", type=positive, metavar="K")
-    add("--top-p", type=float, metavar="P")
+    add("--temperature", type=float, help="0 takes the likeliest token; by default the model's own, or 1")
+    add("--top-k", type=int, metavar="K", help="0 keeps every token; by default the model's own")
+    add("--top-p", type=float, metavar="P", help="1 keeps every token; by default the model's own")
     add("--seed", type=int, help="without one, every call differs")
     add("--ignore-eos", action="store_true", help="go on past the end-of-text marker")
     add("--json", action="store_true", help="print one JSON object a sample")
@@ -119,6 +120,8 @@ def _check_mode(options: argparse.Namespace) -> None:
         raise UserError(f"--num-samples must be at most {MAX_DRAWS:,}, not {options.num_samples:,}.")
     if options.parse_markers and options.chat:
         raise UserError("--parse-markers is for a prompt that has its template already: leave out --chat.")
+    if options.raw and options.chat:
+        raise UserError("--raw continues a prompt, and --chat or --system answers it: give one of them.")
     if options.prompt and options.prompts:
         raise UserError("--prompt and --prompts both give the prompts: use one of them.")
     if options.interactive and (options.prompts or options.save_latents or options.num_samples > 1):
@@ -150,8 +153,7 @@ def run(arguments: list[str]) -> int:
     model, tokenizer, steering = _load(options)
     listed = _piped() if unprompted else listed
     prompts = listed or [Prompt({"prompt": text}) for text in options.prompt or [""]]
-    chat = not all(isinstance(prompt.content(options.chat, options.system), str) for prompt in prompts)
-    completer = Completer(model, tokenizer, options, steering, chat)
+    completer = Completer(model, tokenizer, options, steering, prompts)
     if options.interactive:
         completer.interactively()
     else:

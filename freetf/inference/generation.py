@@ -2,19 +2,18 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
-from freetf.data.chat import ChatTemplate
+from freetf.data.prompts import Prompt, PromptEncoder
 from freetf.errors import UserError
 from freetf.inference.decoding import Decoder
 from freetf.inference.footprint import require_room
 from freetf.inference.sampling import Sampler
-from freetf.inference.steering import Steering, encode_prompt, too_long
+from freetf.inference.steering import Steering
 from freetf.inference.text_stream import TextStream
 from freetf.model.noise import stream_key, uniform
 from freetf.model.precision import widen
@@ -38,36 +37,38 @@ class Completion:
 def generate(
     model: FreeTransformer,
     tokenizer: Tokenizer,
-    prompts: str | Sequence[str | Sequence[Any]],
+    prompts: str | Sequence[Prompt],
     *,
     max_new_tokens: int = 100,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
     stop_at_eos: bool = True,
     stop: Sequence[str] = (),
+    raw: bool = False,
+    parse_markers: bool = False,
     steering: Steering | None = None,
     on_text: Callable[[int, str], object] | None = None,
 ) -> list[Completion]:
     """Continues each prompt, in one batch. A prompt is a text, a list of ids, or a conversation to answer.
 
+    A model with `chat_prompts` answers a text as a user's message, unless `raw`. With `parse_markers` a text
+    is already rendered. `temperature`, `top_k` and `top_p` default to the model's `sampling`.
     With a `seed`, a prompt's result does not depend on the other prompts; repeats of a prompt differ.
     A completion ends before the first of the `stop` strings. `on_text(row, piece)` streams the text.
     """
-    given: Sequence[Any] = [prompts] if isinstance(prompts, str) else prompts
-    ends = model.config.end_ids
-    if any(map(_is_conversation, given)):
-        chat = ChatTemplate.of(model.config, tokenizer)
-        given, ends = [chat.prompt(p) if _is_conversation(p) else p for p in given], chat.end_ids
-    ids = [encode_prompt(model, tokenizer, p) if isinstance(p, str) else list(p) for p in given]
-    sampler, stops = Sampler(temperature, top_k, top_p), [stop] if isinstance(stop, str) else stop
-    writer = Writer(model, tokenizer, sampler, max_new_tokens, ends if stop_at_eos else [], stops, seed)
+    given, config = [prompts] if isinstance(prompts, str) else prompts, model.config
+    encoder = PromptEncoder(config, tokenizer, raw, parse_markers)
+    ids = [encoder.encode(prompt, config.max_seq_len) for prompt in given]
+    sampler, ends = (
+        Sampler.of(config, temperature, top_k, top_p),
+        encoder.end_ids(given) if stop_at_eos else [],
+    )
+    writer = Writer(
+        model, tokenizer, sampler, max_new_tokens, ends, [stop] if isinstance(stop, str) else stop, seed
+    )
     return writer.complete(ids, steering, on_text)
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Writer:
     ends: Sequence[int]
     stops: Sequence[str] = ()
     seed: int | None = None
-    window: int | None = None  # a context shorter than the model's, which the prompts must fit
+    window: int | None = None  # the context, if shorter than the model's; the prompts must fit it
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -102,9 +103,7 @@ class Writer:
                 "there is nothing to continue: give at least one prompt, and no empty list of ids."
             )
         count, lengths = len(prompts), [len(prompt) for prompt in prompts]
-        if (longest := max(lengths)) > config.max_seq_len:
-            raise too_long(model, longest)
-        window = self.window or config.max_seq_len
+        longest, window = max(lengths), self.window or config.max_seq_len
         limits = [min(self.max_new_tokens, window - length + 1) for length in lengths]
         steps, stops = max(limits), [text for text in self.stops if text]
         # A CPU lends the cache's pages only as they are written, and the samples may end early.

@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from freetf.data.tokenizer import encode_text
+from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
 from freetf.model.config import MAX_BITS
 from freetf.model.latent import pack_bits, unpack_bits
@@ -137,31 +137,7 @@ def _rows(codes: Any) -> list[list[int | None]]:
 
 
 def encode_prompt(model: FreeTransformer, tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text's ids, behind an imported model's start marker; an empty text is the start of a document."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError("the text is not valid UTF-8: convert it.") from error
-    try:
-        (ids,) = encode_text(tokenizer, [text])
-        if model.config.bos_id is not None:
-            ids = [model.config.bos_id, *ids]
-    except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(
-            f"this model's tokenizer cannot encode {text[:40]!r}: use its own characters."
-        ) from error
-    if not ids and model.config.eos_id is None:
-        raise UserError(
-            "this model has no end-of-text marker to start from: give a prompt that it can encode."
-        )
-    if len(ids) > model.config.max_seq_len + 1:
-        raise too_long(model, len(ids))
-    return ids or [model.config.eos_id or 0]
-
-
-def too_long(model: FreeTransformer, length: int) -> UserError:
-    limit = model.config.max_seq_len
-    return UserError(f"the text has {length} tokens, and the model's context holds {limit}: shorten it.")
+    return PromptEncoder(model.config, tokenizer).encode(text, model.config.max_seq_len + 1)
 
 
 @torch.no_grad()
@@ -172,7 +148,8 @@ def encode_latents(
     if not model.config.latent_bits:
         raise UserError("this model has no latent (latent_bits=0), so it cannot encode a reference text.")
     # As in training, a full window's last token is only a target.
-    ids = encode_prompt(model, tokenizer, text)[: model.config.max_seq_len]
+    window = model.config.max_seq_len
+    ids = PromptEncoder(model.config, tokenizer, raw=True).encode(text, window + 1)[:window]
     noise = uniform([stream_key(seed, "reference")], len(ids), model.config.latent_bits)
     noise = noise.fill_(_MODE) if mode else noise
     out = model(torch.tensor([ids], device=model.device), noise=noise.to(model.device), last=1)
