@@ -99,3 +99,16 @@ class PromptEncoder:
     def _too_long(self, count: str) -> UserError:
         context = self.config.max_seq_len
         return UserError(f"the text has {count} tokens, and the model's context holds {context}: shorten it.")
+
+
+def completion_ids(tokenizer: Tokenizer, prompt: str, completion: str) -> list[int]:
+    """The ids that spell a completion after its prompt's own ids, even where a token would span the join."""
+    before, whole = encode_text(tokenizer, [prompt, prompt + completion])
+    if whole[: len(before)] == before:
+        return whole[len(before) :]
+    (apart,) = encode_text(tokenizer, [completion])
+    if tokenizer.decode(before + apart) == tokenizer.decode(whole):
+        return apart
+    # This tokenizer puts a space before any text. A line end takes that space, and merges with nothing.
+    line_end, joined = encode_text(tokenizer, ["\n", "\n" + completion])
+    return joined[len(line_end) :] if joined[: len(line_end)] == line_end else apart
