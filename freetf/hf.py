@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
@@ -18,20 +18,12 @@ from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import find_segments
 from freetf.model.latent import unpack_bits
-from freetf.model.losses import IGNORE, charged_positions
+from freetf.model.losses import IGNORE, charged_positions, kl_penalty
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.storage import read_json
 from freetf.weights import tensor_file
-from freetf.weights.folder import (
-    ARCHITECTURE_VERSION,
-    CONFIG,
-    FORMAT_VERSION,
-    TOKENIZER,
-    WEIGHTS,
-    custom_class_error,
-    has_later_architecture,
-)
+from freetf.weights.description import COMPANIONS, FORMAT_VERSION, TOKENIZER, config_entries, read_description
+from freetf.weights.folder import CONFIG, WEIGHTS, custom_class_error
 
 __all__ = ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"]
 
@@ -50,15 +42,17 @@ class FreetfConfig(transformers.PretrainedConfig):
     def __init__(self, format_version: int = FORMAT_VERSION, **kwargs: Any) -> None:
         if name := kwargs.get("model_class"):
             raise custom_class_error("the folder", name)
-        if format_version > ARCHITECTURE_VERSION:
+        if format_version > FORMAT_VERSION:
             raise UserError(f"the model has format {format_version}, which is too new: upgrade freetf.")
+        recorded = "bos_id" in kwargs
         ours = FreeTransformerConfig(**{name: kwargs.pop(name) for name in _FIELDS if name in kwargs})
         kwargs.setdefault("eos_token_id", ours.end_ids if ours.stop_ids else ours.eos_id)
-        for marker in ("bos_token_id", "pad_token_id"):
-            kwargs.setdefault(marker, ours.eos_id)
+        kwargs.setdefault("bos_token_id", ours.bos_id)
+        kwargs.setdefault("pad_token_id", ours.eos_id)
         super().__init__(**kwargs)
-        self.format_version = ARCHITECTURE_VERSION if has_later_architecture(ours) else format_version
-        self.freetf = ours.without_chat()  # transformers keeps that with the tokenizer
+        self.format_version, self.freetf = FORMAT_VERSION, config_entries(ours)
+        if not recorded:  # only the whole folder can tell it, and None would mean that there is no marker
+            del self.freetf["bos_id"]
         self.vocab_size, self.hidden_size = ours.vocab_size, ours.d_model
         self.num_hidden_layers, self.max_position_embeddings = ours.n_layers, ours.max_seq_len
 
@@ -69,17 +63,25 @@ class FreetfConfig(transformers.PretrainedConfig):
 
 
 class FreetfTokenizer(transformers.PreTrainedTokenizerFast):
-    """A model folder's tokenizer.json, which pads on the left with the end-of-text marker."""
+    """A model folder's tokenizer.json, which puts the model's BOS before a text and pads on the left."""
 
     padding_side = "left"
 
     @classmethod
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         tokenizer = super().from_pretrained(name, *args, **kwargs)
-        config = _fetch(name, CONFIG, kwargs)
-        if config and (eos_id := read_json(config).get("eos_id")) is not None:
-            tokenizer.eos_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(eos_id)
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        if not (described := _describe(name, kwargs)):
+            return tokenizer
+        config = described[0]
+        for role, marker in (("bos", config.start_id), ("eos", config.eos_id)):
+            if marker is not None and not getattr(tokenizer, f"{role}_token"):
+                setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(marker))
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        ids = [] if config.bos_id is None else [config.bos_id]
+        bos = {"id": "bos", "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)}
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            "bos $A", "bos $A $B:1", [bos]
+        )
         return tokenizer
 
 
@@ -150,18 +152,28 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if path := _fetch(name, WEIGHTS, kwargs):
             tensor_file.verify(path)
-        loaded: Any = super().from_pretrained(name, *args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        # transformers reads these from the raw config.json, where they have other names.
-        for marker in ("eos_token_id", "pad_token_id"):
-            if getattr(model.generation_config, marker) is None:
-                setattr(model.generation_config, marker, getattr(model.config, marker))
-        if path := _fetch(name, TOKENIZER, kwargs):
+        wants_info = kwargs.pop("output_loading_info", False)
+        loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
+        model, info = loaded
+        # transformers would leave the memory of these as it found it.
+        if unfilled := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
+            raise UserError(
+                f"the weights in {name} lack {unfilled[0]}, or have it in another shape: "
+                "use the config that they were saved with."
+            )
+        if described := _describe(name, kwargs):
+            config, tokenizer = described
+            model.config.freetf["bos_id"] = model.network.config.bos_id = config.bos_id
+            model.config.bos_token_id = config.bos_id
             # Rows past the tokenizer's last id only pad the vocabulary.
-            unused = range(Tokenizer.from_file(str(path)).get_vocab_size(), model.config.vocab_size)
+            unused = range(tokenizer.get_vocab_size(), model.config.vocab_size)
             if unused and not model.generation_config.suppress_tokens:
                 model.generation_config.suppress_tokens = list(unused)
-        return loaded
+        # transformers reads these from the raw config.json, where they have other names.
+        for marker in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            if getattr(model.generation_config, marker) is None:
+                setattr(model.generation_config, marker, getattr(model.config, marker))
+        return loaded if wants_info else model
 
     def forward(
         self,
@@ -178,9 +190,9 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     ) -> Any:
         """Logits (B, T, vocab) for `input_ids` (B, T); `attention_mask` covers the cached positions too.
 
-        The encoder reads all of `input_ids`, so only the last position's logits are free of the future.
-        Positions after a cache get prior latents, and `codes` (B, T) replace both. With `labels` (B, T;
-        unshifted, -100 for none), `loss` is the cross-entropy plus the whole KL, in nats per label.
+        Without `labels` the latents are `codes` (B, T) or the prior's, so the logits are causal. With
+        `labels` (B, T; unshifted, -100 for none) the encoder reads all of `input_ids`, and `loss`, in nats
+        per label, is the free-bits objective in training mode and the negative ELBO in eval mode.
         """
         config, length = self.network.config, input_ids.shape[1]
         if labels is not None and codes is not None:
@@ -194,19 +206,21 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
         if (held + length if mask is None else int(mask.sum(1).max())) > config.max_seq_len:
             raise UserError(f"the text exceeds max_seq_len ({config.max_seq_len}): ask for fewer tokens.")
 
+        prompt = latents is not None and latents.noise is None and not held  # the first pass of `generate`
         latents, inputs = latents or _Latents(), {"codes": codes}
-        first = codes is None and not held and latents.noise is None
         if codes is None:
             noise = latents.extend(input_ids, held + length, config.latent_bits)[:, held:]
-            inputs = (prompt_inputs if first else prior_inputs)(config, noise)
-            inputs = {"noise": noise} if first and labels is not None else inputs  # a whole text, no prompt
+            if labels is not None and not held:
+                inputs = {"noise": noise}
+            else:
+                inputs = (prompt_inputs if prompt else prior_inputs)(config, noise)
         mask = None if mask is None else mask[:, held:]
         last = logits_to_keep if logits_to_keep and labels is None else None
         out = self.network(input_ids, mask=mask, cache=view, last=last, **inputs)
-        if first:
+        if prompt:
             latents.fix(out.codes, config.latent_bits)
 
-        loss: Any = None if labels is None else _bound(out, labels, mask)
+        loss: Any = None if labels is None else self._loss(out, labels, mask)
         result = CausalLMOutputWithPast(loss=loss, logits=out.logits, **{_CACHE: cache})
         return result.to_tuple() if return_dict is False else result
 
@@ -219,6 +233,8 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
 
         if setting("assistant_model") or setting("prompt_lookup_num_tokens"):
             raise UserError("assisted decoding would show its draft to the encoder: generate without it.")
+        if kwargs.get("codes") is not None:
+            raise UserError("transformers' generate draws its own latents: give codes to freetf.generate.")
         latents = _Latents(setting("num_beams") or 1)
         return super().generate(inputs, generation_config, *args, latents=latents, **kwargs)
 
@@ -246,16 +262,25 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     def _init_weights(self, module: nn.Module) -> None:
         """Leaves the weights as FreeTransformer drew them."""
 
+    def _loss(self, out: Output, labels: Tensor, mask: Tensor | None) -> Tensor:
+        assert out.logits is not None
+        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+        if mask is not None:
+            targets = torch.where(mask & mask.roll(-1, 1), targets, IGNORE)
+        ce = F.cross_entropy(widen(out.logits).flatten(0, 1), targets.flatten(), reduction="sum")
+        segments, scored = find_segments(mask, None), targets != IGNORE
+        charged = charged_positions(targets, segments)
+        if self.training and out.distributions is not None:
+            kl = kl_penalty(out.distributions, self.network.config, charged, segments, budgeted=scored)
+        else:
+            kl = (out.kl * charged).sum()
+        return (ce + kl) / scored.sum().clamp(min=1)
 
-def _bound(out: Output, labels: Tensor, mask: Tensor | None) -> Tensor:
-    """The negative evidence lower bound, in nats per label."""
-    assert out.logits is not None
-    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE)
-    if mask is not None:
-        targets = torch.where(mask & mask.roll(-1, 1), targets, IGNORE)
-    ce = F.cross_entropy(widen(out.logits).flatten(0, 1), targets.flatten(), reduction="sum")
-    kl = (out.kl * charged_positions(targets, find_segments(mask, None))).sum()
-    return (ce + kl) / (targets != IGNORE).sum().clamp(min=1)
+
+def _describe(name: Any, options: dict[str, Any]) -> tuple[FreeTransformerConfig, Tokenizer] | None:
+    """The config and the tokenizer as freetf reads them. None if `save_pretrained` wrote only one of them."""
+    paths = {file: _fetch(name, file, options) for file in (CONFIG, *COMPANIONS)}
+    return read_description(config.parent) if (config := paths[CONFIG]) and paths[TOKENIZER] else None
 
 
 def _fetch(name: Any, file: str, options: dict[str, Any]) -> Path | None:

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import freetf
 from freetf.data.tokenizer import byte_tokenizer
@@ -43,7 +44,7 @@ def test_logits_equal_the_models_and_survive_save_pretrained(tmp_path, settings)
     model, wrapped, tokenizer = opened(tmp_path / "a", **settings)
     tokens = torch.randint(256, (2, 9))
     expected = seeded(model, tokens)
-    torch.testing.assert_close(seeded(wrapped, tokens).logits, expected.logits)
+    torch.testing.assert_close(seeded(wrapped, tokens, labels=tokens).logits, expected.logits)
     torch.testing.assert_close(wrapped(tokens, codes=expected.codes, return_dict=False)[0], expected.logits)
 
     wrapped.save_pretrained(tmp_path / "b")
@@ -52,7 +53,59 @@ def test_logits_equal_the_models_and_survive_save_pretrained(tmp_path, settings)
         freetf.load(tmp_path / "b")[0],
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "b"),
     ):
-        torch.testing.assert_close(seeded(again, tokens).logits, expected.logits)
+        torch.testing.assert_close(again(tokens, codes=expected.codes).logits, expected.logits)
+
+
+@pytest.mark.parametrize("design", [{}, {"latent_prior": "learned"}, {"latent_span": 4}], ids=str)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_without_labels_no_logit_depends_on_a_later_token(tmp_path, design, use_cache):
+    _, wrapped, _ = opened(tmp_path, **design)
+    for parameter in wrapped.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    tokens = torch.randint(256, (8, 12))
+    other = torch.cat([tokens[:, :6], torch.randint(256, (8, 6))], 1)
+
+    def early(ids, **options):
+        return seeded(wrapped, ids, use_cache=use_cache, **options).logits[:, :6]
+
+    assert torch.equal(early(tokens), early(other))
+    assert not torch.equal(early(tokens, labels=tokens), early(other, labels=other))
+
+
+@pytest.mark.parametrize(
+    "design",
+    [{}, {"free_bits_scope": "sequence", "kl_floor": 0.3}, {"latent_span": 4}, {"latent_bits": 0}],
+    ids=str,
+)
+def test_in_training_mode_the_loss_is_the_free_bits_objective(tmp_path, design):
+    model, wrapped, _ = opened(tmp_path, free_bits=8, **design)
+    tokens = torch.randint(256, (2, 12))
+    labels = torch.where(torch.arange(12) < 5, -100, tokens)
+    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    bound = seeded(wrapped, tokens, labels=labels).loss
+    loss = seeded(wrapped.train(), tokens, labels=labels).loss
+    torch.testing.assert_close(loss, seeded(model, tokens, targets, budgeted=targets != -100).loss)
+    assert (loss < bound) == bool(model.config.latent_bits)
+
+
+def test_a_tensor_that_the_file_lacks_is_an_error(tmp_path):
+    opened(tmp_path)
+    assert not transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)[1][
+        "missing_keys"
+    ]
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["table.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lack table\.weight"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_and_a_tokenizer_that_are_saved_apart_open(tmp_path):
+    _, wrapped, tokenizer = opened(tmp_path / "a", bos_id=256)
+    wrapped.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.bos_token_id == 256
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "tokenizer")("a").input_ids == [256, 97]
 
 
 def test_damaged_weights_are_refused_and_weights_saved_over_them_open(tmp_path):
@@ -138,13 +191,15 @@ def test_a_cache_continues_by_hand(tmp_path):
         wrapped(tokens.repeat(1, 3), past_key_values=cache)
 
 
-def test_assisted_decoding_and_static_caches_are_refused(tmp_path):
+def test_assisted_decoding_static_caches_and_codes_are_refused(tmp_path):
     _, wrapped, _ = opened(tmp_path)
     tokens = torch.tensor([[1, 2, 3, 1, 2]])
     with pytest.raises(UserError, match="assisted"):
         wrapped.generate(tokens, max_new_tokens=4, prompt_lookup_num_tokens=2)
     with pytest.raises(UserError, match="StaticCache"):
         wrapped.generate(tokens, max_new_tokens=4, cache_implementation="static")
+    with pytest.raises(UserError, match=r"freetf\.generate"):
+        wrapped.generate(tokens, max_new_tokens=4, codes=tokens)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -17,15 +17,14 @@ from freetf.storage import NewerFormatError, read_json, replacing, write_json, w
 from freetf.weights import folder as files
 from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
 from freetf.weights.checkpoint import checkpoint_path
-from freetf.weights.description import read_config, read_tokenizer
+from freetf.weights.description import COMPANIONS, read_config, read_description, read_tokenizer
 from freetf.weights.folder import CONFIG, TOKENIZER, WEIGHTS
 from freetf.weights.lazy import Weights
 from freetf.weights.locating import stored_step
 from freetf.weights.reading import open_weights
+from freetf.weights.sampling_file import GENERATION_CONFIG, read_sampling
 
 log = logging.getLogger(__name__)
-
-_CHAT_FILES = (TEMPLATE, TOKENIZER_CONFIG)
 
 
 def export(folder: RunFolder, state: RunState) -> None:
@@ -38,8 +37,8 @@ def export(folder: RunFolder, state: RunState) -> None:
     model, source = folder.path / MODEL, checkpoint_path(folder.path, state.step)
     weights, edits = open_weights(source), _edits(folder, source)
     files.write_weights(model, weights)
-    files.write_card(model, read_config(source), weights, state.summary, files.stored_class(source))
-    _copy_missing(source, model, TOKENIZER, *_CHAT_FILES)  # they are the same at every step
+    files.write_card(model, read_description(source)[0], weights, state.summary, files.stored_class(source))
+    _copy_missing(source, model, *COMPANIONS)  # they are the same at every step
     write_json(model / CONFIG, read_json(source / CONFIG) | edits)  # last, as it marks the folder as whole
     if edits:
         log.info(f"{model / CONFIG} keeps its own {', '.join(edits)}.")
@@ -75,7 +74,8 @@ def mend_model(folder: RunFolder, step: int) -> None:
     described = (model / CONFIG).exists()
     config = checked(read_config, CONFIG)  # first, since it may be of a later format
     checked(stored_step, CONFIG)
-    checked(read_chat_fields, *_CHAT_FILES)
+    checked(read_chat_fields, TEMPLATE, TOKENIZER_CONFIG)
+    checked(read_sampling, GENERATION_CONFIG)
     checked(read_tokenizer, TOKENIZER)
     weights = checked(files.open_model_file, WEIGHTS)
     if config and weights and (model / CONFIG).exists() and not files.stored_class(model):
@@ -100,7 +100,8 @@ def _edits(folder: RunFolder, source: Path) -> dict[str, Any]:
     with suppress(UserError):
         written = read_json(checkpoint_path(folder.path, step) / CONFIG)
     found = read_json(folder.path / MODEL / CONFIG)
-    return {key: value for key, value in found.items() if key != "step" and written.get(key) != value}
+    own = found.keys() - {"step", "format_version"}
+    return {key: value for key, value in found.items() if key in own and written.get(key) != value}
 
 
 def _copy_missing(source: Path, model: Path, *names: str) -> None:

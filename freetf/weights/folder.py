@@ -19,19 +19,13 @@ from freetf.storage import replacing, write_json, write_text
 from freetf.weights import tensor_file
 from freetf.weights.card import model_card
 from freetf.weights.chat_files import write_chat_files
-from freetf.weights.description import (
-    ARCHITECTURE_VERSION,
-    CUSTOM_VERSION,
-    FORMAT_VERSION,
-    TOKENIZER,
-    is_ours,
-)
+from freetf.weights.description import FORMAT_VERSION, TOKENIZER, config_entries, is_ours
 from freetf.weights.lazy import Weights, in_file, in_memory, merged, read_all
 from freetf.weights.locating import CONFIG, RESTORE, read_config_json
+from freetf.weights.sampling_file import write_sampling
 
 log = logging.getLogger(__name__)
 
-_LATER_FIELDS = ("qk_norm", "nope_layers", "latent_span", "latent_prior", "latent_layer", "encoder_layers")
 WEIGHTS, CARD = "model.safetensors", "README.md"
 
 ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
@@ -111,16 +105,11 @@ def write_description(
     """What model folders and checkpoints share. The config goes last, and marks a folder as whole."""
     write_text(folder / TOKENIZER, tokenizer.to_str())
     write_chat_files(folder, config)
+    write_sampling(folder, config.sampling)
     header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     if model_class is not None:
-        header |= {"format_version": CUSTOM_VERSION, "model_class": model_class}
-    if has_later_architecture(config):
-        header["format_version"] = ARCHITECTURE_VERSION
-    write_json(folder / CONFIG, header | config.without_chat())
-
-
-def has_later_architecture(config: FreeTransformerConfig) -> bool:
-    return any(getattr(config, name) != getattr(FreeTransformerConfig, name) for name in _LATER_FIELDS)
+        header["model_class"] = model_class
+    write_json(folder / CONFIG, header | config_entries(config))
 
 
 def open_model_file(folder: Path) -> Weights:

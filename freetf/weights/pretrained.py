@@ -24,6 +24,7 @@ from freetf.weights.chat_files import read_chat_fields
 from freetf.weights.description import find_start
 from freetf.weights.lazy import Weights, in_memory
 from freetf.weights.locating import resolve
+from freetf.weights.sampling_file import read_sampling, unsupported_settings
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,9 @@ def open_pretrained(
     """What `from_pretrained` assembles. Only the new parameters are in memory yet."""
     original, config, tokenizer = _describe(name, overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
-    weights = llama.convert_weights(resolve(name), str(name), plain, original.tie_embeddings)
+    weights = llama.convert_weights(source := resolve(name), str(name), plain, original.tie_embeddings)
+    if unsupported := unsupported_settings(source):
+        log.warning(f"{name} asks for {', '.join(unsupported)} in generation, which freetf does not apply.")
     with torch.device("meta"):
         folder.require_fit(FreeTransformer(plain), weights, name)
         empty = FreeTransformer(config)
@@ -100,6 +103,8 @@ def _describe(
     tokenizer = _read_tokenizer(source, name, config.vocab_size)
     if "bos_id" not in overrides:
         config = replace(config, bos_id=find_start(tokenizer))
+    if "sampling" not in overrides:
+        config = replace(config, sampling=read_sampling(source))
     ends = llama.read_end_ids(source, tokenizer)
     if "stop_ids" not in overrides and set(ends) - {original.eos_id}:
         config = replace(config, stop_ids=ends)

@@ -114,7 +114,7 @@ def test_transformers_opens_the_folder_and_its_cache_follows_the_beams(design, t
 
     model = designed_model(**design).float()
     freetf.save(model, LETTERS, tmp_path)
-    assert read_json(tmp_path / "config.json")["format_version"] == 3
+    assert read_json(tmp_path / "config.json")["format_version"] == 4
     assert freetf.load(tmp_path)[0].config == model.config
     wrapped = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     ids = torch.randint(3, (8, 4))

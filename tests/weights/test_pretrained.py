@@ -6,12 +6,10 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import processors
 
 import freetf
-from freetf.data.tokenizer import END_OF_TEXT, byte_tokenizer
+from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
-from freetf.inference.steering import encode_prompt
 from freetf.weights.pretrained import describe_pretrained, from_pretrained
 
 transformers = pytest.importorskip("transformers")
@@ -257,16 +255,6 @@ def test_importing_a_model_needs_no_transformers(tmp_path):
     write(tmp_path)
     code = "import sys, freetf; freetf.from_pretrained(sys.argv[1]); assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
-
-
-def test_only_an_import_starts_its_prompts_with_the_tokenizers_marker(tmp_path):
-    write(tmp_path)
-    model, tokenizer = from_pretrained(tmp_path)
-    assert encode_prompt(model, tokenizer, "ab") == [*b"ab"]
-    tokenizer.post_processor = processors.TemplateProcessing(f"{END_OF_TEXT} $A", None, [(END_OF_TEXT, 256)])
-    assert encode_prompt(model, tokenizer, "ab") == [256, *b"ab"]
-    assert encode_prompt(model, tokenizer, "") == [256]
-    assert encode_prompt(freetf.FreeTransformer(freetf.FreeTransformerConfig()), tokenizer, "ab") == [*b"ab"]
 
 
 @pytest.mark.parametrize(
