@@ -3,7 +3,9 @@
 method: bayes
 run_cap: 20
 metric:
-  name: val/nll
+  # Not val/nll, which charges a larger budget for KL that costs the model nothing. Trials that keep the data,
+  # the tokenizer and data.seq_len are scored on the same text; `freetf runs runs/sweep` says which clearly differ.
+  name: val/pf_nll
   goal: minimize
 parameters:
   optimizer.lr:

@@ -16,6 +16,10 @@ IGNORED_GAIN = 0.02
 CLEARLY_WORSE = 0.05  # 5% in perplexity
 WIDE_GAP = 0.3  # between the held-out and the training loss, beyond which more steps do not help
 
+# In bits.
+EMPTY_KL = 0.015  # of one latent; just below the paper's smallest budget, at which the latent still works
+COPYING_KL = 1.5  # per token. Less cannot waste much, so a latent may hold all that a text leaves open.
+
 WILD = 1.5  # times the loss of guessing
 WILD_SHARE = 0.02  # of the steps. Fewer are a spike, which the validations judge.
 RECENT = 20  # steps over which the training loss is averaged; fewer in a short run, where it falls fast
@@ -23,6 +27,7 @@ RECENT = 20  # steps over which the training loss is averaged; fewer in a short 
 IGNORED = (
     "The decoder ignores the latent: latent_gain is {latent_gain:.3f} nats at a KL of {kl_bits:.2f} bits."
 )
+COLLAPSED = "The posterior has collapsed: the latent carries next to nothing, at a KL of {kl_bits:.3f} bits."
 AUTOENCODER = (
     "The model has become an autoencoder: the latent carries the text (ce {ce:.2f} nats with the encoder, "
     "{prior_ce:.2f} without), so samples will fall apart."
@@ -31,12 +36,21 @@ AUTOENCODER = (
 
 def diagnose(metrics: Mapping[str, Any]) -> str | None:
     """The template of the warning that the metrics of a model with a latent call for, if any."""
-    ce, gain = metrics["ce"], metrics["latent_gain"]
-    if gain < IGNORED_GAIN:
+    ce, gain, kl_bits = metrics["ce"], metrics["latent_gain"], metrics["kl_bits"]
+    # A latent that spans many tokens may hold much, and yet little per token.
+    per_latent = sum(value for name, value in metrics.items() if name.startswith("kl_per_bit/"))
+    if max(kl_bits, per_latent) < EMPTY_KL:
+        return COLLAPSED
+    if gain < min(IGNORED_GAIN, kl_bits * math.log(2)):
         return IGNORED
-    if ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2):
+    if kl_bits > COPYING_KL and (ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2)):
         return AUTOENCODER
     return None
+
+
+def scored_text(metrics: Mapping[str, Any]) -> tuple:
+    """What tells a validation's windows from those of the same run with another `train.val_tokens`."""
+    return metrics.get("scored_tokens"), metrics.get("scored_bytes")
 
 
 class Course:
@@ -67,6 +81,8 @@ class Course:
             self.last = (
                 {"ce": found["nll"], **found, "step": line["step"], "train": train} if "nll" in found else {}
             )
+            if self.last and scored_text(self.last) != scored_text(self.best):
+                self.best = {}
             if self.last and self.last["nll"] < self.best.get("nll", math.inf):
                 self.best = self.last
 
@@ -75,36 +91,43 @@ class Course:
         if not self._rise():
             return None
         best, last = self.best, self.last
-        text = (
+        return (
             f"The last validation is clearly worse than the best: nll {last['nll']:.3f}, "
             f"against {best['nll']:.3f} at step {best['step']:,}."
         )
-        if self._rise_is_kl():
-            text += " Most of the rise is the latent's KL, all of which nll counts, used or not."
-        return text
 
     def warnings(self, settings: Mapping[str, Any], judge_latent: bool = True) -> dict[str, str]:
         """By their kinds. Unstable training explains all else, so it stands alone."""
         if fault := self._instability():
             return {"unstable": f"Training is unstable: {fault}.{_trying(_for_stability(settings))}"}
-        found = {}
+        found: dict[str, str] = {}
+        if (
+            settings.get("train.latent_delay")
+            and self.last.get("step", 0) <= settings["train.latent_delay_steps"]
+        ):
+            return found  # Validation never delays the latent, so it does not yet show what training does.
         if fault := self._overfitting():
             cures = ["more training data", "a shorter run", "a higher optimizer.weight_decay"]
             found["overfit"] = f"The model overfits: {fault}.{_trying(cures)}"
         judged = (
-            judge_latent and settings["model.latent_bits"] and {"prior_ce", "latent_gain"} <= {*self.last}
+            judge_latent
+            and settings["model.latent_bits"]
+            and {"prior_ce", "latent_gain", "kl_bits"} <= {*self.last}
         )
         if judged and (template := diagnose(self.last)):
-            cures = self._for_use(settings) if template == IGNORED else [f"a lower {_budget_key(settings)}"]
+            cures = (
+                [f"a lower {_budget_key(settings)}"] if template == AUTOENCODER else self._for_use(settings)
+            )
             found[template] = template.format(**self.last) + _trying(cures)
         return found
 
     def _rise(self) -> float:
-        rise = self.last["nll"] - self.best["nll"] if self.last else 0
-        return rise if rise > CLEARLY_WORSE else 0
+        """The held-out loss's rise since the best validation, if it is clear.
 
-    def _rise_is_kl(self) -> bool:
-        return self.last["ce"] - self.best["ce"] < self._rise() / 2
+        A growing KL raises `nll` alone, as it loosens the bound, and a shrinking one raises `ce` alone.
+        """
+        rise = min(self.last[name] - self.best[name] for name in ("nll", "ce")) if self.last else 0
+        return rise if rise > CLEARLY_WORSE else 0
 
     def _instability(self) -> str | None:
         best, last = self.best, self.last
@@ -115,13 +138,13 @@ class Course:
             )
         if last and self.first is not None and last["train"] > 2 * self.first + 1:  # as in a fine-tuning
             return f"the training cross-entropy rose from {self.first:.2f} to {last['train']:.2f}"
-        if self._rise() and not self._rise_is_kl() and last["train"] - best["train"] > self._rise() / 2:
+        if self._rise() and last["train"] - best["train"] > self._rise() / 2:
             return f"since step {best['step']:,} the training and the held-out loss have both risen"
         return None
 
     def _overfitting(self) -> str | None:
         best, last = self.best, self.last
-        if self._rise() and not self._rise_is_kl() and last["train"] < best["train"]:
+        if self._rise() and last["train"] < best["train"]:
             return (
                 f"since step {best['step']:,} the held-out nll has risen from {best['nll']:.3f} "
                 f"to {last['nll']:.3f}, while the training loss fell"
@@ -131,7 +154,7 @@ class Course:
         return None
 
     def _for_use(self, settings: Mapping[str, Any]) -> list[str]:
-        """The cures for an ignored latent."""
+        """The cures for a latent that is ignored or empty."""
         last, init, key = self.last, settings["model.latent_init"], _budget_key(settings)
         first, final = settings["model.free_bits"], settings.get("train.final_free_bits")
         budget = ramp(first, final, last["step"], settings["train.steps"])

@@ -1,15 +1,22 @@
 """Telling of progress: the one progress bar, and the note on which a scheduler's requeue depends."""
 
+import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from freetf.ranks import is_first_rank
 from freetf.terminal import shown
 
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+
+LINE_EVERY = 20  # seconds between two lines of progress in a log file
 PROGRESS_FILE = "FREETF_PROGRESS_FILE"  # the environment variable
 
 
@@ -65,3 +72,15 @@ def counting(title: str, total: float) -> Iterator[Callable[[float], None]]:
 
     with progress(title, total) as show:
         yield advance
+
+
+def track(items: Sequence[Item], title: str) -> Iterator[Item]:
+    """The items, under a bar on a terminal. Elsewhere it logs the title, and a count now and then."""
+    logged = None
+    with progress(title, len(items)) as show:
+        for done, item in enumerate(items):
+            show(done)
+            if not sys.stderr.isatty() and (logged is None or time.monotonic() - logged >= LINE_EVERY):
+                log.info(f"{title}: {done} of {len(items)}" if done else f"{title}...")
+                logged = time.monotonic()
+            yield item

@@ -53,7 +53,16 @@ def test_a_worse_validation_is_put_down_to_its_cause():
     assert "overfits" in advice(course((0.1, 4.7, 0.3, 0.2)))
     assert "unstable" in advice(course((2.5, 2.5, 0.3, 0.2), (3.5, 3.5, 0.3, 0.2)))
     looser = course((2.5, 2.5, 0.1, 0.1), (2.2, 2.2, 0.9, 0.4))
-    assert advice(looser) == "" and "the latent's KL" in looser.setback()
+    assert advice(looser) == "" and looser.setback() is None
+    assert course((2.5, 2.5, 0.1, 0.1), (2.2, 2.7, 0.9, 0.4)).setback()  # the KL does not hide a real one
+
+
+def test_validations_on_other_windows_or_during_a_delay_are_not_judged():
+    found = course((2.5, 2.0, 0.3, 0.2))
+    found.add({"step": 31, "train/ce": 2.0, "val/nll": 3.3, "val/ce": 3.0, "val/scored_tokens": 4096})
+    assert advice(found) == "" and found.setback() is None
+    delayed = course((0.5, 3.0, 0.3, 0))
+    assert advice(delayed) and not advice(delayed, train__latent_delay=4)
 
 
 def test_the_cures_for_an_ignored_latent_leave_out_what_is_followed_or_cannot_help():

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.errors import UserError
-from freetf.progress import progress
 from freetf.runs.listing import find_runs, named_weights
 from freetf.storage import check_output, replacing, write_json
 from freetf.terminal import echo
@@ -39,11 +38,15 @@ def report(arguments: list[str]) -> int:
     paths, weights = find_runs(options.runs), named_weights(options.runs)
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import group_runs
+    from freetf.experiments.report.paths import short_names
     from freetf.experiments.run_reader import read_run
 
     out = Path(options.out).expanduser()
     check_folder(out)
-    runs = [replace(read_run(path), weights=weights.get(path.resolve())) for path in paths]
+    runs = [
+        replace(read_run(path), name=name, weights=weights.get(path.resolve()))
+        for path, name in zip(paths, short_names(paths), strict=True)
+    ]
     _report(group_runs(runs), out, options.probe_tokens)
     return 0
 
@@ -70,6 +73,7 @@ def compare(arguments: list[str]) -> int:
     from freetf.experiments.compare import compared_variants
     from freetf.experiments.report import check_folder
     from freetf.experiments.report.comparison import caveats, group_runs, summarise
+    from freetf.experiments.report.paths import without_folders
     from freetf.experiments.run_reader import read_run
     from freetf.experiments.variants import train_variants
 
@@ -81,7 +85,10 @@ def compare(arguments: list[str]) -> int:
         return status
     groups = group_runs([read_run(variant.folder, name) for name, variant in variants])
     _report(groups, out / "report", options.probe_tokens)
-    write_json(results, {"overrides": shared, "models": summarise(groups), "warnings": caveats(groups)})
+    write_json(
+        results,
+        {"overrides": without_folders(shared), "models": summarise(groups), "warnings": caveats(groups)},
+    )
     echo(f"Wrote {results}")
     return 0
 
@@ -180,13 +187,9 @@ def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKE
             if header[1:]:
                 print_table(title, header, rows)
         echo(textwrap.fill(" ".join(table.notes), min(100, columns)))
-    findings = []
-    with progress("Examining the models", len(groups)) as show:
-        for group in groups:
-            findings.append(examine(group.lead.path, probe_tokens, group.lead.weights))
-            show(len(findings))
-    for warning in caveats(groups) + [note for found in findings for note in found.notes]:
+    for warning in caveats(groups):
         log.warning(warning)
+    findings = [examine(group.lead.path, probe_tokens, group.lead.weights) for group in groups]
     write_report(groups, findings, out)
     echo(f"Wrote {out / PAGE}")
 
@@ -213,6 +216,6 @@ def _print_synthetic(rows: list[dict[str, Any]], entropy: float) -> None:
     )
     echo(
         f"nll and ce are in nats a sequence; the task's entropy is {entropy:.2f}.\n"
-        "ce is no likelihood, as its latents have seen the sequence: compare runs by nll.\n"
+        "ce is no likelihood, and nll a loose bound with a latent: `freetf runs` ranks the runs.\n"
         "position and noise: agreement between samples with the same / different latents."
     )

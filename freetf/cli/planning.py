@@ -67,3 +67,4 @@ def _print(results: dict[str, Any]) -> None:
     print_table(results["task"], ["model", "steps", "lr", "measure", "mean", "temperature"], rows)
     unit = "token" if results["task"] == "text" else "sequence"
     echo(f"nll and pf_nll are in nats a {unit}. The errors are standard errors over the seeds.")
+    echo("A baseline's nll is exact: compare it with the model's pf_nll, which is on the same text.")

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from freetf.cli.flags import Parser
-from freetf.runs.listing import Standing, best_first, differing_settings, find_runs, read_standing
+from freetf.runs.listing import Standing, differing_settings, find_runs, rank_by_text, read_standing
+from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, estimate, with_error
 from freetf.terminal import echo
 
 KEYS_IN_FULL = 6  # with more differing keys than this, a run shows only those in which it stands out
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("runs", "Lists runs, best first, with their state and the settings in which they differ.")
+    parser = Parser(
+        "runs", "Lists runs with their state and differing settings, and ranks those that share a text."
+    )
     parser.add_argument(
         "folders", nargs="*", default=["runs"], metavar="FOLDER", help="a run, or a folder above some (runs/)"
     )
@@ -24,26 +27,41 @@ def run(arguments: list[str]) -> int:
 
 def print_runs(paths: Sequence[Path]) -> None:
     """A line for each run, which is never wrapped or cut, so that its path can be pasted and grep works."""
-    runs = best_first([read_standing(path) for path in paths])
+    runs = [read_standing(path) for path in paths]
+    texts = rank_by_text(runs)
+    numbered = [(number, run) for number, alike in enumerate(texts, 1) for run in alike]
+    numbered += [(0, run) for run in runs if not run.likelihood]
     usual = differing_settings(runs)
     brief = len(usual) > KEYS_IN_FULL
 
-    def row(run: Standing) -> list[str]:
+    def cells(text: int, run: Standing) -> dict[str, Any]:
         own = {key: run.settings.get(key) for key in usual if run.settings}
-        return [
-            _spelled(str(run.path)),
-            run.state,
-            "-" if run.step is None else f"{run.step}/{run.settings['train.steps']}",
-            *(f"{run.scores[name]:.4f}" if name in run.scores else "-" for name in ("nll", "bits_per_byte")),
-            _keys({key: value for key, value in own.items() if not brief or value != usual[key]}),
-        ]
+        return {
+            "run": _spelled(str(run.path)),
+            "state": run.state,
+            "step": run.step is not None and f"{run.step}/{run.settings['train.steps']}",
+            "text": len(texts) > 1 and text,
+            "rank": run.rank,
+            "pf_nll": run.likelihood and with_error(estimate([run.likelihood])),
+            "behind": run.behind and with_error(run.behind, "+.4f"),
+            "nll": run.nll and with_error(run.nll),
+            "settings": _keys({key: value for key, value in own.items() if not brief or value != usual[key]}),
+        }
 
-    rows = [["run", "state", "step", "nll", "bits_per_byte", "settings" * bool(usual)], *map(row, runs)]
+    found = [cells(*entry) for entry in numbered]
+    header = [name for name in found[0] if any(row[name] for row in found)]
+    rows = [header, *([str(row[name] or "-") for name in header] for row in found)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
-    notes = [f"Where no other is shown: {_keys(usual)}"] * brief
-    if len({run.held_out for run in runs if run.scores}) > 1:
-        notes.append("The runs are scored on different held-out text, so not all of their scores compare.")
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    notes = [f"Where no other is shown: {_keys(usual)}"] if brief else []
+    if "rank" in header:
+        notes.append(f"{RANK_NOTE} The errors cover the text, and not the luck of training.")
+    if len(texts) > 1:
+        notes.append("Figures and ranks compare only between runs with the same number under text.")
+    if len(runs) > 1 and not all(run.rank for run in runs):
+        notes.append(
+            f"Runs without a rank are in no order of merit, and nll does not give one. {UNRANKED_NOTE}"
+        )
     notes += [f"{_spelled(str(run.path))}: {run.reason}" for run in runs if run.reason]
     echo(*lines, *[""] * bool(notes), *notes, sep="\n")
 

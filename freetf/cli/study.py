@@ -10,10 +10,13 @@ from typing import Any
 from freetf.cli.experiments import overrides_and_seeds
 from freetf.cli.flags import Parser
 from freetf.cli.output import print_table, quiet_lightning
+from freetf.runs.ranking import with_error
 from freetf.storage import check_output, write_json
 from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
+
+_COLUMNS = ("pf_nll", "nll", "latent_gain")
 
 
 def run(arguments: list[str]) -> int:
@@ -56,7 +59,10 @@ def run(arguments: list[str]) -> int:
     write_json(path, results)
     for name, found in results["corpora"].items():
         _print_corpus(name, found)
-    echo(f"At the shorter length, model.free_bits={results['best_free_bits']:g} has the lowest mean pf_nll.")
+    if (best := results["best_free_bits"]) is None:
+        echo("At the shorter length, no budget is clearly the best on every corpus.")
+    else:
+        echo(f"At the shorter length, model.free_bits={best:g} is clearly the best budget on every corpus.")
     echo(f"Wrote {path}")
     return 0
 
@@ -71,19 +77,23 @@ def _budget(text: str) -> float:
 
 
 def _print_corpus(name: str, found: dict[str, Any]) -> None:
-    metrics = ["pf_nll", "nll", "latent_gain"]
     rows = [
-        [row["name"], str(row["steps"]), f"{row['lr']:g}", *(f"{row[metric]:.3f}" for metric in metrics)]
+        [
+            row["name"],
+            str(row["steps"]),
+            f"{row['lr']:g}",
+            *(with_error({"mean": row[k], "stderr": row["stderr"].get(k)}, ".3f") for k in _COLUMNS),
+        ]
         for row in found["models"]
     ]
-    print_table(f"{name}: means over seeds, in nats per token", ["model", "steps", "lr", *metrics], rows)
+    print_table(f"{name}: means over seeds, in nats per token", ["model", "steps", "lr", *_COLUMNS], rows)
     steps = {(row["name"], row["long"]): row["steps"] for row in found["models"]}
     rows = [
         [
             row["model"],
             str(steps[row["model"], row["long"]]),
             row["minus"],
-            f"{row['mean']:+.3f}" + ("" if row["stderr"] is None else f" ± {row['stderr']:.3f}"),
+            with_error(row, "+.3f"),
             f"{sum(value < 0 for value in row['values'])} of {len(row['values'])}",
         ]
         for row in found["differences"]

@@ -99,7 +99,7 @@ def _print_table(notes: list[Path]) -> None:
         with suppress(UserError):  # the job has reported it
             folders.append(run_dir_of(*read_run_config(read_json(note)["arguments"])))
     if begun := [folder for folder in dict.fromkeys(folders) if (folder / RECORD).is_file()]:
-        echo("\nThe sweep's runs, best first:\n")
+        echo("\nThe sweep's runs:\n")
         print_runs(begun)
 
 

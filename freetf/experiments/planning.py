@@ -12,6 +12,7 @@ from freetf.data.planning import PREFIX
 from freetf.data.synthetic import TASKS
 from freetf.errors import UserError
 from freetf.experiments.planning_measures import Measures, measure_task, measure_text
+from freetf.experiments.report.paths import without_folders
 from freetf.experiments.trials import BASELINE, Trials, refuse_tuning_seed
 
 LATENT, PLAIN, PREFIXED = "latent", "baseline", "baseline-prefix"
@@ -39,11 +40,8 @@ def run_benchmark(out: Path, seeds: Sequence[int], overrides: Sequence[str]) -> 
         raise UserError(f"{task} is a control, which is trained anyway: choose the task without a prefix.")
     if not trials.spec.model.latent_bits:
         raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
-    if task == TEXT and not (train.particles and train.particle_tokens):
-        raise UserError(
-            "on text, all models must be scored on the same windows: "
-            "set train.particles and train.particle_tokens, as experiment=text_plan does."
-        )
+    if task == TEXT and not train.particles:
+        raise UserError("on text, models are compared by pf_nll: set train.particles above 0.")
     corpus = trials.prepare()
     arms = list(_arms(trials, task))
     found: dict[str, list[Measures]] = defaultdict(list)
@@ -60,7 +58,7 @@ def run_benchmark(out: Path, seeds: Sequence[int], overrides: Sequence[str]) -> 
         {"name": arm.name, "steps": arm.steps, "lr": arm.lr, "measures": summarise(found[arm.name])}
         for arm in arms
     ]
-    settings = {"task": task, "overrides": list(overrides), "seeds": list(seeds)}
+    settings = {"task": task, "overrides": without_folders(overrides), "seeds": list(seeds)}
     return settings | {"tuning": trials.tuning, "models": models}
 
 

@@ -26,11 +26,11 @@ Measures = dict[tuple[str, float | None], float]
 
 
 def measure_text(folder: Path, corpus: Corpus, summary: dict[str, Any]) -> Measures:
-    """In nats a token. Both likelihoods are of the windows that the particle filter scored."""
+    """In nats a token."""
     if summary.get("pf_nll") is None:
         raise UserError(f"{folder} has no pf_nll. Once the cause is gone, the same command resumes.")
     model, tokenizer = load(folder / MODEL)
-    found: Measures = {("nll", None): summary["filtered"]["nll"]}
+    found: Measures = {("nll", None): summary["nll"]}
     if not model.config.latent_bits:
         return found
     batches = [windows.batch(range(len(windows))) for windows in corpus.validation(REACH_TOKENS).values()]

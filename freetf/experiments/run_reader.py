@@ -1,6 +1,8 @@
 """From run folders to the metrics and findings that a report takes."""
 
-from contextlib import suppress
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,27 @@ from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.data.order import spread
 from freetf.errors import UserError
+from freetf.experiments.report.paths import short_names
 from freetf.experiments.report.runs import Findings, History, Run
-from freetf.inference.diagnostics import describe_bits, diversity_and_quality, latent_reach, token_gains
+from freetf.inference.diagnostics import (
+    FULL_DISTRIBUTION,
+    describe_bits,
+    diversity_and_quality,
+    latent_reach,
+    sample_prompt,
+    token_gains,
+)
 from freetf.inference.generation import generate
-from freetf.inference.steering import Steering, encode_prompt
+from freetf.inference.steering import Steering
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.folder import RECORD, SUMMARY, RunFolder
-from freetf.runs.likelihood import filtered_metrics, read_likelihood
+from freetf.progress import track
+from freetf.runs.folder import RECORD, RunFolder
 from freetf.runs.lost_lines import checked_metrics
-from freetf.storage import read_json
+from freetf.runs.ranking import read_likelihood
 from freetf.weights.loading import load_for_sampling
 from freetf.weights.locating import RUN_CONFIG, resolve, stored_step
+
+log = logging.getLogger(__name__)
 
 SAMPLES, SAMPLE_TOKENS = 4, 96
 SHADED_TOKENS = 512  # roughly, over all passages
@@ -39,48 +51,44 @@ def read_run(path: Path, variant: str | None = None) -> Run:
         raise UserError(f"{RUN_CONFIG} or {RECORD} in {path} lacks {missing[0]}: restore it from a copy.")
     history = History(checked_metrics(folder))
     likelihood = read_likelihood(path, history.validation.get("step", -1))
-    run = Run(path, settings, record["fingerprint"], record["parameters"], history, variant, likelihood)
-    with suppress(UserError, KeyError, TypeError):  # errors are extras, and the report does without
-        if (summary := read_json(path / SUMMARY))["step"] == run.validation["step"]:
-            run.stderr = {"nll": summary["stderr"]["nll"]}
-    if run.likelihood:
-        errors = filtered_metrics(run.likelihood)["stderr"]
-        run.stderr |= {"filtered_nll": errors["nll"], "pf_nll": errors["pf_nll"]}
-    return run
+    (name,) = short_names([path])
+    return Run(
+        path, name, settings, record["fingerprint"], record["parameters"], history, variant, likelihood
+    )
 
 
 def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findings:
     """As much as the run's weights and data still allow, with a note on the rest."""
-    try:
+    found, model, corpus = Findings(), None, None
+
+    @contextmanager
+    def noting(missing: str) -> Iterator[None]:
+        """The error names files, so it goes to the terminal, and not on the page."""
+        try:
+            yield
+        except UserError as error:
+            found.notes.append(f"{missing}.")
+            log.warning(f"{path}: {missing}: {error}")
+
+    log.info(f"Examining {path}")
+    with noting("No samples and no shaded text, as the weights cannot be read"):
         source = resolve(weights or path)
         model, tokenizer = load_for_sampling(source)
-    except UserError as error:
-        return Findings(notes=[f"No samples and no shaded text for {path}: {error}"])
-    found, config = Findings(stored_step(source)), model.config
-    try:
+        found.step = stored_step(source)
+    if model is None:
+        return found
+    with noting("No held-out text, as the run's data cannot be read"):
         corpus = _corpus(RunFolder(path), model, tokenizer, found.notes)
-    except UserError as error:
-        found.notes.append(f"No held-out text for {path}, as its data cannot be read: {error}")
-    else:
-        found.prompt = corpus.sample_prompt
-        try:
+    if corpus:
+        with noting("Some probes are left out"):
             _probe(found, model, tokenizer, corpus, probe_tokens)
-        except UserError as error:
-            found.notes.append(f"Some probes of {path} are left out: {error}")
-    try:
-        found.prompt = found.prompt[: max(1, config.max_seq_len // 2)]
-        prompts = [encode_prompt(model, tokenizer, found.prompt)] * SAMPLES
-
-        def sample(steering: Steering) -> list[str]:
-            drawn = generate(
-                model, tokenizer, prompts, max_new_tokens=SAMPLE_TOKENS, seed=0, steering=steering
-            )
-            return [completion.text for completion in drawn]
-
-        found.samples = sample(Steering())
-        found.shared_samples = sample(Steering(shared=True)) if config.latent_bits else []
-    except UserError as error:
-        found.notes.append(f"No samples for {path}: {error}")
+    with noting("No samples"):
+        prompt = (corpus.sample_ids or corpus.sample_prompt) if corpus else ""
+        ids, found.prompt = sample_prompt(model, tokenizer, prompt)
+        for shared in track([False, True] if model.config.latent_bits else [False], "Drawing samples"):
+            options = {"max_new_tokens": SAMPLE_TOKENS, "seed": 0, "steering": Steering(shared=shared)}
+            drawn = generate(model, tokenizer, [ids] * SAMPLES, **options | FULL_DISTRIBUTION)
+            (found.shared_samples if shared else found.samples).extend(row.text for row in drawn)
     return found
 
 
@@ -119,5 +127,5 @@ def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, not
         begun=begun,
     )
     if corpus.fingerprint.get("documents") != begun.get("documents"):
-        notes.append(f"The data of {folder.path} has changed: the text shown may have been trained on.")
+        notes.append("The data has changed: the text shown may have been trained on.")
     return corpus

@@ -2,7 +2,6 @@
 
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -10,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from freetf.errors import UserError
-from freetf.experiments.report.paired import paired_difference
+from freetf.experiments.report.paths import without_folders
 from freetf.experiments.trials import BASELINE, Trials, refuse_tuning_seed
 from freetf.experiments.variants import refuse_keys
-from freetf.runs.likelihood import read_likelihood
+from freetf.runs.ranking import Seeds, difference, estimate, rank, read_likelihood
 
 # Small enough for a hundred runs in an hour on one core. Overrides may replace any of it.
 DEFAULTS = """
@@ -36,6 +35,10 @@ class Arm:
     lr: float
     overrides: list[str]
     runs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def likelihoods(self) -> Seeds:
+        return [run["windows"] for run in self.runs]
 
 
 def run_study(
@@ -65,27 +68,34 @@ def run_study(
         name: {"time_ratio": study.time_ratio([BASELINE]), "tuning": study.tuning} | summarise(plans[name])
         for name, study in studies.items()
     }
-    scores: dict[Any, list[float]] = defaultdict(list)
-    for arm in (arm for plan in plans.values() for arm in plan if arm.budget is not None and not arm.long):
-        scores[arm.budget] += [run["pf_nll"] for run in arm.runs]
-    best = min(scores, key=lambda budget: statistics.fmean(scores[budget]))
-    return {"overrides": list(overrides), "seeds": list(seeds), "corpora": results, "best_free_bits": best}
+    settings = {"overrides": without_folders(overrides), "seeds": list(seeds)}
+    return settings | {"corpora": results, "best_free_bits": _best_budget(list(plans.values()))}
+
+
+def _best_budget(plans: Sequence[Sequence[Arm]]) -> float | None:
+    """The budget that is clearly ahead of all others at the shorter length, on every corpus, if one is."""
+    leaders = set()
+    for plan in plans:
+        arms = [arm for arm in plan if arm.budget is not None and not arm.long]
+        ranks = rank([arm.likelihoods for arm in arms])
+        leaders |= {arm.budget for arm, place in zip(arms, ranks, strict=True) if place == 1} or {None}
+    return leaders.pop() if len(leaders) == 1 else None
 
 
 def summarise(arms: Sequence[Arm]) -> dict[str, Any]:
     """Each model's means over seeds, and each latent model's `pf_nll` less the others' of its length."""
 
     def describe(arm: Arm) -> dict[str, Any]:
-        each = [run["filtered"] | {"latent_gain": run["latent_gain"]} for run in arm.runs]
-        means = {name: statistics.fmean(run[name] for run in each) for name in METRICS}
-        return {"name": arm.name, "long": arm.long, "steps": arm.steps, "lr": arm.lr} | means
+        means = {name: statistics.fmean(run[name] for run in arm.runs) for name in METRICS}
+        errors = {"stderr": {name: estimate(arm.likelihoods, name)["stderr"] for name in ("pf_nll", "nll")}}
+        return {"name": arm.name, "long": arm.long, "steps": arm.steps, "lr": arm.lr} | means | errors
 
-    def difference(ours: Arm, other: Arm) -> dict[str, Any]:
-        pairs = [(a["windows"], b["windows"]) for a, b in zip(ours.runs, other.runs, strict=True)]
-        return {"model": ours.name, "minus": other.name, "long": ours.long} | paired_difference(pairs)
-
-    pairs = [(a, b) for a, b in combinations(arms, 2) if a.budget is not None and a.long == b.long]
-    return {"models": list(map(describe, arms)), "differences": [difference(*pair) for pair in pairs]}
+    differences = [
+        {"model": a.name, "minus": b.name, "long": a.long} | difference(a.likelihoods, b.likelihoods)
+        for a, b in combinations(arms, 2)
+        if a.budget is not None and a.long == b.long
+    ]
+    return {"models": list(map(describe, arms)), "differences": differences}
 
 
 class CorpusStudy(Trials):
@@ -97,9 +107,8 @@ class CorpusStudy(Trials):
         chosen = any(override.startswith("model=") for override in overrides)
         defaults = [key for key in DEFAULTS if not (chosen and key.startswith("model."))]
         super().__init__(out, [*defaults, *data], overrides)
-        wanted = self.spec.settings.train
-        if not (self.spec.model.latent_bits and wanted.particles and wanted.particle_tokens):
-            raise UserError("the study needs model.latent_bits, train.particles and particle_tokens above 0.")
+        if not (self.spec.model.latent_bits and self.spec.settings.train.particles):
+            raise UserError("the study needs model.latent_bits and train.particles above 0.")
         self.prepare()
 
     def plan(self, budgets: Sequence[float]) -> list[Arm]:

@@ -18,11 +18,12 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from freetf.data.batch import IGNORE
-from freetf.data.tokenizer import encode_text
+from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.inference.generation import generate
 from freetf.model.transformer import FreeTransformer, Output
+from freetf.progress import track
 
 DISTANCES = 32
 FAINT_RISE = 0.01  # nats over all distances, below which a latent has no reach to speak of
@@ -30,6 +31,8 @@ ROWS = 8  # latent sequences in one forward pass
 BEFORE, AFTER = 6, 3  # tokens of a context
 RARE = 5  # a token's mean counts as if it had this many more average occurrences
 NGRAM, PROMPT_TOKENS = 3, 8
+# In place of a model's own sampling settings, which may be greedy.
+FULL_DISTRIBUTION: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 Text = str | Iterable[Mapping[str, Any]]
 Window = dict[str, Tensor]  # the model's inputs for one row, (1, T), without padding
@@ -82,7 +85,7 @@ def latent_reach(
     """Keeps the encoder's latents but for one, which the prior redraws. Each window gives `draws` trials."""
     _require(model, draws=draws)
     rises, counts = [], []
-    for index, window in enumerate(_windows(model, tokenizer, text)):
+    for index, window in enumerate(track(_windows(model, tokenizer, text), "Measuring the latent's reach")):
         out, parts = _posterior(model, window, index, seed), []
         for trials in torch.arange(draws).split(ROWS):
             noise = [_noise(model, window, index, seed, f"reach {n}", extra=1) for n in trials.tolist()]
@@ -141,7 +144,7 @@ def describe_bits(
     masks = 1 << torch.arange(model.config.latent_bits, device=model.device).view(-1, 1)
     gains, targets, logits, kls = [], [], [], []
     places: list[tuple[list[int], int]] = []  # a window's ids, and the index of a scored token
-    for index, window in enumerate(_windows(model, tokenizer, text)):
+    for index, window in enumerate(track(_windows(model, tokenizer, text), "Describing the latent's bits")):
         out, scored, ids = (
             _posterior(model, window, index, seed),
             window["targets"][0] != IGNORE,
@@ -192,7 +195,7 @@ def token_gains(
     """
     _require(model, draws=draws)
     passages = []
-    for index, window in enumerate(_windows(model, tokenizer, text)):
+    for index, window in enumerate(track(_windows(model, tokenizer, text), "Measuring each token's gain")):
         out = _posterior(model, window, index, seed)
         # One noise for both, so that a bit which the encoder leaves to chance makes no difference.
         noise = torch.cat([_noise(model, window, index, seed, f"posterior {n}") for n in range(draws)])
@@ -230,15 +233,15 @@ def diversity_and_quality(
         unscored = int((window["targets"][0] != IGNORE).int().argmax())  # a pair's prompt
         starts.append(_ids(window)[: max(unscored + 1, min(PROMPT_TOKENS, context // 2))])
     rows, scores = [start for start in starts for _ in range(samples)], []
-    for temperature in temperatures:
+    for temperature in track(temperatures, "Sampling at each temperature"):
         found = generate(
             model,
             tokenizer,
             rows,
             max_new_tokens=length,
-            temperature=temperature,
             seed=seed,
             stop_at_eos=False,
+            **FULL_DISTRIBUTION | {"temperature": temperature},
         )
         pools = [
             pool
@@ -255,6 +258,21 @@ def diversity_and_quality(
     return scores
 
 
+def sample_prompt(
+    model: FreeTransformer, tokenizer: Tokenizer, prompt: str | list[int]
+) -> tuple[list[int], str]:
+    """The ids and the text of a sample's prompt, which is a document's opening, or ids that hold markers.
+
+    A prompt that fills the context keeps its end.
+    """
+    ids, context = PromptEncoder(model.config, tokenizer, raw=True).encode(prompt), model.config.max_seq_len
+    if len(ids) >= context:
+        ids = ids[-max(1, context // 2) :]
+    elif isinstance(prompt, str):
+        return ids, prompt
+    return ids, _decode(tokenizer, ids)
+
+
 def _require(model: FreeTransformer, **counts: int) -> None:
     if not model.config.latent_bits:
         raise UserError("this model has no latent (latent_bits=0): give a Free Transformer.")
@@ -267,10 +285,7 @@ def _windows(model: FreeTransformer, tokenizer: Tokenizer, text: Text) -> list[W
     """The windows that hold a target, in order."""
     batches: Iterable[Any] = text
     if isinstance(text, str):
-        try:
-            ids = torch.tensor(encode_text(tokenizer, [text]), dtype=torch.int64)
-        except Exception as error:  # tokenizers raises a bare Exception
-            raise UserError(f"this model's tokenizer cannot encode the text: {error}") from error
+        ids = torch.tensor([PromptEncoder(model.config, tokenizer).text_ids(text)], dtype=torch.int64)
         parts = (part.split(model.config.max_seq_len, 1) for part in (ids[:, :-1], ids[:, 1:]))
         batches = [{"tokens": tokens, "targets": targets} for tokens, targets in zip(*parts, strict=True)]
     windows = []

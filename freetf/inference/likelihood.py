@@ -46,12 +46,9 @@ class Scorer:
         return summarise({name: self.window_sums(windows) for name, windows in sources.items()}, weights)
 
     @torch.no_grad()
-    def window_sums(self, windows: Windows, alone: bool = False) -> dict[str, Tensor]:
-        """Each quantity's sum in each window, (windows,) or (windows, H), in float64.
-
-        The ranks share the windows, unless this one works `alone`.
-        """
-        rank, ranks = (0, 1) if alone else rank_and_size()
+    def window_sums(self, windows: Windows) -> dict[str, Tensor]:
+        """Each quantity's sum in each window, (windows,) or (windows, H), in float64. Ranks share them."""
+        rank, ranks = rank_and_size()
         sums: dict[str, Tensor] = {}
         for start in range(0, len(windows), self.batch_size * ranks):
             stop = min(start + self.batch_size * ranks, len(windows))
@@ -76,9 +73,11 @@ class Scorer:
         def noise(stream: str) -> Tensor:
             return sample_noise(self.seed, stream, indices, batch["tokens"].shape[1], bits).to(model.device)
 
-        out = model(**inputs, noise=noise("posterior 0"))
+        # One noise for both, so that a bit which the encoder leaves to chance gives no gain by luck.
+        shared = noise("posterior 0")
+        out = model(**inputs, noise=shared)
         ce, kl = _total(out.ce), _total(out.kl * out.charged)
-        prior_ce = _total(model(**inputs, **prior_inputs(model.config, noise("prior"))).ce) if bits else ce
+        prior_ce = _total(model(**inputs, **prior_inputs(model.config, shared)).ce) if bits else ce
         sums = {
             "targets": (inputs["targets"] != IGNORE).sum(1),
             "nll": ce + kl,

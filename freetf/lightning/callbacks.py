@@ -18,18 +18,17 @@ from torch.distributed.fsdp import FSDPModule
 
 from freetf.advice import Course
 from freetf.inference.batches import as_batch
+from freetf.inference.diagnostics import FULL_DISTRIBUTION, sample_prompt
 from freetf.inference.generation import generate
-from freetf.inference.steering import encode_prompt
 from freetf.lightning.loggers import log_exactly, log_sample, scalars
 from freetf.model.cost import flops_per_token, peak_flops
-from freetf.progress import progress
+from freetf.progress import LINE_EVERY, progress
 from freetf.settings import flatten
 from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
-LINE_EVERY = 20  # seconds
 
 
 def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
@@ -84,18 +83,19 @@ class Samples(Callback):
         model, length = module.model, self.max_new_tokens
         if trainer.sanity_checking or not math.isfinite(module.val_metrics["nll"]):
             return
-        if isinstance(self.prompt, str):
-            prompt = self.prompt[: max(1, model.config.max_seq_len // 8)]
-            ids = encode_prompt(model, self.tokenizer, prompt)[: model.config.max_seq_len]
-        else:
-            ids = self.prompt[-max(1, model.config.max_seq_len // 2) :]
-            prompt = self.tokenizer.decode(ids, skip_special_tokens=False)
+        ids, prompt = sample_prompt(model, self.tokenizer, self.prompt)
         # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
         model.training, self.text = True, ""
         try:
             with trainer.precision_plugin.forward_context():
                 found = generate(
-                    model, self.tokenizer, [ids], max_new_tokens=length, seed=0, stop_at_eos=False
+                    model,
+                    self.tokenizer,
+                    [ids],
+                    max_new_tokens=length,
+                    seed=0,
+                    stop_at_eos=False,
+                    **FULL_DISTRIBUTION,
                 )
             self.text = prompt + found[0].text
             if not isinstance(self.prompt, str):  # An answer is over at its end marker.

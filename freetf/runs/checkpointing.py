@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from freetf.advice import Course, non_finite_cure
+from freetf.advice import Course, non_finite_cure, scored_text
 from freetf.data.corpus import Corpus
 from freetf.errors import SharedError, UserError
 from freetf.lightning.callbacks import BetweenSteps, LatentWarnings, Samples, Throughput, advice_settings
@@ -168,6 +168,17 @@ class RunCheckpoints(BetweenSteps):
             state.milestones.append(step)
         if self.validated or step == self.config.steps:  # a caller's data may have no validation
             progress = {"step": step, "tokens": state.tokens, "tokens_per_s": state.tokens / state.seconds}
+            if (
+                self.validated
+                and state.best_step
+                and scored_text(state.summary) != scored_text(module.val_metrics)
+            ):
+                log.info(
+                    "The validation's windows have changed, so the best checkpoint is chosen anew. "
+                    f"That of step {state.best_step:,} is kept."
+                )
+                state.milestones = sorted({*state.milestones, state.best_step})
+                state.best_step = state.best_nll = None
             state.summary = finite(module.val_metrics | progress)
             state.sample = self.samples.text if self.samples else state.sample
             nll = module.val_metrics.get("nll", math.nan)

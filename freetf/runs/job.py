@@ -29,7 +29,7 @@ from freetf.runs.export import export, mend_model
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.forking import Parent
 from freetf.runs.launch import Cluster, explaining_lost_ranks, failing_together, on_first_rank
-from freetf.runs.likelihood import add_likelihood, affordable_tokens
+from freetf.runs.likelihood import add_likelihood
 from freetf.runs.lost_lines import warn_of_lost_lines
 from freetf.runs.saving import assign_weights
 from freetf.runs.starting import starting_weights
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 class Job:
-    """`parent` is that of a fork which has yet to begin. `held` keeps the lock and the dashboard open."""
+    """`parent` is that of a fork which has yet to begin. `held` keeps the lock and `dashboards` open."""
 
     def __init__(
         self, parts: Parts, folder: RunFolder, parent: Parent | None, cluster: Cluster, held: ExitStack
@@ -53,6 +53,8 @@ class Job:
         self.state = RunState()
         self.resume_from: Path | None = None
         self.dashboard_url: str | None = None
+        self.dashboard: Any = None
+        self.dashboards = ExitStack()
 
     @property
     def settings(self) -> RunConfig:
@@ -157,7 +159,7 @@ class Job:
             on_first_rank(partial(export, self.folder, self.state))
 
     def estimate_likelihood(self) -> None:
-        """Rank 0 adds the particle filter's result to the summary."""
+        """Rank 0 adds the particle filter's result to the summary and the dashboard."""
         parts, cluster, config = self.parts, self.cluster, self.settings.train
         scored = isinstance(parts.data, CorpusDataModule) and "nll" in self.state.summary
         # A model that had to be sharded may not fit one device.
@@ -172,20 +174,21 @@ class Job:
             afterwards.callback(model.train, model.training)
             return model.to(cluster.accelerator).eval()
 
-        trained = config.steps * config.batch_size * self.settings.data.seq_len
-        tokens = affordable_tokens(trained, config.particles, len(self.source.weights), config.val_tokens)
         with contained(), ExitStack() as afterwards:
             self.state.summary = add_likelihood(
                 self.folder,
                 self.state.summary,
                 exported,
                 self.source,
-                particles=config.particles,
-                tokens=config.particle_tokens or tokens,
+                config,
                 # With no gradients, there is room for more rows than in training.
                 batch_size=4 * Capacity.on(cluster, parts.spec).rows(),
                 precision=cluster.precision,
             )
+        if self.dashboard and "pf_nll" in (summary := self.state.summary):
+            logged = {f"val/{name}": summary[name] for name in ("pf_nll", "pf_bits_per_byte")}
+            logged["val/pf_nll_stderr"] = summary["stderr"]["pf_nll"]
+            self.dashboard.log_metrics({k: v for k, v in logged.items() if v is not None}, self.state.step)
 
     def _lock(self) -> None:
         if self.leader and not self.locked:
@@ -206,7 +209,7 @@ class Job:
         """Also hands the settings to the caller's loggers."""
         run_id, first_step = self.folder.record()["id"], self.state.step + 1
         opened = open_dashboard(self.settings.logger, self.folder.path, run_id, self.resolved, first_step)
-        dashboard = self.held.enter_context(opened)
+        self.dashboard = dashboard = self.held.enter_context(self.dashboards).enter_context(opened)
         self.dashboard_url = dashboard.url if dashboard else None
         for logger in self.loggers:
             with tolerated():  # MLflow, for one, refuses a value that has changed since the last job

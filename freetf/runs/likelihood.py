@@ -1,39 +1,35 @@
-"""The particle filter's estimate for a finished run, and likelihood.json, which keeps it by window."""
+"""The particle filter's estimate for a finished run, on the windows of its last validation."""
 
 import hashlib
 import logging
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from freetf.data.batch import Windows
+from freetf.data.batch import IGNORE, Windows
 from freetf.data.corpus import Corpus
+from freetf.data.order import spread
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer, summarise
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import counting
+from freetf.progress import track
 from freetf.runs.folder import MODEL, RunFolder, finite
-from freetf.storage import NewerFormatError, read_json, write_json, write_text
+from freetf.runs.ranking import FORMAT_VERSION, LIKELIHOOD, SUMS, Likelihood, read_likelihood
+from freetf.settings import TrainConfig
+from freetf.storage import write_json, write_text
 from freetf.weights.card import model_card
 from freetf.weights.description import read_description
 from freetf.weights.folder import CARD, stored_class
 
 log = logging.getLogger(__name__)
 
-LIKELIHOOD, FORMAT_VERSION = "likelihood.json", 1
-SUMS = ("targets", "bytes", "nll", "pf_nll")
 TRAINED_PER_FILTERED = 8  # tokens trained on for each token of each particle, which keeps the cost low
-
-
-def affordable_tokens(trained: int, particles: int, sources: int, val_tokens: int | None) -> int:
-    """Tokens a source to filter after `trained` ones. A power of two, so that similar runs score alike."""
-    share = max(1, trained // (TRAINED_PER_FILTERED * particles * sources))
-    return min(1 << (share.bit_length() - 1), val_tokens or share)
+FEWEST_TARGETS, FEWEST_WINDOWS = 2048, 4  # that the filter scores of each source, if it has so many
 
 
 def add_likelihood(
@@ -41,33 +37,47 @@ def add_likelihood(
     summary: Metrics,
     load_model: Callable[[], FreeTransformer],
     corpus: Corpus,
+    config: TrainConfig,
     *,
-    particles: int,
-    tokens: int,
     batch_size: int,
     precision: str,
 ) -> Metrics:
-    """Scores an exported run, unless that is done, and returns its summary with the result.
+    """Scores an exported run, unless that is done, and returns its summary with `pf_nll` and its error.
 
     It makes no collective call, so one rank runs it alone. A failure is only a warning: the run is whole.
     """
+    if summary["stderr"]["nll"] is None:
+        log.info("No pf_nll: its error needs two held-out windows of each source.")
+        return summary
     try:
         with folder.locked():
-            sources = corpus.validation(tokens)
-            header = {"step": summary["step"], "particles": particles, "text": _digest(sources)}
-            stored = read_likelihood(folder.path, summary["step"]) or {}
-            found = stored
+            sources = corpus.validation(config.val_tokens)
+            text, targets = _describe(sources)
+            affordable = summary["tokens"] // (TRAINED_PER_FILTERED * config.particles * len(sources))
+            counts = {
+                name: _windows_to_filter(windows, targets[name], config.particle_tokens or affordable)
+                for name, windows in sources.items()
+            }
+            header = {
+                "step": summary["step"],
+                "particles": config.particles,
+                "text": text,
+                "filtered": counts,
+            }
+            found = stored = read_likelihood(folder.path, summary["step"]) or {}
+            if sum(targets.values()) != summary["scored_tokens"]:
+                raise UserError("train.val_tokens must be that of the last validation")
             if not header.items() <= stored.items():
                 model = load_model()
+                scorer = Scorer(model, batch_size, particles=config.particles)
                 with autocast(model.device, precision):
-                    sums = _stored_sums(Scorer(model, batch_size, particles=particles), sources)
+                    sums = {name: _window_sums(scorer, sources[name], counts[name]) for name in sources}
                 found = header | {"sources": {k: {"weight": corpus.weights[k]} | sums[k] for k in sources}}
-            filtered = filtered_metrics(found)
-            result = summary | {"pf_nll": filtered["pf_nll"], "filtered": filtered}
+            result = _with_estimate(summary, _metrics(found)) | {"particles": config.particles}
             card = folder.path / MODEL / CARD
             if found is not stored or (card.exists() and b"pf_nll" not in card.read_bytes()):
-                config, parameters = read_description(card.parent)[0], folder.record()["parameters"]
-                write_text(card, model_card(config, parameters, result, stored_class(card.parent)))
+                described, parameters = read_description(card.parent)[0], folder.record()["parameters"]
+                write_text(card, model_card(described, parameters, result, stored_class(card.parent)))
             if found is not stored:  # after the card, since this marks the work as done
                 write_json(folder.path / LIKELIHOOD, {"format_version": FORMAT_VERSION} | finite(found))
             folder.write_summary(result)
@@ -80,47 +90,77 @@ def add_likelihood(
     return result
 
 
-def read_likelihood(run_dir: Path, step: int) -> dict[str, Any] | None:
-    """What likelihood.json holds; None if it is missing, damaged, or of another step."""
-    try:
-        stored = read_json(run_dir / LIKELIHOOD, FORMAT_VERSION)
-    except NewerFormatError:
-        raise
-    except UserError:
-        return None
-    with suppress(KeyError, TypeError, AttributeError):
-        lengths = [{len(sums[name]) for name in SUMS} for sums in stored["sources"].values()]
-        if stored["step"] == step and lengths and all(len(each) == 1 for each in lengths):
-            return stored
-    return None
+def extend_to_all_windows(nll: Tensor, targets: Tensor, chosen: list[int], filtered: Tensor) -> Tensor:
+    """Sums (windows,) whose mean and standard error are those of `pf_nll` on all the windows.
+
+    This is the ratio estimator of two-phase sampling. Windows differ much in their `nll`, which is known for
+    all, and little in how far the filter lowers it, which is `filtered` for the `chosen` ones. Every window
+    is lowered by their mean gap per token. A chosen one also carries its own departure from that mean,
+    scaled up to stand for the others', so that the error covers the choice.
+    """
+    gaps, (n, total) = nll[chosen] - filtered, (len(chosen), len(nll))
+    per_token = gaps.sum() / targets[chosen].sum()
+    scale = total / n * math.sqrt(n / (n - 1) * (total - 1) / total)  # 1 if all are chosen
+    sums = nll - per_token * targets
+    sums[chosen] -= scale * (gaps - per_token * targets[chosen])
+    return sums
 
 
-def filtered_metrics(stored: Mapping[str, Any]) -> Metrics:
-    """`nll`, `pf_nll`, both in bits per byte, and their errors, over the windows of a likelihood.json."""
-
-    def tensor(values: list[float | None]) -> torch.Tensor:
-        return torch.tensor([math.nan if v is None else v for v in values], dtype=torch.float64)
-
-    sources = stored["sources"]
-    sums = {source: {name: tensor(own[name]) for name in SUMS} for source, own in sources.items()}
-    metrics = summarise(sums, {source: own["weight"] for source, own in sources.items()})
-    return finite({"particles": stored["particles"]} | metrics)
+def _windows_to_filter(windows: Windows, targets: int, tokens: int) -> int:
+    """As many as hold `tokens` positions, but never too few for an estimate."""
+    length = windows.batch([0])["tokens"].shape[1]
+    fewest = max(FEWEST_WINDOWS, math.ceil(FEWEST_TARGETS * len(windows) / targets))
+    return min(len(windows), max(fewest, tokens // length))
 
 
-def _stored_sums(scorer: Scorer, sources: Mapping[str, Windows]) -> dict[str, dict[str, list]]:
-    with counting("Estimating the likelihood", sum(map(len, sources.values()))) as scorer.on_batch:
-        found = {source: scorer.window_sums(windows, alone=True) for source, windows in sources.items()}
-    return {
-        source: {name: (sums[name] if "nll" in name else sums[name].long()).tolist() for name in SUMS}
-        for source, sums in found.items()
+@torch.no_grad()
+def _window_sums(scorer: Scorer, windows: Windows, count: int) -> dict[str, list]:
+    """A source's lists in likelihood.json, with `count` evenly spread windows filtered."""
+
+    def score(scorer: Scorer, title: str, indices: list[int]) -> dict[str, Tensor]:
+        parts = [indices[i : i + scorer.batch_size] for i in range(0, len(indices), scorer.batch_size)]
+        found = [scorer.score(windows.batch(part), part) for part in track(parts, title)]
+        return {name: torch.cat([each[name] for each in found]).cpu() for name in SUMS if name in found[0]}
+
+    latent = scorer.model.config.latent_bits
+    if not latent or count == len(windows):
+        sums = score(scorer, "Estimating the likelihood", list(range(len(windows))))
+    else:
+        sums = score(replace(scorer, particles=0), "Scoring the held-out text", list(range(len(windows))))
+        chosen = spread(len(windows), count).tolist()
+        filtered = score(scorer, "Estimating the likelihood", chosen)["pf_nll"]
+        sums["pf_nll"] = extend_to_all_windows(sums["nll"], sums["targets"].double(), chosen, filtered)
+    if not sums["pf_nll"].isfinite().all():
+        raise UserError("it is not finite")
+    return {name: sums[name].tolist() for name in SUMS}
+
+
+def _metrics(likelihood: Likelihood) -> Metrics:
+    sources = likelihood["sources"]
+    sums = {
+        k: {name: torch.tensor(own[name], dtype=torch.float64) for name in SUMS} for k, own in sources.items()
     }
+    return finite(summarise(sums, {source: own["weight"] for source, own in sources.items()}))
 
 
-def _digest(sources: Mapping[str, Windows]) -> str:
-    """Equal for two runs only if they score the same windows."""
-    digest = hashlib.sha256()
-    for windows in sources.values():
+def _with_estimate(summary: Metrics, metrics: Metrics) -> Metrics:
+    """The summary with the filter's metrics and their errors, for each source too."""
+    names = ("pf_nll", "pf_bits_per_byte")
+    result: dict[str, Any] = summary | {name: metrics[name] for name in names}
+    result["stderr"] = summary["stderr"] | {name: metrics["stderr"][name] for name in names}
+    if sources := summary.get("sources"):
+        result["sources"] = {
+            name: _with_estimate(own, metrics["sources"][name]) for name, own in sources.items()
+        }
+    return result
+
+
+def _describe(sources: Mapping[str, Windows]) -> tuple[str, dict[str, int]]:
+    """A digest that is equal for two runs only if they score the same windows, and each source's targets."""
+    digest, targets = hashlib.sha256(), dict.fromkeys(sources, 0)
+    for name, windows in sources.items():
         for index in range(len(windows)):
             batch = windows.batch([index])
             digest.update(repr((batch["tokens"].tolist(), batch["targets"].tolist())).encode())
-    return digest.hexdigest()[:16]
+            targets[name] += int((batch["targets"] != IGNORE).sum())
+    return digest.hexdigest()[:16], targets

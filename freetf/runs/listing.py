@@ -1,7 +1,7 @@
 """Finding runs, and how each stands, from their small files alone. Importing this does not load torch."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -12,6 +12,7 @@ from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.runs.folder import ERROR, METRICS, RECORD, SUMMARY, RunFolder
 from freetf.runs.keys import NO_KEYS
+from freetf.runs.ranking import Estimate, Likelihood, difference, estimate, rank, read_likelihood, text_of
 from freetf.settings import RunConfig, flatten
 from freetf.storage import read_json
 from freetf.weights.checkpoint import MANIFEST, list_checkpoints
@@ -30,9 +31,11 @@ class Standing:
     path: Path
     state: str  # running, finished, stopped, failed or damaged
     step: int | None = None
-    scores: dict[str, float] = field(default_factory=dict)  # nll and bits_per_byte, at the last validation
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    held_out: str | None = None  # equal for runs that are scored on the same text
+    nll: Estimate | None = None  # on the windows of `likelihood`, or else at the last validation
+    likelihood: Likelihood | None = None
+    rank: int | None = None  # among the runs that share its text
+    behind: Estimate | None = None  # its pf_nll less the lowest among those
     reason: str | None = None  # why it failed, or what is damaged
 
 
@@ -88,15 +91,16 @@ def read_standing(path: Path) -> Standing:
 
 
 def _standing(folder: RunFolder) -> Standing:
-    fingerprint, settings = folder.record()["fingerprint"], _DEFAULTS | flatten(folder.settings())
+    folder.record()  # which may be damaged
+    settings = _DEFAULTS | flatten(folder.settings())
     logged, saved = folder.last_step(), max(list_checkpoints(folder.path), default=0)
     found = Standing(folder.path, "failed", logged or saved, settings=settings)
-    found.held_out = repr([fingerprint.get(part) for part in ("documents", "split", "weights", "validation")])
-    with suppress(UserError):  # there is none before the first validation
-        summary = read_json(folder.path / SUMMARY)
-        found.scores = {
-            name: summary[name] for name in ("nll", "bits_per_byte") if type(summary.get(name)) is float
-        }
+    if likelihood := read_likelihood(folder.path, logged or saved):
+        found.likelihood, found.nll = likelihood, estimate([likelihood], "nll")
+    else:
+        with suppress(UserError, KeyError, TypeError):  # there is none before the first validation
+            summary = read_json(folder.path / SUMMARY)
+            found.nll = {"mean": float(summary["nll"]), "stderr": summary["stderr"]["nll"]}
     if folder.is_locked():
         found.state = "running"
     elif folder.model_step() == settings["train.steps"]:
@@ -110,12 +114,20 @@ def _standing(folder: RunFolder) -> Standing:
     return found
 
 
-def best_first(standings: Sequence[Standing]) -> list[Standing]:
-    """By bits per byte, which compare across tokenizers, and then by nll. Runs without a score come last."""
-    return sorted(
-        standings,
-        key=lambda run: [run.scores.get(name, float("inf")) for name in ("bits_per_byte", "nll")],
-    )
+def rank_by_text(standings: Sequence[Standing]) -> list[list[Standing]]:
+    """The runs that have a `pf_nll`, in a list for each text. Those that can be ranked are, best first."""
+    texts: dict[tuple, list[tuple[Standing, list[Likelihood]]]] = defaultdict(list)
+    for run in standings:
+        if run.likelihood:
+            texts[text_of(run.likelihood)].append((run, [run.likelihood]))
+    for alike in texts.values():
+        if any(ranks := rank([model for _, model in alike])):
+            for (run, _), place in zip(alike, ranks, strict=True):
+                run.rank = place
+            alike.sort(key=lambda entry: estimate(entry[1])["mean"])
+            for run, model in alike[1:]:
+                run.behind = difference(model, alike[0][1])
+    return [[run for run, _ in alike] for alike in texts.values()]
 
 
 def differing_settings(standings: Sequence[Standing]) -> dict[str, Any]:

@@ -75,9 +75,14 @@ def train(
             job.fit(stop)
         if job.finished:
             job.export()
-    # Only now, with all else closed and signals as they were, so that one can end this at no cost.
-    if job.finished and not stop.signal:
-        job.estimate_likelihood()
+        estimating = job.finished and not stop.signal
+        still_open = (
+            job.dashboards.pop_all() if estimating else ExitStack()
+        )  # a sweep reads the estimate there
+    # Only now, with the folder unlocked and signals as they were, so that one can end this at no cost.
+    with still_open:
+        if estimating and not stop.signal:
+            job.estimate_likelihood()
     return Outcome(
         step=job.state.step,
         metrics=job.state.summary,

@@ -42,7 +42,7 @@ def copy(tmp_path, monkeypatch):
     )
 
 
-def test_runs_are_listed_best_first_with_their_state_and_differences(copy, capsys):
+def test_runs_are_listed_with_their_state_and_differences(copy, capsys):
     copy("done", "finished")
     edit(copy("deep/paused") / "config.yaml", "lr: 0.02", "lr: 0.5")
     with (copy("killed") / "metrics.jsonl").open("a") as log:
@@ -56,17 +56,51 @@ def test_runs_are_listed_best_first_with_their_state_and_differences(copy, capsy
 
     assert runs.run([]) == 0
     table, notes = capsys.readouterr().out.split("\n\n")
-    assert [line.split() for line in table.splitlines()[1:]] == [
-        ["runs/done", "finished", "8/8", "2.5011", "3.6083", "optimizer.lr=0.02"],
-        ["runs/modelless", "failed", "8/8", "2.5011", "3.6083", "optimizer.lr=0.02"],
-        ["runs/crashed", "failed", "4/8", "3.1017", "4.4748", "optimizer.lr=0.02"],
-        ["runs/deep/paused", "stopped", "4/8", "3.1017", "4.4748", "optimizer.lr=0.5"],
-        ["runs/killed", "failed", "5/8", "3.1017", "4.4748", "optimizer.lr=0.02"],
-        *([f"runs/{name}", "damaged", "-", "-", "-"] for name in ("lost", "odd", "torn")),
-        ["runs/unscored", "stopped", "4/8", "-", "-", "optimizer.lr=0.02"],
+    done, begun = (json.loads(Path(f"runs/{name}/summary.json").read_text()) for name in ("done", "killed"))
+    done, begun = ([f"{s['nll']:.4f}", "±", f"{s['stderr']['nll']:.4f}"] for s in (done, begun))
+    assert [line.split() for line in table.splitlines()] == [
+        ["run", "state", "step", "nll", "settings"],
+        ["runs/crashed", "failed", "4/8", *begun, "optimizer.lr=0.02"],
+        ["runs/deep/paused", "stopped", "4/8", *begun, "optimizer.lr=0.5"],
+        ["runs/done", "finished", "8/8", *done, "optimizer.lr=0.02"],
+        ["runs/killed", "failed", "5/8", *begun, "optimizer.lr=0.02"],
+        ["runs/lost", "damaged", "-", "-", "-"],
+        ["runs/modelless", "failed", "8/8", *done, "optimizer.lr=0.02"],
+        *([f"runs/{name}", "damaged", "-", "-", "-"] for name in ("odd", "torn")),
+        ["runs/unscored", "stopped", "4/8", "-", "optimizer.lr=0.02"],
     ]
+    assert "in no order of merit" in notes
     assert "runs/crashed: out of memory" in notes and "runs/torn/config.yaml is missing or damaged" in notes
     assert "runs/modelless: all steps are made" in notes
+
+
+def test_runs_are_ranked_by_pf_nll_and_only_on_one_text(copy, capsys):
+    def scored(name, pf_nll, slack=0.0, text="one"):
+        sums = {"weight": 1.0, "targets": [1] * len(pf_nll), "bytes": [1] * len(pf_nll), "pf_nll": pf_nll}
+        sums["nll"] = [slack + (x or 0) for x in pf_nll]
+        stored = {"format_version": 1, "step": 8, "particles": 4, "text": text, "sources": {"files": sums}}
+        (copy(name, "finished") / "likelihood.json").write_text(json.dumps(stored))
+
+    scored("baseline", [2.0, 4.0] * 4)
+    scored("free", [1.5, 3.5] * 4, slack=1.0)
+    scored("close", [1.0, 4.2] * 4, slack=1.0)
+    scored("easy", [0.1, 0.2] * 4, text="two")
+    scored("nan", [None, 0.2] * 4)
+    for name in "ab":
+        scored(f"short-{name}", [ord("z") - ord(name)], text="three")
+    assert runs.run([]) == 0
+    header, *lines = capsys.readouterr().out.split("\n\n")[0].splitlines()
+    assert header.split() == ["run", "state", "step", "text", "rank", "pf_nll", "behind", "nll"]
+    assert [(row[0], *row[3:6]) for row in map(str.split, lines)] == [
+        ("runs/free", "1", "1", "2.5000"),
+        ("runs/close", "1", "1", "2.6000"),
+        ("runs/baseline", "1", "3", "3.0000"),
+        ("runs/easy", "2", "-", "0.1500"),
+        ("runs/short-a", "3", "-", "25.0000"),
+        ("runs/short-b", "3", "-", "24.0000"),
+        ("runs/nan", "-", "-", "-"),
+    ]
+    assert "+0.5000 ± 0.0000" in lines[2]
 
 
 def test_answers_and_refusals_come_before_torch_is_imported(copy):

@@ -28,6 +28,7 @@ def make_run():
             metrics[-1] |= {f"val/kl_per_bit/{bit:02d}": 0.125 for bit in range(latent_bits)}
         return Run(
             Path(name),
+            name,
             settings,
             {"documents": "d", "tokenizer": "t"} | dict(fingerprint),
             1000,
@@ -41,7 +42,7 @@ def make_run():
 @pytest.fixture
 def likelihood():
     def make(pf_nll, slack=0.0, text="one"):
-        """Of windows with 10 targets each, and these nats per token."""
+        """Of windows with 10 targets each, and these nats per token. `nll` is higher by `slack`."""
         sums = {"targets": [10] * len(pf_nll), "pf_nll": [10 * x for x in pf_nll]}
         return {
             "text": text,

@@ -11,7 +11,7 @@ from freetf.experiments import variants
 
 TINY = [
     "data=synthetic", "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2",
-    "model.d_ff=32", "model.latent_bits=4", "train.steps=2", "train.batch_size=2", "train.val_tokens=128",
+    "model.d_ff=32", "model.latent_bits=4", "train.steps=2", "train.batch_size=2", "train.val_tokens=520",
     "train.sample_tokens=0", "logger=none", "trainer.accelerator=cpu",
 ]  # fmt: skip
 
@@ -45,18 +45,18 @@ def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch,
         nll = [json.loads((folder / "summary.json").read_text())["nll"] for folder in folders]
         assert row["nll"]["values"] == nll
         assert f"{fmean(nll):.4f} ±" in printed and f"{fmean(nll):.4f} ±" in page
-    gap = rows["wide"]["nll"]["mean"] - rows["baseline"]["nll"]["mean"]
-    assert rows["wide"]["nll_minus_baseline"]["mean"] == pytest.approx(gap)
+    assert str(tmp_path) not in page + json.dumps(results)
 
     def pf_nll(name):
         return fmean(
             json.loads(path.read_text())["pf_nll"] for path in tmp_path.glob(f"{name}-seed?/summary.json")
         )
 
-    assert sorted(rows, key=lambda name: rows[name]["rank"]) == sorted(rows, key=pf_nll)
+    ranks = [rows[name]["rank"] for name in sorted(rows, key=pf_nll)]
+    assert ranks == sorted(ranks) and ranks[0] == 1
     difference = rows["wide"]["difference"]
     assert difference["tightest"]["mean"] == pytest.approx(pf_nll("wide") - pf_nll("baseline"))
-    assert difference["error"] == "windows and seeds" and f"{pf_nll('wide'):.4f} (pf_nll)" in page
+    assert difference["error"] == "windows and seeds" and f"{pf_nll('wide'):.4f} ±" in page
 
 
 @pytest.mark.parametrize(

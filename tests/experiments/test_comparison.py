@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from freetf.experiments.report.comparison import caveats, group_runs, summarise
-from freetf.experiments.report.paired import paired_difference
 from freetf.experiments.report.runs import MAX_POINTS, History
 from freetf.experiments.report.tables import tables
+from freetf.runs.ranking import difference
 
 
 def cells(rows):
@@ -45,18 +45,19 @@ def test_a_label_that_would_list_many_settings_names_a_run(make_run):
     assert first.label == "Free Transformer, a" and len(first.settings) == 5
 
 
-def test_differences_pair_equal_seeds_and_ce_is_not_compared(make_run):
-    runs = [make_run("f0", 0, nll=2.5), make_run("f1", 1, nll=3.5), make_run("f2", 2, nll=9.0)]
+def test_without_the_filter_nothing_is_ranked_and_ce_is_never_compared(make_run):
+    runs = [make_run("f0", 0, nll=2.5), make_run("f1", 1, nll=3.5)]
     runs += [make_run("b1", 1, nll=3.0, latent_bits=0), make_run("b0", 0, nll=2.0, latent_bits=0)]
-    free, baseline = summarise(group_runs(runs))
-    assert free["nll_minus_baseline"] == {"mean": 0.5, "std": 0.0, "values": [0.5, 0.5]}
-    assert baseline["nll_minus_baseline"] is None
-    assert cells([free, baseline])[0][1]["nll - baseline"] == "+0.5000 ± 0.0000"
-    assert "ce" not in free and not any("ce" in table.header for table in tables([free, baseline]))
+    rows = summarise(group_runs(runs))
+    assert not any(row["rank"] or row["difference"] or row["bound"] for row in rows)
+    table, notes = cells(rows)
+    assert table == [{"model": "Free Transformer", "seeds": "2"}, {"model": "baseline", "seeds": "2"}]
+    assert "A rank needs a pf_nll" in notes
+    assert "ce" not in rows[0] and not any("ce" in table.header for table in tables(rows))
 
 
 @pytest.mark.parametrize(
-    ("difference", "what"),
+    ("change", "what"),
     [
         ({"fingerprint": {"documents": "other"}}, "data"),
         ({"fingerprint": {"tokenizer": "other"}}, "tokenizers"),
@@ -64,11 +65,10 @@ def test_differences_pair_equal_seeds_and_ce_is_not_compared(make_run):
         ({"step": 6, "changes": {"train.steps": 6}}, "steps"),
     ],
 )
-def test_an_unfair_comparison_is_named_and_gets_no_difference(make_run, difference, what):
-    groups = group_runs([make_run("a", **difference), make_run("b", latent_bits=0)])
+def test_an_unfair_comparison_is_named(make_run, change, what):
+    groups = group_runs([make_run("a", **change), make_run("b", latent_bits=0)])
     (caveat,) = caveats(groups)
     assert caveat.startswith(f"The runs' {what} differ")
-    assert summarise(groups)[0]["nll_minus_baseline"] is None
 
 
 def test_equal_settings_on_changed_data_are_told_apart(make_run):
@@ -85,54 +85,55 @@ def test_runs_that_lag_or_diverged_stay_out_of_the_mean(make_run):
     assert "not finite" in diverged and "no validation yet" in new
 
 
-def test_the_tightest_bound_ranks_and_is_paired_by_window(make_run, likelihood):
-    free = make_run("f", nll=2.5, likelihood=likelihood([0.9, 2.7, 4.8], slack=0.3))
-    baseline = make_run("b", nll=2.0, latent_bits=0, likelihood=likelihood([1.0, 3.0, 5.0]))
+def test_pf_nll_ranks_and_is_paired_by_window(make_run, likelihood):
+    free = make_run("f", nll=2.5, likelihood=likelihood([0.9, 2.7, 4.8] * 3, slack=0.3))
+    baseline = make_run("b", nll=2.0, latent_bits=0, likelihood=likelihood([1.0, 3.0, 5.0] * 3))
     rows = summarise(group_runs([baseline, free]))
-    assert [row["rank"] for row in rows] == [2, 1] and rows[1]["nll_minus_baseline"]["mean"] == 0.5
+    assert [row["rank"] for row in rows] == [2, 1]
     (first, second), notes = cells(rows)
-    error = stdev([0.1, 0.3, 0.2]) / 3**0.5
-    assert (first["tokens"], first["nll"], first["tightest bound"]) == ("30", "3.1000", "2.8000 (pf_nll)")
-    assert first["bound - baseline"] == f"-0.2000 ± {error:.4f}"
-    assert first["nll - baseline"] == f"+0.1000 ± {error:.4f}"
-    assert second["tightest bound"] == "3.0000 (exact)" and "paired by window" in notes
+    assert (first["tokens"], first["pf_nll"]) == ("90", f"2.8000 ± {stdev([0.9, 2.7, 4.8] * 3) / 3:.4f}")
+    assert first["pf_nll - baseline"] == f"-0.2000 ± {stdev([0.1, 0.3, 0.2] * 3) / 3:.4f}"
+    assert second["pf_nll"].startswith("3.0000 ±") and "paired by window" in notes
 
 
-@pytest.mark.parametrize("fault", ["missing", "other text", "not finite"])
-def test_without_a_shared_result_of_the_filter_nll_is_compared_and_named(make_run, likelihood, fault):
-    own = (
-        None if fault == "missing" else likelihood([1.0, 1.0], text="two" if fault == "other text" else "one")
-    )
-    if fault == "not finite":
-        own["sources"]["a"]["pf_nll"][0] = None
-    free = make_run("f", nll=2.5, likelihood=own, stderr={"nll": 0.3})
-    baseline = make_run("b", latent_bits=0, likelihood=likelihood([3.0, 3.0]), stderr={"nll": 0.4})
-    (_, second), notes = cells(summarise(group_runs([free, baseline])))
-    assert second["nll - baseline"] == "+0.5000 ± 0.5000" and "bound - baseline" not in second
-    assert "unpaired" in notes and "rank goes by the last validation's nll" in notes
-    assert second["tightest bound"] == ("1.0000 (pf_nll)" if fault == "other text" else "2.5000 (nll)")
+@pytest.mark.parametrize("fault", ["missing", "other text", "other weights", "one window", "seven windows"])
+def test_without_enough_shared_text_there_is_no_rank_and_no_difference(make_run, likelihood, fault):
+    windows = {"one window": 1, "seven windows": 7}.get(fault, 8)
+    own = likelihood([1.0] * windows, text="two" if fault == "other text" else "one")
+    if fault == "other weights":
+        own["sources"]["a"]["weight"] = 0.5
+    free = make_run("f", nll=2.5, likelihood=None if fault == "missing" else own)
+    rows = summarise(group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([3.0] * windows))]))
+    assert not any(row["rank"] or row["difference"] for row in rows)
+    assert ("text" in cells(rows)[0][0]) == fault.startswith("other")
 
 
 def test_one_run_without_the_filters_result_leaves_the_others_their_rank(make_run, likelihood):
     runs = [
-        make_run("old", nll=2.2, variant="old"),
-        make_run("new", nll=2.5, likelihood=likelihood([1.0, 2.0])),
+        make_run("old", nll=0.2, variant="old"),
+        make_run("new", nll=2.5, likelihood=likelihood([1.0, 2.0] * 4)),
+        make_run("b", latent_bits=0, likelihood=likelihood([2.0, 2.0] * 4)),
     ]
-    runs.append(make_run("b", latent_bits=0, likelihood=likelihood([2.0, 2.0])))
-    assert [row["rank"] for row in summarise(group_runs(runs))] == [3, 1, 2]
+    assert [row["rank"] for row in summarise(group_runs(runs))] == [None, 1, 2]
 
 
-def test_a_sweep_with_no_baseline_is_measured_against_its_best_run(make_run):
+def test_a_sweep_is_measured_against_its_best_run_and_a_gap_within_its_error_is_a_tie(make_run, likelihood):
+    scores = {1: [3.0, 3.0], 2: [2.0, 2.0], 3: [1.6, 2.5]}
     runs = [
-        make_run(f"{lr}", nll=nll, changes={"optimizer.lr": lr})
-        for lr, nll in ((1, 3.0), (2, 2.0), (3, None))
+        make_run(f"{lr}", nll=5 - lr, changes={"optimizer.lr": lr}, likelihood=likelihood(own * 4))
+        for lr, own in scores.items()
     ]
     rows, _ = cells(summarise(group_runs(runs)))
-    assert [(row["model"][-1], row["rank"], row["nll - best"]) for row in rows] == [
+    assert [(row["model"][-1], row["rank"], row["pf_nll - best"][:7]) for row in rows] == [
         ("2", "1", "-"),
-        ("1", "2", "+1.0000"),
-        ("3", "-", "-"),
+        ("3", "1", "+0.0500"),
+        ("1", "3", "+1.0000"),
     ]
+
+
+def test_models_with_unequal_seeds_use_them_all(likelihood):
+    found = difference([likelihood([x, x + 2]) for x in (1.0, 2.0, 3.0)], [likelihood([0.0, 2.0])])
+    assert (found["mean"], found["stderr"]) == pytest.approx((2, 1 / 3**0.5))
 
 
 @pytest.mark.parametrize("spreads", [(0.0, 1.0, 0.1), (0.5, 0.0, 0.1), (0.2, 1.0, 2.0)])
@@ -144,7 +145,7 @@ def test_the_standard_error_is_the_spread_of_repeated_experiments(likelihood, sp
         gaps = sum(
             rng.normal(0, s, shape) for s, shape in zip(spreads, ((4, 1), (1, 12), (4, 12)), strict=True)
         )
-        results.append(paired_difference([(likelihood(row), zero) for row in gaps.tolist()]))
+        results.append(difference([likelihood(row) for row in gaps.tolist()], [zero] * 4))
     claimed = np.mean([result["stderr"] ** 2 for result in results]) ** 0.5
     assert claimed == pytest.approx(stdev(result["mean"] for result in results), rel=0.1)
 
@@ -154,8 +155,8 @@ def test_sources_count_by_their_weights_and_windows_by_their_targets():
         parts = zip("ab", (0.25, 0.75), ([1, 3], [2]), sums, strict=True)
         return {"sources": {name: {"weight": w, "targets": n, "pf_nll": x} for name, w, n, x in parts}}
 
-    difference = paired_difference([(run([2, 6], [9]), run([0, 0], [1]))])
-    assert (difference["mean"], difference["stderr"]) == (0.25 * 2 + 0.75 * 4, 0)
+    found = difference([run([2, 6], [9])], [run([0, 0], [1])])
+    assert (found["mean"], found["stderr"]) == (0.25 * 2 + 0.75 * 4, 0)
 
 
 def test_a_long_history_keeps_its_shape_and_its_spikes_in_little_memory():

@@ -32,9 +32,9 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
-    runs = [make_run(f"name{MARKUP}", changes={"data.path": MARKUP})]
-    runs.append(make_run("b", latent_bits=0, changes={"data.path": "数据"}))
+def test_the_page_holds_its_plots_and_users_text_stays_text(make_run, likelihood):
+    runs = [make_run(f"name{MARKUP}", changes={"data.path": MARKUP}, likelihood=likelihood([1.0] * 8))]
+    runs.append(make_run("b", latent_bits=0, changes={"data.path": "数据"}, likelihood=likelihood([2.0] * 8)))
     passage = [("first", None, None), (f"held{MARKUP}", 2.0, 0.5), ("half", -1.0, 0.25)]
     texts = Findings(
         4, [passage], f"prompt{MARKUP}", [f"own{MARKUP}"], [f"shared{MARKUP}"], [f"note{MARKUP}"]
@@ -53,12 +53,30 @@ def test_the_page_holds_its_plots_and_users_text_stays_text(make_run):
     plots = {name: data for name, data in files.items() if name != PAGE}
     assert embedded == set(plots.values())
     assert all(re.fullmatch(PLOT_NAMES, name) for name in plots)
-    names = {"nll_curves", "nll_by_seed", "1_nll", "1_ce", "1_kl", "1_kl_per_bit", "2_nll"}  # no 2_ce
+    names = {"nll_by_seed", "1_nll", "1_ce", "1_kl", "1_kl_per_bit", "2_nll"}  # no 2_ce
     names |= {"differences", "diversity", "1_reach", "1_bits", "1_lr", "2_lr", "1_grad_norm", "2_grad_norm"}
     assert set(plots) == {f"{name}.png" for name in names}
     shades = [(a["class"], a["title"]) for tag, a in page.tags if tag == "span" and "title" in a]
     assert shades == [("s8", "+2.00 nats, KL 0.50 bits"), ("s-4", "-1.00 nats, KL 0.25 bits")]
     assert "<script>a·b" in page.text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "/home/secret/a b/kept",
+        "~secret/kept",
+        "../../secret/kept",
+        ["sqlite:////home/secret/kept"],
+        {"books": {"path": "/secret/**/kept"}},
+        "from /home/my secret/kept, again",
+    ],
+)
+def test_no_setting_shows_a_folder_of_this_machine(make_run, value):
+    runs = [make_run("a", step=0, changes={"x": value}), make_run("b", step=0, changes={"x": "owner/name"})]
+    groups = group_runs(runs)
+    for text in (Page(render(groups, [Findings()] * 2)).text, str(summarise(groups))):
+        assert "secret" not in text and "…/kept" in text and "owner/name" in text
 
 
 def test_runs_with_no_metrics_still_get_a_page(make_run):
@@ -70,12 +88,12 @@ def test_runs_with_no_metrics_still_get_a_page(make_run):
 
 def test_a_gap_within_its_error_is_drawn_small(make_run, likelihood, monkeypatch):
     monkeypatch.setattr(drawings, "png", lambda figure: figure.axes[0])
-    free = make_run("f", likelihood=likelihood([2.1, 1.902]))
-    groups = group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([2.0, 2.0]))])
-    axes = drawings.comparison_plots(groups, summarise(groups))["differences"]
+    free = make_run("f", likelihood=likelihood([2.1, 1.902] * 4))
+    groups = group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([2.0] * 8))])
+    axes = drawings.comparison_plots(summarise(groups))["differences"]
     low, high = axes.get_xlim()
     ((bar,),) = (bars[0].get_segments() for _, _, bars in axes.containers)
-    assert bar[:, 0] == pytest.approx([0.001 - 2 * 0.099, 0.001 + 2 * 0.099])
+    assert bar[:, 0] == pytest.approx([0.001 - 2 * 0.099 / 7**0.5, 0.001 + 2 * 0.099 / 7**0.5])
     assert low == -high and high > bar[1, 0]
 
 

@@ -78,7 +78,7 @@ def test_one_temperature_serves_all_seeds_and_repeats_do_not_win():
     [
         (["experiment=checks", "model.latent_bits=0"], "trained anyway"),
         (["experiment=checks", "seed=1"], "--seeds"),
-        (["experiment=text_plan", "train.particle_tokens=null"], "the same windows"),
+        (["experiment=text_plan", "train.particles=0"], "compared by pf_nll"),
     ],
 )
 def test_what_the_benchmark_sets_itself_is_refused(tmp_path, words, cause):

@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import shutil
 import subprocess
@@ -6,9 +7,12 @@ import sys
 
 import pytest
 
+import freetf
 from freetf.cli import train
 from freetf.cli.experiments import report
+from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
+from freetf.experiments import run_reader
 from freetf.experiments.run_reader import examine
 from freetf.runs.listing import find_runs
 
@@ -41,7 +45,11 @@ def test_a_second_report_replaces_the_first_and_nothing_else(runs, tmp_path):
     assert report([str(runs), "--out", str(tmp_path), "--probe-tokens", "0"]) == 0
     text = text_of(tmp_path)
     assert "plain is unfinished, at step 2 of 4" in text and "steps differ" in text
-    assert (tmp_path / "nll_by_seed.png").exists() and not (tmp_path / "diversity.png").exists()
+    assert (
+        (tmp_path / "2_nll.png").exists()
+        and str(runs.parent) not in text
+        and not (tmp_path / "diversity.png").exists()
+    )
 
     assert report([str(runs / "free"), "--out", str(tmp_path), "--probe-tokens", "128"]) == 0
     names = {"index.html", "nll.png", "ce.png", "kl.png", "kl_per_bit.png", "mine.png"}
@@ -72,7 +80,42 @@ def test_a_run_whose_data_or_weights_are_gone_shows_what_is_left(runs, tmp_path)
     shutil.rmtree(copy / "model")
     shutil.rmtree(copy / "checkpoints")
     assert report([str(copy), "--out", str(tmp_path / "out")]) == 0
+    assert tmp_path.name not in text_of(tmp_path / "out") and runs.parent.name not in text_of(
+        tmp_path / "out"
+    )
     assert "No samples" in text_of(tmp_path / "out") and (tmp_path / "out" / "nll.png").exists()
+
+
+def test_each_probe_shows_its_progress(runs, caplog, monkeypatch):
+    monkeypatch.setattr("freetf.progress.LINE_EVERY", 0)
+    caplog.set_level("INFO", "freetf")
+    examine(runs / "free", 128)
+    for title in ("reach", "bits", "temperature", "samples"):
+        assert f"{title}..." in caplog.text and f"{title}: 1 of " in caplog.text
+
+
+def test_a_moved_project_finds_its_data_and_leaves_the_old_place_alone(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    (old / "text.txt").write_text(LINE * 800, encoding="utf-8")
+    train.run([*TINY, f"data.path={old}/text.txt", f"data.cache_dir={old}/cache", f"run_dir={old}/runs/a"])
+    found = examine(old.rename(tmp_path / "new") / "runs/a", 0)
+    assert found.passages and not found.notes and not old.exists()
+
+
+def test_a_chat_models_samples_begin_with_the_markers_that_it_was_trained_on(tmp_path, monkeypatch):
+    rows = [
+        {"messages": [{"role": "user", "content": f"{i}?"}, {"role": "assistant", "content": f"{i}!"}]}
+        for i in range(60)
+    ]
+    (path := tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train.run([*TINY, f"data.path={path}", "train.particles=0", f"run_dir={tmp_path}/a"])
+    prompts = []
+    monkeypatch.setattr(run_reader, "generate", lambda _, __, given, **___: prompts.extend(given) or [])
+    examine(tmp_path / "a", 0)
+    model, tokenizer = freetf.load(tmp_path / "a")
+    encoder = PromptEncoder(model.config, tokenizer)
+    trained = [encoder.encode(row["messages"][:1]) for row in rows]
+    assert prompts and all(ids in trained for ids in prompts)
 
 
 @pytest.mark.parametrize("name", ["index.html", "kl.png"])

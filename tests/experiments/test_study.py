@@ -61,6 +61,16 @@ def test_the_study_trains_its_controls_pairs_them_and_resumes(arguments, tmp_pat
         command.run([*arguments, "model.d_ff=16"])
 
 
+def test_a_budget_is_the_best_only_if_it_is_clearly_so_on_every_corpus(likelihood):
+    def plan(*scores):
+        runs = [[{"windows": likelihood(own * 4)}] for own in scores]
+        return [study.Arm("free", budget, False, 1, 0.1, [], own) for budget, own in enumerate(runs)]
+
+    clear = plan([2.0, 3.0], [1.0, 2.1])
+    assert study._best_budget([clear, clear]) == 1
+    assert study._best_budget([clear, plan([2.0, 3.0], [3.0, 1.9])]) is None
+
+
 def test_tuning_goes_on_until_the_best_rate_has_a_worse_one_on_each_side(arguments, tmp_path, monkeypatch):
     def scored(_, name, overrides):
         settings = dict(override.split("=") for override in overrides)

@@ -75,6 +75,14 @@ def test_a_bit_that_always_leans_one_way_is_not_live():
 
 
 @torch.no_grad()
+def test_an_empty_latent_gains_nothing_even_on_little_text():
+    model = tiny_model()
+    model.mapper.logit_projection.weight.zero_()
+    model.mapper.logit_projection.bias.zero_()
+    assert score(model, torch.randint(40, (2, 9)))["latent_gain"] == pytest.approx(0, abs=1e-6)
+
+
+@torch.no_grad()
 def test_the_baseline_is_exact():
     model, ids = tiny_model(latent_bits=0), torch.randint(40, (7, 9))
     figures = score(model, ids, samples=4)

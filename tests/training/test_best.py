@@ -11,6 +11,7 @@ from freetf.cli import export
 from freetf.errors import UserError
 from freetf.experiments.report.comparison import caveats, group_runs
 from freetf.experiments.run_reader import examine, read_run
+from freetf.runs.folder import read_state
 from freetf.runs.listing import find_runs, named_weights
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.locating import resolve, stored_step
@@ -59,3 +60,16 @@ def test_a_best_that_is_gone_is_never_replaced_by_another(worse, run):
     shutil.rmtree(checkpoint_path(run, worse[1]))
     with pytest.raises(UserError, match=f"at step {worse[1]}, is gone"):
         freetf.load(run / "best")
+
+
+def test_the_best_is_chosen_among_identical_windows(job, run, capsys):
+    keys = [*job, "train.steps=4", "train.val_every=2", "train.keep_checkpoints=1", "train.particles=0"]
+    train(*keys, "train.val_tokens=16", "train.stop_at=2")
+    manifest = checkpoint_path(run, 2) / "checkpoint.json"
+    state = read_state(manifest.parent)
+    assert (state.best_step, state.summary["scored_tokens"]) == (2, 16)
+    train(*keys, "train.val_tokens=4096")
+    first, last = column(run, "val/nll")
+    assert first < last  # only since its one window is easier
+    assert resolve(run / "best") == checkpoint_path(run, 4) and manifest.exists()
+    assert "clearly worse" not in capsys.readouterr().out

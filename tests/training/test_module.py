@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from freetf import FreeTransformer, load
-from freetf.advice import AUTOENCODER, IGNORED, diagnose
+from freetf.advice import AUTOENCODER, COLLAPSED, IGNORED, diagnose
 from freetf.cli import train
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.lightning import callbacks
@@ -62,6 +62,8 @@ def test_a_sample_that_fails_costs_no_work(job, run, monkeypatch, caplog):
     ("ce", "kl", "prior_ce", "expected"),
     [
         (4.1, 0.2, 4.104, IGNORED),
+        (4.1, 0.005, 4.14, COLLAPSED),  # whatever the gain seems to be
+        (0.01, 0.4, 3, None),  # a latent that holds just what the text leaves open
         (3.9, 0.35, 4.3, None),
         (0.1, 0.7, 0.7, None),
         (0.005, 5, 1.5, AUTOENCODER),
@@ -69,6 +71,11 @@ def test_a_sample_that_fails_costs_no_work(job, run, monkeypatch, caplog):
     ],
 )
 def test_diagnosis(ce, kl, prior_ce, expected):
-    assert (
-        diagnose({"ce": ce, "nll": ce + kl, "prior_ce": prior_ce, "latent_gain": prior_ce - ce}) == expected
-    )
+    metrics = {"ce": ce, "nll": ce + kl, "prior_ce": prior_ce, "latent_gain": prior_ce - ce}
+    assert diagnose(metrics | {"kl_bits": kl / 0.693}) == expected
+
+
+def test_one_latent_for_a_long_window_may_hold_little_per_token():
+    metrics = {"ce": 3.0, "nll": 3.005, "prior_ce": 3.012, "latent_gain": 0.012, "kl_bits": 0.007}
+    assert diagnose(metrics | {"kl_per_bit/00": 0.9, "kl_per_bit/01": 0.9}) is None
+    assert diagnose(metrics | {"kl_per_bit/00": 0.004, "kl_per_bit/01": 0.003}) == COLLAPSED

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from freetf.experiments.report.comparison import Group, caveats, summarise
+from freetf.experiments.report.paths import without_folders
 from freetf.experiments.report.plots import (
     MARK,
     bit_plots,
@@ -37,11 +38,11 @@ _DESCRIPTIONS = {
     "reach_by_step": "the latent's reach over the steps of training",
     "bits": "the gain and the KL of each latent bit",
     "diversity": "the diversity of samples against their quality, over temperatures",
-    "differences": "each model's difference in nll and in its tightest bound, with their errors",
-    "nll_curves": "each model's held-out nll over the steps of training",
-    "nll_by_seed": "each model's last nll and tightest bound, seed by seed",
+    "differences": "each model's difference in pf_nll, with its error",
+    "nll_by_seed": "each model's pf_nll, seed by seed",
 }
-PLOT_NAMES = rf"([0-9]+_)?({'|'.join(_DESCRIPTIONS)})\.png"
+# A folder may also hold an earlier release's nll_curves.png.
+PLOT_NAMES = rf"([0-9]+_)?({'|'.join(_DESCRIPTIONS)}|nll_curves)\.png"
 
 
 def check_folder(out: Path) -> list[Path]:
@@ -80,6 +81,7 @@ def render(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, b
             {
                 "group": group,
                 "found": found,
+                "settings": without_folders(group.lead.settings),
                 "plots": embed(group_plots(group), prefix),
                 "reach_plots": embed(reach_plots(group, found), prefix),
                 "bit_plots": embed(bit_plots(found), prefix),
@@ -101,7 +103,7 @@ def render(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, b
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
         caveats=caveats(groups),
         tables=tables(rows),
-        plots=embed(comparison_plots(groups, rows)),
+        plots=embed(comparison_plots(rows)),
         diversity_plots=embed(diversity_plots(groups, findings)),
         sections=sections,
         shades=SHADES,

@@ -1,14 +1,14 @@
 """Runs in groups that differ only by seed, how the groups compare, and what makes that unfair."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from freetf.experiments.report.paired import Likelihood, paired_difference, window_mean
+from freetf.experiments.report.paths import without_folders
 from freetf.experiments.report.runs import Run
+from freetf.runs.ranking import Likelihood, difference, estimate, rank, text_of
 
 # These change neither a run's result nor its speed.
 _BOOKKEEPING = (
@@ -25,7 +25,7 @@ _LATENT = (
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     name: str
     settings: dict[str, Any]  # those that tell it from other groups
@@ -51,6 +51,12 @@ class Group:
         return [run for run in finite if run.validation["step"] == furthest]
 
     @property
+    def likelihoods(self) -> list[Likelihood]:
+        """The particle filter's results, if it has scored one text for all runs that count; else none."""
+        found = [run.likelihood or {} for run in self.scored]
+        return found if all(found) and len(set(map(text_of, found))) == 1 else []
+
+    @property
     def lead(self) -> Run:
         """The run that stands for the group where seeds cannot be averaged."""
         return (self.scored or self.runs)[0]
@@ -74,7 +80,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     groups = [
         Group(
             alike[0].variant or ("Free Transformer" if alike[0].has_latent else "baseline"),
-            {key: value for key, value in kind.items() if key in varying},
+            without_folders({key: value for key, value in kind.items() if key in varying}),
             sorted(alike, key=lambda run: run.settings["seed"]),
         )
         for kind, alike in zip(kinds, members.values(), strict=True)
@@ -86,23 +92,20 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     return groups
 
 
-def reference(groups: Sequence[Group]) -> Group | None:
-    """The baseline that the others are measured against: the smallest."""
-    baselines = [group for group in groups if group.scored and not group.lead.has_latent]
-    return min(baselines, key=lambda group: group.lead.parameters, default=None)
-
-
 def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """A row for each group. Metrics are means and sample standard deviations over seeds, or None.
 
     `ce` is left out on purpose: beside a baseline it would pass for a loss.
     """
-    baseline, (ranked_by, order) = reference(groups), _ranking(groups)
-    other = baseline or next(iter(order), None)
+    texts = {group: text_of(group.likelihoods[0]) for group in groups if group.likelihoods}
+    numbers = {text: number for number, (text, _) in enumerate(Counter(texts.values()).most_common(), 1)}
+    alike = [group for group, text in texts.items() if numbers[text] == 1]
+    ranks = dict(zip(alike, rank([group.likelihoods for group in alike]), strict=True))
+    other = _reference(alike) if any(ranks.values()) else None
     rows = []
     for group in groups:
         runs = group.scored
-        row = {
+        row: dict[str, Any] = {
             "label": group.label,
             "settings": group.settings,
             "runs": [run.name for run in runs],
@@ -110,96 +113,37 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
             "step": runs[0].validation["step"] if runs else None,
             "parameters": group.lead.parameters,
             "tokens_per_s": _spread([run.history.tokens_per_s for run in runs or group.runs]),
-            "nll_minus_baseline": _spread(_gaps(_pairs(group, baseline))),
-            "rank": order.index(group) + 1 if group in order else None,
-            "ranked_by": ranked_by,
-            "bound": _bound(runs),
-            "difference": _difference(group, other),
+            "rank": ranks.get(group),
+            "bound": _bound(group, numbers[texts[group]]) if group in texts else None,
+            "difference": None,
         }
+        if other and group in ranks and group is not other:
+            gap = difference(group.likelihoods, other.likelihoods)
+            error = "windows and seeds" if min(len(runs), len(other.scored)) > 1 else "windows"
+            row["difference"] = {"from": other.label, "error": error, "tightest": gap}
         for name in ("nll", "bits_per_byte", "kl_bits", "latent_gain", "reach"):
             row[name] = _spread([run.validation.get(name) for run in runs])
         rows.append(row)
     return rows
 
 
-def filtered(runs: Iterable[Run]) -> list[Likelihood]:
-    """The particle filter's results, if it has scored one text for all these runs; otherwise none."""
-    found = [run.likelihood or {} for run in runs]
-    return found if all(found) and len({each["text"] for each in found}) == 1 else []
+def _reference(groups: Sequence[Group]) -> Group:
+    """The group that the others are measured against: the smallest baseline, or else the best."""
+    if baselines := [group for group in groups if not group.lead.has_latent]:
+        return min(baselines, key=lambda group: group.lead.parameters)
+    return min(groups, key=lambda group: estimate(group.likelihoods)["mean"])
 
 
-def _ranking(groups: Sequence[Group]) -> tuple[str | None, list[Group]]:
-    """The tightest metric that compares all runs, and the groups, best first; none if the data differ."""
-    runs = [run for group in groups for run in group.scored]
-    if len(set(map(_data, runs))) != 1:
-        return None, []
-    same_tokens = len({run.fingerprint.get("tokenizer") for run in runs}) == 1
-    name = "pf_nll" if filtered(runs) else "nll" if same_tokens else "bits_per_byte"
-    # One run without the filter's result must not put all the others back on their loose bound.
-    baseline = reference(groups)
-    gaps = {id(g): _difference(g, baseline) or {} for g in groups if g.scored and g is not baseline}
-    if name == "nll" and all(gaps.values()) and any(gap["tightest"] for gap in gaps.values()):
-        name = "difference"
-
-    def score(group: Group) -> float:
-        if name == "difference":
-            return (gap["tightest"] or gap["nll"])["mean"] if (gap := gaps.get(id(group))) else 0
-        if name == "pf_nll":
-            return fmean(window_mean(each, name) for each in filtered(group.scored))
-        return fmean(run.validation.get(name, math.inf) for run in group.scored)
-
-    return name, sorted((group for group in groups if group.scored), key=score)
-
-
-def _bound(runs: Sequence[Run]) -> dict[str, Any] | None:
-    """The tightest bound that all seeds have, and `nll` on the same tokens."""
-    if not runs:
-        return None
-    if found := filtered(runs):
-        nll, tightest = (_spread([window_mean(each, name) for each in found]) for name in ("nll", "pf_nll"))
-        tokens = sum(sum(source["targets"]) for source in found[0]["sources"].values())
-    else:
-        nll = tightest = _spread([run.validation["nll"] for run in runs])
-        tokens = runs[0].validation.get("scored_tokens")
-    name = "exact" if not runs[0].has_latent else "pf_nll" if found else "nll"
-    return {"name": name, "filtered": bool(found), "tokens": tokens, "nll": nll, "tightest": tightest}
-
-
-def _difference(group: Group, other: Group | None) -> dict[str, Any] | None:
-    """Paired by window where the filter scored one text for both; otherwise of the validations' `nll`."""
-    if other is None or not (pairs := _pairs(group, other)):
-        return None
-    tightest = None
-    if found := filtered(run for pair in pairs for run in pair):
-        by_seed = list(zip(found[::2], found[1::2], strict=True))
-        nll, tightest = (paired_difference(by_seed, name) for name in ("nll", "pf_nll"))
-        method = "windows and seeds" if len(pairs) > 1 else "windows"
-    elif len(values := _gaps(pairs)) > 1:
-        nll = {"mean": fmean(values), "stderr": stdev(values) / math.sqrt(len(values)), "values": values}
-        method = "seeds"
-    else:
-        a, b = (run.stderr.get("nll") for run in pairs[0])
-        nll, method = (
-            {"mean": values[0], "stderr": a and b and math.hypot(a, b), "values": values},
-            "unpaired",
-        )
-    return {"from": other.label, "error": method, "nll": nll, "tightest": tightest}
-
-
-def _pairs(group: Group, other: Group | None) -> list[tuple[Run, Run]]:
-    """Seed by seed, since equal seeds saw equal batches; only where both were scored alike."""
-
-    def terms(run: Run) -> tuple:
-        validation = run.validation
-        return run.settings["seed"], run.fingerprint, validation["step"], validation.get("scored_tokens")
-
-    if other is None or other is group:
-        return []
-    return [(a, b) for a in group.scored for b in other.scored if terms(a) == terms(b)]
-
-
-def _gaps(pairs: Sequence[tuple[Run, Run]]) -> list[float]:
-    return [a.validation["nll"] - b.validation["nll"] for a, b in pairs]
+def _bound(group: Group, text: int) -> dict[str, Any]:
+    """The group's `pf_nll`, and its `nll` on the same tokens."""
+    found = group.likelihoods
+    return {
+        "name": "pf_nll" if group.lead.has_latent else "exact",
+        "text": text,
+        "tokens": sum(sum(source["targets"]) for source in found[0]["sources"].values()),
+        "nll": estimate(found, "nll"),
+        "tightest": estimate(found),
+    }
 
 
 def _spread(values: Sequence[float | None]) -> dict[str, Any] | None:
@@ -214,12 +158,12 @@ def caveats(groups: Sequence[Group]) -> list[str]:
     runs = [run for group in groups for run in group.runs]
     scored = [run for group in groups for run in group.scored]
     found = [
-        _differing(runs, "data", _data, "Their metrics do not measure the same thing."),
+        _differing(runs, "data", _data, "They were not trained and validated on the same text."),
         _differing(
             runs,
             "tokenizers",
             lambda run: run.fingerprint.get("tokenizer"),
-            "Metrics per token cannot be compared; on the same text, bits_per_byte can.",
+            "Their metrics per token cannot be compared.",
         ),
         _differing(
             scored,

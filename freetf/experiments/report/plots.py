@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from freetf.experiments.report.comparison import Group
 from freetf.experiments.report.runs import Findings, Run
 from freetf.experiments.report.tables import Row, ranked
+from freetf.runs.ranking import Estimate
 
 MARK = "drawn by freetf"  # near the start of every file, so that ours can be told from the user's
 INK, MUTED, FAINT = "#1f2933", "#616e7c", "#e9edf2"
@@ -90,23 +91,14 @@ def bit_plots(findings: Findings) -> dict[str, bytes]:
     return {"bits": _bits(findings.bits)} if findings.bits else {}
 
 
-def comparison_plots(groups: Sequence[Group], rows: Sequence[Row]) -> dict[str, bytes]:
-    """`rows` are those of `summarise`."""
-    coloured = [(group, colour) for group, colour in zip(groups, cycle(COLOURS)) if group.scored]
-    order = ranked(
-        [
-            {**row, "colour": colour, "stderr": group.lead.stderr}
-            for row, group, colour in zip(rows, groups, cycle(COLOURS))
-            if group.scored
-        ]
-    )
+def comparison_plots(rows: Sequence[Row]) -> dict[str, bytes]:
+    """Of the models that have a rank, or of the only one. `rows` are those of `summarise`."""
+    coloured = ranked([{**row, "colour": colour} for row, colour in zip(rows, cycle(COLOURS))])
     plots = {}
-    if differing := [row for row in order if row["difference"]]:
+    if differing := [row for row in coloured if row["difference"]]:
         plots["differences"] = _differences(differing)
-    if order and (len(groups) > 1 or order[0]["bound"]["name"] == "pf_nll"):
-        plots["nll_by_seed"] = _nll_by_seed(order)
-    if order and len(groups) > 1:
-        plots["nll_curves"] = _nll_curves(coloured)
+    if shown := [row for row in coloured if row["rank" if len(rows) > 1 else "bound"]]:
+        plots["nll_by_seed"] = _nll_by_seed(shown)
     return plots
 
 
@@ -247,29 +239,12 @@ def _bars(axes: Axes, places: range, values: list[Any], errors: list[Any], label
     axes.set_ylim(low, max(high, SMALL))
 
 
-def _nll_curves(groups: Sequence[tuple[Group, str]]) -> bytes:
-    labels = [_wrap(group.label, 60) for group, _ in groups]
-    with drawing(WIDTH, HEIGHT + 0.2 * sum(label.count("\n") + 1 for label in labels)) as figure:
-        axes = _axes(figure, "Held-out nll, a loose bound with a latent", "nats per token")
-        for label, (group, colour) in zip(labels, groups, strict=True):
-            for run in group.runs:
-                _line(axes, run.curve("val/nll"), label, color=colour, alpha=0.8, **_HELD_OUT)
-        _skip_start(axes)
-        for group, colour in groups:
-            last, error = group.lead.validation, group.lead.stderr.get("nll") or SMALL / 4
-            low, high = axes.get_ylim()
-            axes.set_ylim(min(low, last["nll"] - 2.2 * error), max(high, last["nll"] + 2.2 * error))
-            _error_line(axes, last["step"], last["nll"], group.lead.stderr.get("nll"), colour)
-        return _finish(figure, axes, columns=1)
-
-
 def _differences(rows: Sequence[Row]) -> bytes:
     """Around zero, on an axis that holds each error bar whole: a gap within its error looks it."""
     unit = _wrap(f"nats per token more than {rows[0]['difference']['from']}", 60)
     with _intervals(rows, "Differences, ± 2 standard errors", unit) as (figure, axes):
         for place, row in enumerate(rows):
-            nll, tightest = row["difference"]["nll"], row["difference"]["tightest"]
-            _pair(axes, -place, row, (nll, nll["stderr"]), tightest and (tightest, tightest["stderr"]))
+            _interval(axes, -place, row, row["difference"]["tightest"])
         half = max(SMALL / 2, *map(abs, axes.get_xlim()))
         axes.set_xlim(-half, half)
         axes.axvline(0, color=MUTED, linewidth=0.8, zorder=0)
@@ -277,19 +252,10 @@ def _differences(rows: Sequence[Row]) -> bytes:
 
 
 def _nll_by_seed(rows: Sequence[Row]) -> bytes:
-    """On the filter's text if all runs share one, and else on the validation's."""
-    unit = "nats per token; lower is better\nbars: ± 2 standard errors of the text, unpaired"
+    unit = "nats per token; lower is better\nbars: ± 2 standard errors, unpaired"
     with _intervals(rows, "Likelihood: each seed, and their mean", unit) as (figure, axes):
         for place, row in enumerate(rows):
-            bound, errors = row["bound"], row["stderr"]
-            if row["ranked_by"] == "pf_nll":
-                nll, tightest = (
-                    (bound["nll"], errors.get("filtered_nll")),
-                    (bound["tightest"], errors.get("pf_nll")),
-                )
-                _pair(axes, -place, row, nll, tightest)
-            else:
-                _pair(axes, -place, row, (row["nll"], errors.get("nll")), None)
+            _interval(axes, -place, row, row["bound"]["tightest"])
         low, high = axes.get_xlim()
         margin = max(0, SMALL - (high - low)) / 2
         axes.set_xlim(low - margin, high + margin)
@@ -312,19 +278,15 @@ def _intervals(rows: Sequence[Row], title: str, unit: str) -> Iterator[tuple[Fig
         yield figure, axes
 
 
-def _pair(axes: Axes, height: float, row: Row, nll: tuple, tightest: tuple | None) -> None:
-    """A model's `nll`, and below it its tighter bound. Each is a metric over seeds, with its error."""
-    name = row["bound"]["name"]
-    series = [("exact" if name == "exact" and tightest is None else "nll", nll, -0.15)]
-    if tightest:
-        same = tightest[0]["values"] == nll[0]["values"]
-        series = [(name, nll, -0.15)] if same else [("nll", nll, -0.02), (name, tightest, -0.25)]
-    for label, (metric, error), offset in series:
-        y, colour = height + offset, row["colour"]
-        look = {"color": colour, "markerfacecolor": "white" if label == "nll" else colour, "capsize": 2}
-        axes.errorbar(metric["mean"], y, xerr=2 * (error or 0), marker="o", linewidth=1.2, **look)
-        axes.scatter(metric["values"], [y] * len(metric["values"]), s=25, marker="|", color=colour, alpha=0.6)
-        axes.text(1.01, y, label, transform=axes.get_yaxis_transform(), size=8, color=MUTED, va="center")
+def _interval(axes: Axes, height: float, row: Row, found: Estimate) -> None:
+    """A model's estimate with its error, and a tick for each seed."""
+    y, colour = height - 0.15, row["colour"]
+    look = {"color": colour, "marker": "o", "linewidth": 1.2, "capsize": 2}
+    axes.errorbar(found["mean"], y, xerr=2 * (found["stderr"] or 0), **look)
+    axes.scatter(found["values"], [y] * len(found["values"]), s=25, marker="|", color=colour, alpha=0.6)
+    axes.text(
+        1.01, y, row["bound"]["name"], transform=axes.get_yaxis_transform(), size=8, color=MUTED, va="center"
+    )
 
 
 def _axes(figure: Figure, title: str, unit: str, across: str = "step") -> Axes:

@@ -1,7 +1,6 @@
 """What a report knows about a run. Its size does not depend on the number of steps."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from freetf.advice import Course
-from freetf.experiments.report.paired import Likelihood, window_mean
+from freetf.runs.ranking import Likelihood
 from freetf.schedules import ramp
 
 MAX_POINTS = 150
@@ -88,22 +87,14 @@ class History:
 @dataclass(eq=False)
 class Run:
     path: Path
+    name: str  # shown in place of the path
     settings: dict[str, Any]  # by keys such as "model.free_bits"
     fingerprint: dict[str, str]
     parameters: int
     history: History
     variant: str | None = None  # its name in a sweep
     likelihood: Likelihood | None = None  # the particle filter's, at the last validation's step
-    stderr: dict[str, float | None] = field(default_factory=dict)  # of the last validation's metrics
     weights: Path | None = None  # a checkpoint to examine in place of the newest
-
-    def __post_init__(self) -> None:
-        if self.likelihood and not all(is_number(window_mean(self.likelihood, n)) for n in ("nll", "pf_nll")):
-            self.likelihood = None
-
-    @property
-    def name(self) -> str:
-        return os.fsencode(self.path if self.path.name else self.path.resolve()).decode(errors="replace")
 
     @property
     def has_latent(self) -> bool:
