@@ -29,6 +29,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.progress import track
 from freetf.runs.folder import RECORD, RunFolder
 from freetf.runs.lost_lines import checked_metrics
+from freetf.runs.moved import relocated
 from freetf.runs.ranking import read_likelihood
 from freetf.weights.loading import load_for_sampling
 from freetf.weights.locating import RUN_CONFIG, resolve, stored_step
@@ -116,7 +117,7 @@ def _probe(
 def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, notes: list[str]) -> Corpus:
     if not folder.names_its_data():
         raise UserError("it came from a loader of your own.")
-    data = DataConfig(**folder.settings()["data"])
+    data = relocated(DataConfig(**folder.settings()["data"]), folder.path)
     begun = folder.record()["fingerprint"]
     corpus = prepare(
         data,
