@@ -1,6 +1,6 @@
 """The model's sizes and switches."""
 
-import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -15,11 +15,16 @@ ROPE_SCALINGS = {
 MAX_BITS = 62  # a code is one int64
 MAX_GROUP_BITS = 20
 MAX_ENCODER_LAYERS = 32
+# Beyond these, a tensor's size or a position overflows, or merely counting the weights takes minutes.
+MAX_NUMBER = 10**15
+_MAX_SIZES = {"vocab_size": 2**24, "n_layers": 2**10, "n_heads": 2**10} | dict.fromkeys(
+    ("d_model", "head_dim", "d_ff", "embedding_rank"), 2**20
+)
 CHAT_FIELDS = ("chat_template", "chat_variables")  # A folder keeps them with the tokenizer.
 
 
 def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and 0 < value < math.inf
+    return isinstance(value, int | float) and value > 0
 
 
 @dataclass
@@ -66,7 +71,8 @@ class FreeTransformerConfig:
     sampling: dict[str, Any] | None = None  # the defaults of generation: temperature, top_k and top_p
 
     def __post_init__(self) -> None:
-        problems = self._size_problems() or self._shape_problems() + self._latent_problems()
+        problems = self._vast_numbers() or self._size_problems()
+        problems = problems or self._shape_problems() + self._latent_problems() + self._sampling_problems()
         if problems:
             raise UserError("impossible model: " + "; ".join(problems))
 
@@ -117,7 +123,30 @@ class FreeTransformerConfig:
         """What speaks against keeping the latent from so many positions of each span."""
         span = self.latent_span or self.max_seq_len
         problem = f"{key} ({delay}) leaves the latent none of a span's {span} positions"
-        return [f"{problem}: lower it, or raise latent_span"] * (self.latent_bits > 0 and delay >= span)
+        return [f"{problem}: lower it, or raise latent_span"] if self.latent_bits and delay >= span else []
+
+    def _vast_numbers(self) -> list[str]:
+        nested = {f"rope_scaling.{key}": value for key, value in (self.rope_scaling or {}).items()}
+        return [
+            f"{name} must be finite, and at most {limit:,} in size"
+            for name, value in (vars(self) | nested).items()
+            if isinstance(value, int | float)
+            and not abs(value) <= (limit := _MAX_SIZES.get(name, MAX_NUMBER))
+        ]
+
+    def _sampling_problems(self) -> list[str]:
+        rules: dict[str, tuple[str, Callable[[float], bool]]] = {
+            "temperature": ("0 or more", lambda x: 0 <= x <= MAX_NUMBER),
+            "top_k": ("a whole number from 1 on", lambda x: isinstance(x, int) and x >= 1),
+            "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+        }
+        problems = []
+        for key, value in (self.sampling or {}).items():
+            if key not in rules:
+                problems.append(f"sampling takes {', '.join(rules)}, not {key!r}")
+            elif not (isinstance(value, int | float) and rules[key][1](value)):
+                problems.append(f"sampling.{key} must be {rules[key][0]}, not {value!r}")
+        return problems
 
     def _size_problems(self) -> list[str]:
         sizes = (
@@ -174,9 +203,9 @@ class FreeTransformerConfig:
         if self.latent_init not in ("live", "plain", "gated"):
             problems.append(f"latent_init must be live, plain or gated, not {self.latent_init!r}")
         problems += [
-            f"{name} must be finite and not negative, not {getattr(self, name)}"
+            f"{name} must not be negative, not {getattr(self, name)}"
             for name in ("latent_focus", "latent_look_ahead", "free_bits", "latent_span")
-            if not 0 <= getattr(self, name) < math.inf
+            if getattr(self, name) < 0
         ]
         if self.free_bits_scope not in ("token", "sequence"):
             problems.append(f"free_bits_scope must be token or sequence, not {self.free_bits_scope!r}")
