@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from freetf.errors import UserError
 from freetf.inference.batches import prior_inputs, prompt_inputs
 from freetf.inference.decoding import align_noise, left_pad
 from freetf.inference.footprint import require_room
+from freetf.inference.particles import particle_filter
 from freetf.inference.resampling import Particles
 from freetf.model.cache import KVCache
 from freetf.model.losses import IGNORE
@@ -40,7 +42,7 @@ class ContinuationScorer:
     draws: int = 1
     batch_size: int = 8
     seed: int = 0
-    particles: int = 0  # in place of `draws`: so many draws, which `scores` resamples along a continuation
+    particles: int = 0  # in place of `draws`: so many draws, which are resampled along a continuation
     max_length: int | None = None  # tokens to read at once, if fewer than the model's max_seq_len
 
     def __post_init__(self) -> None:
@@ -82,23 +84,41 @@ class ContinuationScorer:
     def bounds(self, pairs: Sequence[Pair], on_batch: Callable[[float], object] | None = None) -> list[float]:
         """Lower bounds on the log-probabilities, in nats; exact without a latent.
 
-        The encoder reads the continuation too, and the whole KL is charged, the context's included. Over a
-        long text this is far tighter than `scores`, whose few prior draws rarely suit it.
+        The encoder reads the continuation too, and is charged for it: by the particle filter's weights, or
+        without `particles` by the whole KL. Over a long text this is tighter than `scores`.
         """
         pieces, totals = self._fit(pairs), [0.0] * len(pairs)
-        for batch in _longest_first(pieces, lambda piece: len(piece[1]) + len(piece[2]), self._rows):
-            texts = [(context + continuation)[:-1] for _, context, continuation in batch]
-            tokens, mask = left_pad(texts, self.model.device)
-            width = tokens.shape[1]
-            require_room(self.model, read=tokens.numel() * self._draws, masked=width * (mask is not None))
-            targets = tokens.new_tensor([(IGNORE,) * (width - len(ids)) + ids for _, _, ids in batch])
-            out = self.model(tokens, targets, mask=mask, noise=self._noise(texts, 0), draws=self._draws)
-            costs = (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
+        filtered = self.particles and self.model.config.latent_bits
+        size = self.batch_size if filtered else self._rows  # the filter minds its own memory
+        for batch in _longest_first(pieces, lambda piece: len(piece[1]) + len(piece[2]), size):
+            costs = (self._filtered_costs if filtered else self._elbo_costs)([piece[1:] for piece in batch])
             for (index, _, _), cost in zip(batch, costs.tolist(), strict=True):
                 totals[index] -= cost
             if on_batch:
                 on_batch(len(batch) / len(pieces))
         return totals
+
+    def _elbo_costs(self, batch: list[tuple[Ids, Ids]]) -> Tensor:
+        texts = [(context + continuation)[:-1] for context, continuation in batch]
+        tokens, mask = left_pad(texts, self.model.device)
+        width = tokens.shape[1]
+        require_room(self.model, read=tokens.numel() * self._draws, masked=width * (mask is not None))
+        targets = tokens.new_tensor([(IGNORE,) * (width - len(ids)) + ids for _, ids in batch])
+        out = self.model(tokens, targets, mask=mask, noise=self._noise(texts, 0), draws=self._draws)
+        return (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
+
+    def _filtered_costs(self, batch: list[tuple[Ids, Ids]]) -> Tensor:
+        """The padding is on the right, since the filter's noise goes by the column."""
+
+        def padded(rows: list[Ids]) -> Tensor:
+            tensors = [torch.tensor(row, device=self.model.device) for row in rows]
+            return pad_sequence(tensors, batch_first=True, padding_value=IGNORE)
+
+        texts = [(context + continuation)[:-1] for context, continuation in batch]
+        tokens, targets = padded(texts), padded([(IGNORE,) * (len(c) - 1) + ids for c, ids in batch])
+        mask, names = tokens != IGNORE, [stream_key(text) for text in texts]
+        options: dict[str, Any] = {"mask": None if mask.all() else mask, "seed": self.seed, "indices": names}
+        return particle_filter(self.model, tokens.clamp(min=0), targets, self.particles, **options).sum(1)
 
     def _fit(self, pairs: Sequence[Pair]) -> list[tuple[int, Ids, Ids]]:
         """(pair's index, context, continuation) pieces that fit the model, and whose scores add up."""

@@ -3,17 +3,19 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
 
-from freetf.data.chat import ChatTemplate
-from freetf.data.tokenizer import plain_copy, split_at_join
+from freetf.data.chat import PLAIN_TEMPLATE
+from freetf.data.prompts import PromptEncoder
+from freetf.data.tokenizer import split_at_join
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.generation import Writer
@@ -21,9 +23,17 @@ from freetf.inference.sampling import Sampler
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
 from freetf.progress import counting
-from freetf.ranks import rank_and_size
+from freetf.ranks import is_first_rank, rank_and_size
 
 log = logging.getLogger(__name__)
+
+PARTICLES = 16
+THINK_START, THINK_END = "<think>", "</think>"
+# What `HarnessModel.incomplete` counts, with the warning for each.
+_INCOMPLETE = {
+    "truncated": "lost their start to fit {window} tokens: lower num_fewshot, or use a longer context",
+    "unfinished_reasoning": "never ended their reasoning: raise think_tokens, or use a longer context",
+}
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,11 +51,16 @@ class _Settings(NamedTuple):
     seed: int
 
 
-class HarnessModel(LM):
-    """Answers the harness's three kinds of request; `draws` is the number of latent sequences in a score.
+_Job = tuple[tuple[int, ...], _Settings]  # a prompt's ids, and how to continue them
 
-    With `particles`, a particle filter over the continuation gives both kinds of likelihood. With `chat`,
-    contexts are read as the model's chat template has rendered them. `max_length` shortens its context.
+
+class HarnessModel(LM):
+    """Answers the harness's three kinds of request.
+
+    A latent model's likelihoods come from a filter of 16 `particles`, or from an average over `draws`. With
+    `chat`, contexts are read as the model's chat template has rendered them. `max_length` shortens its
+    context. An answer begins after the reasoning, which may take `think_tokens`; with 0 it is part of the
+    answer. It runs from <think> to </think>, or from the start of every answer to a `think_end_token`.
     Under torch.distributed every rank must make the same calls. Each answers its share and returns all the
     answers, so the harness itself sees a single process.
     """
@@ -54,25 +69,31 @@ class HarnessModel(LM):
         self,
         model: FreeTransformer,
         tokenizer: Tokenizer,
-        draws: int = 1,
+        draws: int | None = None,
         batch_size: int = 8,
         seed: int = 0,
         particles: int = 0,
         *,
         chat: bool = False,
         max_length: int | None = None,
+        think_end_token: str | None = None,
+        think_tokens: int = 4096,
     ) -> None:
         super().__init__()
-        self.model, self.batch_size, self.seed = model, batch_size, seed
+        if think_tokens < 0:
+            raise UserError(f"think_tokens must be 0 or more, not {think_tokens}.")
+        if draws is None:
+            draws, particles = 1, particles or PARTICLES
+        self.model, self.tokenizer, self.batch_size, self.seed = model, tokenizer, batch_size, seed
+        self.think_end_token, self.think_tokens = think_end_token, think_tokens
         self._scorer = ContinuationScorer(model, draws, batch_size, seed, particles, max_length)
         self.max_length = self._scorer.window
-        # A copy, which reads a special token's name as that token, as the harness's `hf` backend does.
-        self.tokenizer = plain_copy(tokenizer)
-        self.tokenizer.encode_special_tokens = False
-        self._start = next(iter(self.tokenizer.encode("").ids), model.config.eos_id)
-        self._start_text = None if self._start is None else self.tokenizer.id_to_token(self._start)
+        # A marker's name is that marker, as in the harness's `hf` backend.
+        self._encoder = PromptEncoder(model.config, tokenizer, parse_markers=True)
+        self.chat, self._chat = chat, self._encoder.chat if chat else None
         self._ignored: set[str] = set()
-        self._chat = ChatTemplate.of(model.config, tokenizer) if chat else None
+        # The numbers of the rows that were not answered in full, by task and by what happened.
+        self.incomplete: dict[tuple[str | None, str], set[int | None]] = defaultdict(set)
 
     @property
     def tokenizer_name(self) -> str:
@@ -92,6 +113,8 @@ class HarnessModel(LM):
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """The log-probability of each continuation, and whether it is the greedy one."""
         pairs = [self._encode_pair(*request.args) for request in requests]
+        # The last token is only a target, so a window has room for one more.
+        self._count("truncated", requests, [len(a) + len(b) > self.max_length + 1 for a, b in pairs])
         # A context's choices stay on one rank, where they share its cache and its cut.
         contexts = [tuple(context[-self.max_length :]) for context, _ in pairs]
         return list(self._share("Scoring", self._scorer.scores, pairs, contexts))
@@ -100,34 +123,76 @@ class HarnessModel(LM):
         """A lower bound on each text's log-probability, in expectation; exact without a latent."""
         owners, windows = [], []
         for index, request in enumerate(requests):
-            ids, (start,) = self._encode(request.args[0], document=True), self._document_start()
+            (start,), text = self._encoder.encode(""), request.args[0]
+            # The `hf` backend scores a start marker of the model's own as the first token.
+            ids = (self._encoder.text_ids if self.model.config.start_id is None else self._encoder.encode)(
+                text
+            )
             for window in get_rolling_token_windows(ids, start, self.max_length, 1):
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
-        if self._scorer.particles:
-            scores = self._share("Scoring", self._scorer.scores, windows, range(len(windows)))
-            bounds = [score.log_probability for score in scores]
-        else:
-            bounds = self._share("Scoring", self._scorer.bounds, windows, range(len(windows)))
+        bounds = self._share("Scoring", self._scorer.bounds, windows, range(len(windows)))
         totals = [0.0] * len(requests)
         for index, bound in zip(owners, bounds, strict=True):
             totals[index] += bound
         return totals
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        """Each prompt's continuation, up to the first of its stop strings."""
-        window, jobs = self.max_length, []
+        """Each prompt's continuation, from the end of its reasoning up to the first of its stop strings."""
+        window, jobs, cut = self.max_length, [], []
         repeats: Counter[tuple[int, ...]] = Counter()
         for text, options in (request.args for request in requests):
-            settings = self._settings(options)
+            settings, ids = self._settings(options), self._encode(text) or self._encoder.encode("")
             # A task may ask for more new tokens than a small model's whole context.
             room = max(window - settings.max_new_tokens, (window + 1) // 2)
-            prompt = tuple(self._encode(text) or self._document_start())[-room:]
+            prompt = tuple(ids[-room:])
             jobs.append((prompt, settings._replace(seed=stream_key(self.seed, repeats[prompt]))))
             repeats[prompt] += 1
+            cut.append(len(ids) > room)
+        self._count("truncated", requests, cut)
+        if self.think_tokens:
+            return self._answers(requests, jobs)
         return self._share("Generating", self._generate, jobs, range(len(jobs)))
 
-    def _generate(self, jobs: list[tuple[tuple[int, ...], _Settings]], on_batch: OnBatch) -> list[str]:
+    def _answers(self, requests: list[Instance], jobs: list[_Job]) -> list[str]:
+        """Only the rows on which the model reasons get the room for it, so other models pay nothing."""
+        # Some templates open the reasoning themselves. Otherwise a first try shows whether the model reasons.
+        opened = [bool(self.think_end_token) or r.args[0].rstrip().endswith(THINK_START) for r in requests]
+        texts = self._generate_all("Generating", {i: job for i, job in enumerate(jobs) if not opened[i]})
+        reasoning = {
+            i: (
+                prompt,
+                settings._replace(max_new_tokens=settings.max_new_tokens + self.think_tokens, stop=()),
+            )
+            for i, (prompt, settings) in enumerate(jobs)
+            if opened[i] or texts[i].lstrip().startswith(THINK_START)
+        }
+        unfinished = [False] * len(jobs)
+        for i, text in self._generate_all("Reasoning", reasoning).items():
+            _, end, answer = text.partition(self.think_end_token or THINK_END)
+            texts[i], unfinished[i] = self._limited(answer.lstrip(), jobs[i][1]), not end
+        self._count("unfinished_reasoning", requests, unfinished)
+        return [texts[i] for i in range(len(jobs))]
+
+    def _limited(self, answer: str, settings: _Settings) -> str:
+        """As much of an answer as the task's limit and stop strings would have let the model write."""
+        if len(ids := self._encoder.text_ids(answer)) > settings.max_new_tokens:
+            answer = self.tokenizer.decode(ids[: settings.max_new_tokens], skip_special_tokens=False)
+        return postprocess_generated_text(answer, list(settings.stop), None)
+
+    def _count(self, what: str, requests: list[Instance], flags: list[bool]) -> None:
+        """Notes the flagged requests' rows in `incomplete`, and warns once for a task."""
+        for request in compress(requests, flags):
+            if (request.task_name, what) not in self.incomplete and is_first_rank():
+                problem = _INCOMPLETE[what].format(window=self.max_length)
+                log.warning(f"Rows of {request.task_name or 'the task'} {problem}.")
+            self.incomplete[request.task_name, what].add(request.doc_id)
+
+    def _generate_all(self, label: str, jobs: dict[int, _Job]) -> dict[int, str]:
+        texts = self._share(label, self._generate, list(jobs.values()), range(len(jobs))) if jobs else []
+        return dict(zip(jobs, texts, strict=True))
+
+    def _generate(self, jobs: list[_Job], on_batch: OnBatch) -> list[str]:
         groups = defaultdict(list)
         for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
             groups[jobs[index][1]].append(index)
@@ -189,36 +254,24 @@ class HarnessModel(LM):
                 raise part
         return [parts[owner[key]][index] for index, key in enumerate(keys)]
 
-    def _encode(self, text: str, marked: bool = True, document: bool = False) -> list[int]:
-        """The text's ids; if `marked`, behind whatever marker the tokenizer starts a text with."""
-        if self._chat and not document:  # the template has written the markers
+    def _encode(self, text: str) -> list[int]:
+        """A context's ids. In a chat, the template has written the markers."""
+        if self._chat:
             return self._chat.encode_rendered(text)
-        marked = marked and not (self._start_text and text.startswith(self._start_text))
-        try:
-            encoding = self.tokenizer.encode(text, add_special_tokens=marked)
-        except Exception as error:  # tokenizers raises a bare Exception
-            raise UserError(
-                f"this model's tokenizer cannot encode {text[:40]!r}: choose a task in its alphabet."
-            ) from error
-        ids, added = encoding.ids, encoding.special_tokens_mask
-        # A marker that the tokenizer appends would end the text before its continuation.
-        return ids[: len(ids) - added[::-1].index(0)] if 0 in added else ids[:1]
+        return self._encoder.encode(text) if text or self.model.config.bos_id is not None else []
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         if not context:
-            start, ids = self._document_start(), self._encode(continuation, marked=False)
+            start, ids = self._encoder.encode(""), self._encoder.text_ids(continuation)
             return start, ids[1:] if ids[:1] == start else ids
-        # Tokens begin with their space, so the context's trailing space goes with the continuation.
-        text, stem = context + continuation, context.rstrip()
+        # Tokens begin with their space, so the context's trailing space goes with the continuation. But a
+        # model that has its template from freetf's training never learnt to write that template's spaces.
+        tuned = self._chat and (self.model.config.chat_prompts or self._chat.source == PLAIN_TEMPLATE)
+        text, stem = context + continuation, context if tuned else context.rstrip()
         before, whole = self._encode(stem), self._encode(text)
-        if whole[: len(before)] == before:
-            return before or self._document_start(), whole[len(before) :]
-        # A token spans the join, and cutting at the context's length would leave some text unscored.
-        apart = self._encode(text[len(stem) :], marked=False)
-        kept, ids = split_at_join(self.tokenizer, before, apart, whole)
-        return before[:kept] or self._document_start(), ids
-
-    def _document_start(self) -> list[int]:
-        if self._start is None:
-            raise UserError("this model has no end-of-text marker to start from: choose a task with prompts.")
-        return [self._start]
+        kept, ids = len(before), whole[len(before) :]
+        if whole[:kept] != before:  # a token spans the join, and would leave some text unscored
+            kept, ids = split_at_join(
+                self.tokenizer, before, self._encoder.text_ids(text[len(stem) :]), whole
+            )
+        return before[:kept] or self._encoder.encode(""), ids

@@ -74,7 +74,8 @@ def _lead(work: Callable[[], Any], adapter: Any) -> Any:
 def _follow(adapter: Any) -> Any:
     while isinstance(message := _broadcast(None), _Requests):
         adapter.seed = message.seed
-        getattr(adapter, message.kind)([SimpleNamespace(args=args) for args in message.arguments])
+        requests = [SimpleNamespace(args=args, task_name=None, doc_id=None) for args in message.arguments]
+        getattr(adapter, message.kind)(requests)
     return message
 
 

@@ -41,22 +41,26 @@ def run_tasks(
     num_fewshot: int | None = None,
     limit: int | float | None = None,
     include_path: str | None = None,
-    draws: int = 1,
+    draws: int | None = None,
     particles: int = 0,
     batch_size: int = 8,
     seed: int = 0,
     allow_code: bool = False,
-    chat: bool = False,
+    chat: bool | None = None,
     repeats: int = 1,
     temperature: float | None = None,
     max_length: int | None = None,
+    think_end_token: str | None = None,
+    think_tokens: int = 4096,
 ) -> TaskMetrics:
     """Each task's and group's metrics, their standard errors (`acc_stderr`), and `samples`, the rows scored.
 
-    `limit` is a number of rows for each task, or a share if below 1. `include_path` is a folder of task
-    files. With `chat`, prompts go through the model's chat template. A task that generates gets `repeats`
-    tries at each row, for pass@k, at `temperature` if that is given. `max_length` shortens the model's
-    context. Under torch.distributed every rank must call this, and all return the same metrics.
+    Where there are any, `truncated` counts the rows whose prompt lost its start, and `unfinished_reasoning`
+    those that never came to an answer. `limit` is a number of rows for each task, or a share if below 1.
+    `include_path` is a folder of task files. With `chat`, by default the model's `chat_prompts`, prompts go
+    through its chat template. A task that generates gets `repeats` tries at each row, for pass@k, at
+    `temperature` if that is given. The other options are `HarnessModel`'s. Under torch.distributed every
+    rank must call this, and all return the same metrics.
     """
     suite = TaskSuite(
         tasks,
@@ -72,6 +76,8 @@ def run_tasks(
         repeats=repeats,
         temperature=temperature,
         max_length=max_length,
+        think_end_token=think_end_token,
+        think_tokens=think_tokens,
     )
     return suite.run(model, tokenizer)
 
@@ -85,15 +91,17 @@ class TaskSuite:
     num_fewshot: int | None = None
     limit: int | float | None = None
     include_path: str | None = None
-    draws: int = 1
+    draws: int | None = None
     particles: int = 0
     batch_size: int = 8
     seed: int = 0
     allow_code: bool = False
-    chat: bool = False
+    chat: bool | None = None
     repeats: int = 1
     temperature: float | None = None
     max_length: int | None = None
+    think_end_token: str | None = None
+    think_tokens: int = 4096
 
     def __post_init__(self) -> None:
         if find_spec("lm_eval") is None:
@@ -146,8 +154,18 @@ class TaskSuite:
         """The model as the harness takes it. Raises if the options do not suit it."""
         from freetf.inference.harness import HarnessModel
 
-        options = self.draws, self.batch_size, self.seed, self.particles
-        return HarnessModel(model, tokenizer, *options, chat=self.chat, max_length=self.max_length)
+        return HarnessModel(
+            model,
+            tokenizer,
+            self.draws,
+            self.batch_size,
+            self.seed,
+            self.particles,
+            chat=model.config.chat_prompts if self.chat is None else self.chat,
+            max_length=self.max_length,
+            think_end_token=self.think_end_token,
+            think_tokens=self.think_tokens,
+        )
 
     def run(self, model: FreeTransformer, tokenizer: Tokenizer) -> TaskMetrics:
         adapter = self.adapter(model, tokenizer)
@@ -161,6 +179,8 @@ class TaskSuite:
         if self.repeats > 1:
             for name, rates in self._repeat(adapter, first["samples"]).items():
                 metrics[name] = metrics.get(name, {}) | rates
+        for (name, what), rows in adapter.incomplete.items():
+            metrics.setdefault(name, {})[what] = len(rows)
         return metrics
 
     @contextmanager
@@ -199,8 +219,8 @@ class TaskSuite:
                 limit=self.limit,
                 bootstrap_iters=BOOTSTRAP_SAMPLES,
                 log_samples=self.repeats > 1,
-                apply_chat_template=self.chat,
-                fewshot_as_multiturn=self.chat,
+                apply_chat_template=adapter.chat,
+                fewshot_as_multiturn=adapter.chat,
                 confirm_run_unsafe_code=self.allow_code,
             )
 

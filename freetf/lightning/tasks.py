@@ -84,9 +84,8 @@ class Tasks(Callback):
         # A group stands for its tasks, but a tag has no figures of its own.
         names = self.suite.names if self.metrics.keys() >= set(self.suite.names) else self.metrics
         for name in names:
-            found = [
-                f"{k} {v:.3f}" for k, v in self.metrics[name].items() if k != "samples" and "_stderr" not in k
-            ]
+            shown = {k: v for k, v in self.metrics[name].items() if k != "samples" and "_stderr" not in k}
+            found = [f"{k} {v:.3f}" if isinstance(v, float) else f"{k} {v}" for k, v in shown.items()]
             log.info("  ".join([f"step {trainer.global_step}", f"{name}:", *found]))
 
     @contextmanager

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from freetf import FreeTransformer, FreeTransformerConfig, from_pretrained
 from freetf.data.tokenizer import byte_tokenizer, train_bpe
 from freetf.errors import UserError
+from tests.tiny import tiny_model
 
 pytest.importorskip("lm_eval")
 import transformers
@@ -94,9 +96,9 @@ def test_particles_answer_both_kinds_of_likelihood_request():
     model, text = build(tokenizer, eos_id=256), "the cat sat"
     torch.nn.init.normal_(model.table.weight, std=3)
     adapter = HarnessModel(model, tokenizer, particles=4)
-    (expected,) = ContinuationScorer(model, particles=4).scores([([256], tokenizer.encode(text).ids)])
-    assert adapter.loglikelihood(requests(("", text))) == [expected]
-    assert adapter.loglikelihood_rolling(requests((text,))) == [expected.log_probability]
+    scorer, pairs = ContinuationScorer(model, particles=4), [([256], tokenizer.encode(text).ids)]
+    assert adapter.loglikelihood(requests(("", text))) == scorer.scores(pairs)
+    assert adapter.loglikelihood_rolling(requests((text,))) == scorer.bounds(pairs)
 
 
 def test_generations_equal_the_hf_backends(backends):
@@ -127,7 +129,7 @@ def test_a_token_that_spans_the_join_leaves_nothing_unscored():
     model = build(tokenizer)
     assert len(tokenizer.encode("the")) == 1
     texts = [("th", "e"), ("th", "e cat"), (" ", "cat")]
-    scores = HarnessModel(model, tokenizer).loglikelihood(requests(*texts, ("the", "")))
+    scores = HarnessModel(model, tokenizer, draws=1).loglikelihood(requests(*texts, ("the", "")))
     pairs = [(tokenizer.encode("th").ids, tokenizer.encode(rest).ids) for rest in ("e", "e cat")]
     expected = ContinuationScorer(model).scores([*pairs, ([0], tokenizer.encode(" cat").ids)])
     assert scores == [*expected, (0, True)]
@@ -139,8 +141,86 @@ def test_a_tokenizer_that_adds_spaces_and_an_end_marker_scores_only_the_text():
     tokenizer = Tokenizer(models.WordLevel(vocab))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 0)])
-    adapter = HarnessModel(model := build(tokenizer), tokenizer)
+    adapter = HarnessModel(model := build(tokenizer), tokenizer, draws=1)
     scores = adapter.loglikelihood(requests(("a th", "e"), ("th", "e")))
     assert scores == ContinuationScorer(model).scores([([1], [3]), ([0], [3])])
     with pytest.raises(UserError, match="cannot encode"):
         adapter.loglikelihood(requests(("a", " zebra")))
+
+
+def enumerated(model, ids):
+    """log p(ids[1:]) under the prior, as a sum over every sequence of latents."""
+    codes = torch.tensor([*itertools.product(range(2**model.config.latent_bits), repeat=len(ids) - 1)])
+    tokens = torch.tensor([ids]).expand(len(codes), -1)
+    with torch.no_grad():
+        totals = -model(tokens[:, :-1], tokens[:, 1:], codes=codes).ce.sum(1)
+    return totals.logsumexp(0).item() - math.log(len(codes))
+
+
+@pytest.mark.parametrize("kind", ["loglikelihood", "loglikelihood_rolling"])
+def test_by_default_a_latent_model_gets_nearly_its_true_likelihood(kind):
+    torch.manual_seed(0)
+    model = tiny_model(vocab_size=257, latent_bits=2, latent_residual=True, eos_id=256, bos_id=256).eval()
+    torch.nn.init.zeros_(model.mapper.logit_projection.weight)  # so the first latent, too, is the prior's
+    torch.nn.init.zeros_(model.mapper.logit_projection.bias)
+    texts = ["".join(letters) for letters in itertools.permutations("abcd")]
+    asked = requests(*[(text,) if kind.endswith("rolling") else ("", text) for text in texts])
+    truth = torch.tensor([enumerated(model, [256, *text.encode()]) for text in texts])
+
+    def error(**options):
+        found = getattr(HarnessModel(model, byte_tokenizer(), **options), kind)(asked)
+        return (torch.tensor(found).view(len(texts), -1)[:, 0] - truth).abs().mean().item()
+
+    assert error() < error(draws=1) / 3 and error(particles=1024) < 0.05
+
+
+def test_perplexity_does_not_depend_on_batching():
+    model = tiny_model(vocab_size=257, eos_id=256, max_seq_len=16).eval()
+    asked = requests(("a",), ("the cat",), (TEXT,), ("",))
+    alone, together = (HarnessModel(model, byte_tokenizer(), batch_size=size) for size in (1, 8))
+    assert together.loglikelihood_rolling(asked) == pytest.approx(alone.loglikelihood_rolling(asked))
+
+
+def test_a_baseline_is_read_once_by_default_and_its_marker_is_not_scored():
+    model, read = tiny_model(vocab_size=257, latent_bits=0, eos_id=256, bos_id=256).eval(), []
+    model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].tolist()))
+    adapter = HarnessModel(model, byte_tokenizer())
+    adapter.loglikelihood(requests(("a", "bcd"), (" ", "e")))
+    adapter.loglikelihood_rolling(requests(("abc",)))
+    assert read == [[[256, *b"a"], [0, 256]], [[*b"bc"], [*b" e"]], [[256, *b"ab"]]]
+
+
+def reciting(*pieces):
+    """A model that follows each of these tokens by the next, and any other by the first."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(list(pieces))
+    model, ids = build(tokenizer, eos_id=256, max_seq_len=64), [*map(tokenizer.token_to_id, pieces), 256]
+    following = torch.full((tokenizer.get_vocab_size(),), ids[0])
+    following[ids[:-1]] = torch.tensor(ids[1:])
+
+    def recite(_, inputs, out):
+        out.logits = torch.nn.functional.one_hot(following[inputs[0][:, -1:]], len(following)).float()
+
+    model.register_forward_hook(recite)
+    return model, tokenizer
+
+
+THOUGHT = "<think>", "two?", "\n\nno", "</think>", "\n\nsix", " legs", "\n\nQ:"
+
+
+@pytest.mark.parametrize(
+    ("pieces", "prompt", "limit", "options", "answer"),
+    [
+        (THOUGHT, "Legs?", 20, {}, "six legs"),
+        (THOUGHT, "Legs?<think>", 20, {}, "six legs"),
+        (THOUGHT, "Legs?", 3, {}, "six"),  # the answer's own first tokens, here its bytes
+        (THOUGHT, "Legs?", 20, {"think_tokens": 0}, "<think>two?"),
+        (THOUGHT, "Legs?", 1, {"think_tokens": 2}, ""),
+        (("hm", "\n\nso", "[done]", "six"), "Legs?", 20, {"think_end_token": "[done]"}, "six"),
+        ((" six", "\n\nQ:", "</think>"), "Legs?", 20, {}, " six"),
+    ],
+)
+def test_the_answer_and_its_stop_strings_come_after_the_reasoning(pieces, prompt, limit, options, answer):
+    adapter = HarnessModel(*reciting(*pieces), **options)
+    assert adapter.generate_until(requests((prompt, {"until": ["\n\n"], "max_gen_toks": limit}))) == [answer]
+    assert [what for _, what in adapter.incomplete] == ([] if answer else ["unfinished_reasoning"])

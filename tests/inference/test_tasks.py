@@ -113,6 +113,7 @@ def folder(tmp_path_factory):
         (folder / f"{name}.yaml").write_text(json.dumps(group))
     torch.manual_seed(0)
     config = freetf.FreeTransformerConfig(257, 32, 2, 2, d_ff=32, max_seq_len=64, latent_bits=4, eos_id=256)
+    config.bos_id = 256
     freetf.save(freetf.FreeTransformer(config), byte_tokenizer(), folder / "model")
     return folder
 
@@ -155,7 +156,8 @@ def test_local_tasks_of_every_kind_run_without_the_built_in_ones(run, folder, in
     assert figures["read"]["bits_per_byte"] > 7
 
     scorer = ContinuationScorer(freetf.load(folder / "model")[0], draws=2)
-    scores = [scorer.scores([(r["question"].encode(), f" {c}".encode()) for c in r["choices"]]) for r in ROWS]
+    pairs = [[([256, *r["question"].encode()], f" {c}".encode()) for c in r["choices"]] for r in ROWS]
+    scores = [scorer.scores(choices) for choices in pairs]
     accuracy = sum(s.index(max(s)) == row["gold"] for s, row in zip(scores, ROWS, strict=True)) / 7
     error = math.sqrt(accuracy * (1 - accuracy) / 6)
     assert figures["choose"] == pytest.approx({"acc": accuracy, "acc_stderr": error, "samples": 7})
@@ -325,14 +327,28 @@ def test_greedy_repeats_differ_by_their_latents_alone(folder, tmp_path, monkeypa
     assert 0 < found["pass@1"] < found["pass@2"] <= found["pass@4"] if bits else found["pass@4"] == 0
 
 
-def test_chat_puts_the_examples_and_the_question_into_the_template(folder, monkeypatch):
+def test_rows_that_lose_their_start_are_counted(run, caplog):
+    # A question is 7 tokens, behind a marker. The longest choice adds 4, and the generated answer 3.
+    assert not any("truncated" in found for found in run(*TASKS, max_length=11).values())
+    assert "lost their start" not in caplog.text
+    counts = {name: found.get("truncated") for name, found in run(*TASKS, max_length=10, limit=5).items()}
+    assert counts == {"choose": 5, "complete": None, "read": None, "write": 5}
+    assert caplog.text.count("Rows of choose lost their start to fit 10 tokens") == 1
+
+
+@pytest.mark.parametrize(("chat_prompts", "chat"), [(False, True), (True, None)])
+def test_chat_puts_the_examples_and_the_question_into_the_template(folder, chat_prompts, chat):
     model, tokenizer = freetf.load(folder / "model")
+    model.config.chat_prompts = chat_prompts
     model.config.chat_template = (
         "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
         "{{ 'a:' if add_generation_prompt }}"
     )
     read = []
     model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0].tolist()))
-    run_tasks(model, tokenizer, ["write"], include_path=folder, chat=True, num_fewshot=1, limit=1)
+    run_tasks(model, tokenizer, ["write"], include_path=folder, chat=chat, num_fewshot=1, limit=1)
     text = tokenizer.decode(read[0], skip_special_tokens=False).replace("<|endoftext|>", "$")
     assert re.fullmatch(r"u:\d \+ 1 =\$a: ?\d\$u:0 \+ 1 =\$a:", text) and read[0].count(256) == 3
+    read.clear()
+    run_tasks(model, tokenizer, ["write"], include_path=folder, chat=False, limit=1)
+    assert read[0] == [256, *b"0 + 1 ="]
