@@ -49,9 +49,12 @@ def replacing(path: Path, locked: bool = False, durable: bool = True) -> Iterato
     """
     partial = path.with_name(f".{path.name}.{'locked' if locked else uuid.uuid4().hex[:8]}.partial")
     with writing(path):
+        _require_plain_file(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
+            if path.exists():
+                partial.chmod(partial.stat().st_mode & path.stat().st_mode)  # a private file stays private
             if durable:
                 sync(partial)
             partial.replace(path)
@@ -59,6 +62,13 @@ def replacing(path: Path, locked: bool = False, durable: bool = True) -> Iterato
             partial.unlink(missing_ok=True)
         if durable:
             sync(path.parent)
+
+
+def _require_plain_file(path: Path) -> None:
+    """A rename would put a file in the place of a link, a pipe or a device."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        kind = "link" if path.is_symlink() else "folder" if path.is_dir() else "pipe or device"
+        raise WriteError(f"{path} is a {kind}, which freetf does not replace: name a file.")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -97,17 +107,19 @@ class NewerFormatError(UserError):
     """A later release wrote the file. Unlike a damaged one, it must never be passed over."""
 
 
-def check_output(path: Path, mark: str | bytes) -> None:
-    """Fails early if a file cannot go to `path`, or if one is there that lacks `mark`: a key of its JSON
-    object, or bytes among its first 256.
+def check_output(path: Path, *marks: str | bytes) -> None:
+    """Fails early if a file cannot go to `path`, or if one is there that lacks any of the `marks`: keys of
+    its JSON object, or bytes among its first 256.
     """
     try:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder: name a file.")
+        _require_plain_file(path)
         if path.exists() and path.stat().st_size:
             try:
                 with path.open("rb") as file:
-                    ours = mark in file.read(256) if isinstance(mark, bytes) else mark in read_json(path)
+                    head = file.read(256)
+                ours = all(
+                    mark in head if isinstance(mark, bytes) else mark in read_json(path) for mark in marks
+                )
             except UserError:
                 ours = False
             if not ours:

@@ -88,6 +88,16 @@ def test_in_training_mode_the_loss_is_the_free_bits_objective(tmp_path, design):
     assert (loss < bound) == bool(model.config.latent_bits)
 
 
+def test_freetf_loads_a_sharded_folder(tmp_path):
+    model, wrapped, tokenizer = opened(tmp_path / "a")
+    wrapped.save_pretrained(tmp_path / "b", max_shard_size="20KB")
+    tokenizer.save_pretrained(tmp_path / "b")
+    torch.testing.assert_close(freetf.load(tmp_path / "b")[0].state_dict(), model.state_dict())
+    next(tmp_path.glob("b/model-00002-*")).unlink()
+    with pytest.raises(UserError, match="model-00002"):
+        freetf.load(tmp_path / "b")
+
+
 def test_a_tensor_that_the_file_lacks_is_an_error(tmp_path):
     opened(tmp_path)
     assert not transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)[1][

@@ -1,5 +1,6 @@
 """`freetf eval`: its settings, and what it prints and writes."""
 
+import json
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -17,12 +18,16 @@ from freetf.runs.preflight import check_data, check_name
 from freetf.settings import EvalConfig
 from freetf.storage import check_output, write_json
 from freetf.terminal import echo
+from freetf.weights.locating import holding
 
 USAGE = """usage: freetf eval RUN [KEY=VALUE ...]
 
 Scores a run folder, checkpoint, model folder or hub model: on its run's validation data, on
 other data (data=...), or on lm-evaluation-harness tasks (tasks=[a,b]).
 RUN is short for checkpoint=RUN."""
+# The first entry of an output file. A file without it is the user's, and is not replaced.
+_STAMP = {"written_by": "freetf eval"}
+_MARK = json.dumps(_STAMP).strip("{}").encode()
 
 
 def run(arguments: list[str]) -> int:
@@ -38,14 +43,28 @@ def run(arguments: list[str]) -> int:
         )
     output = settings.output and Path(settings.output).expanduser()
     if output:
-        check_output(output, "checkpoint")
+        check_output(output, _MARK)
     check_name(settings.checkpoint)
     check_data(_typed_data(arguments))
+    with holding(settings.checkpoint) as source:
+        results = _evaluate(settings, source, arguments)
+    if not results:
+        raise UserError(f"no checkpoint of {settings.checkpoint} is whole: leave out all_checkpoints.")
+    if output and is_first_rank():
+        check_output(output, _MARK)  # scoring took a while
+        every = {"checkpoints": results} if settings.all_checkpoints else {}
+        write_json(output, _STAMP | finite(results[-1] | every))
+        echo(f"Wrote {output}")
+    return 0
+
+
+def _evaluate(settings: EvalConfig, source: Path, arguments: list[str]) -> list[dict[str, Any]]:
+    """Prints each result as it comes."""
     with heavy_imports():
         from freetf.runs.evaluation import Evaluation
 
     quiet_lightning()
-    evaluation = Evaluation(settings.checkpoint, settings.all_checkpoints)
+    evaluation = Evaluation(str(source), settings.all_checkpoints)
     other_data = chooses(arguments, "data")
     score_text = not settings.tasks or any(map(_is_about_data, arguments))
     if score_text and not other_data and not evaluation.has_data:
@@ -53,20 +72,12 @@ def run(arguments: list[str]) -> int:
             f"{settings.checkpoint} is not part of a run that names its validation data: give data=..."
         )
     settings = _read(EvalConfig(data=evaluation.default_data(other_data)), arguments)
-
     results = []
     for result in evaluation.results(settings, score_text):
         results.append(result)
         if is_first_rank():
             _print(result)
-    if not results:
-        raise UserError(f"no checkpoint of {settings.checkpoint} is whole: leave out all_checkpoints.")
-    if output and is_first_rank():
-        write_json(
-            output, finite(results[-1] | ({"checkpoints": results} if settings.all_checkpoints else {}))
-        )
-        echo(f"Wrote {output}")
-    return 0
+    return results
 
 
 def _name_checkpoint(arguments: list[str]) -> list[str]:
@@ -111,7 +122,8 @@ def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:
 
 def _print(result: dict[str, Any]) -> None:
     if "nll" in result:
-        part = "all of the data" if result["split"] == "all" else "held-out data"
+        part = "all of the data" if result["split"] == "all" else "the data's validation part"
+        part = "held-out data" if result.get("held_out") else part
         print_metrics(f"{result['checkpoint']} on {part}", result)
     if "tasks" in result:
         rows = [

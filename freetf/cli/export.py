@@ -1,5 +1,6 @@
 """`freetf export`: a checkpoint as a model folder."""
 
+import re
 from pathlib import Path
 
 from freetf.cli.flags import Parser
@@ -8,7 +9,9 @@ from freetf.storage import writing
 from freetf.terminal import echo
 from freetf.weights import checkpoint
 from freetf.weights.description import read_description
-from freetf.weights.locating import BEST, RUN_CONFIG, find_run, resolve, stored_step
+from freetf.weights.locating import BEST, RUN_CONFIG, find_run, holding, stored_step
+
+_LEFTOVER = r"\.model\.safetensors\.[0-9a-f]{8}\.partial"  # of an export that was killed
 
 
 def run(arguments: list[str]) -> int:
@@ -18,32 +21,43 @@ def run(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     target = Path(options.folder).expanduser()
     _require_free(target)
-    source = _checkpoint(options.checkpoint)
-    from freetf.weights import folder
-    from freetf.weights.reading import open_weights
-
-    weights, step, model_class = open_weights(source), stored_step(source), folder.stored_class(source)
-    summary = checkpoint.read_manifest(source)["state"].get("summary", {})
-    figures = summary if summary.get("step") == step else {"step": step}  # else they are of earlier weights
-    config, tokenizer = read_description(source)
-    folder.write_weights(target, weights)
-    folder.write_card(target, config, weights, figures, model_class)
-    folder.write_description(target, config, tokenizer, step, model_class)
+    with holding(Path(options.checkpoint).expanduser().absolute()) as source:  # and so never a hub name
+        step = _export(source, target)
     echo(f"Wrote the weights of step {step} to {target}")
     return 0
 
 
+def _export(source: Path, target: Path) -> int:
+    """Writes what `freetf.load` would read, so the edits of a run's model/ too. Returns its step."""
+    step, (config, tokenizer) = stored_step(source), read_description(source)
+    summary = checkpoint.read_manifest(_checkpoint(source))["state"].get("summary", {})
+    figures = summary if summary.get("step") == step else {"step": step}  # else they are of earlier weights
+    from freetf.weights import folder
+    from freetf.weights.reading import open_weights
+
+    weights, model_class = open_weights(source), folder.stored_class(source)
+    with writing(target):
+        for path in target.glob(".*"):
+            if re.fullmatch(_LEFTOVER, path.name):
+                path.unlink()
+    folder.write_weights(target, weights)
+    folder.write_card(target, config, weights, figures, model_class)
+    folder.write_description(target, config, tokenizer, step, model_class)
+    return step
+
+
 def _require_free(target: Path) -> None:
     with writing(target):
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if target.exists() and not (
+            target.is_dir() and all(re.fullmatch(_LEFTOVER, path.name) for path in target.iterdir())
+        ):
             raise UserError(f"{target} already exists: choose a new folder.")
         if target.name in (BEST, "model") and (target.parent / RUN_CONFIG).is_file():
             raise UserError(f"{target} is a name that the run uses: choose another, such as best-model.")
 
 
-def _checkpoint(name: str) -> Path:
-    """A finished run stands for its model folder, and that for the checkpoint of its step."""
-    source = resolve(Path(name).expanduser().absolute())  # and so never a hub name
+def _checkpoint(source: Path) -> Path:
+    """The checkpoint itself or, for a run's model folder, that of its step."""
     if not (source / checkpoint.MANIFEST).is_file() and (run := find_run(source)):
         source = checkpoint.list_checkpoints(run).get(stored_step(source), source)
     if not (source / checkpoint.MANIFEST).is_file():

@@ -49,9 +49,9 @@ def quiet_lightning() -> None:
 
 def command_line(command: str, *arguments: str) -> str:
     """A freetf command to paste into a shell, in the style that this one was started in."""
-    script = Path(sys.argv[0])
-    if script.parent.name == "scripts":
-        return tool_line("python", str(script.with_name(f"{command}.py")), *arguments)
+    script = Path(sys.argv[0]).parent / f"{command}.py"
+    if script.parent.name == "scripts" and script.is_file():
+        return tool_line("python", str(script), *arguments)
     return tool_line("freetf", command, *arguments)
 
 

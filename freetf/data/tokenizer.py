@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -14,7 +14,8 @@ from freetf.data.config import DataConfig
 from freetf.data.order import spread
 from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
-from freetf.errors import UserError, gated_error
+from freetf.errors import UserError
+from freetf.hub import as_in_transformers, explaining_hub
 from freetf.progress import progress
 
 END_OF_TEXT = "<|endoftext|>"
@@ -98,24 +99,26 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 def load_tokenizer(name: str) -> Tokenizer:
     """From a tokenizer.json, a folder that holds one, or a model's name on the hub."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        path /= "tokenizer.json"
-    elif not path.exists() and path.suffix != ".json":
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import GatedRepoError
+    tokenizer, origin = _read_tokenizer(name)
+    return tokenizer if origin is None else as_in_transformers(tokenizer, origin)
 
-        try:
-            path = Path(hf_hub_download(name, "tokenizer.json"))
-        except GatedRepoError as error:
-            raise gated_error(name) from error
-        except Exception as error:  # The hub's client and its HTTP library share no base class.
-            raise UserError(
-                f"data.tokenizer={name} is not a file, and the hub gave no tokenizer.json for it "
-                f"({type(error).__name__}). Give bpe, bytes, a tokenizer.json or a model's name on the hub."
-            ) from error
+
+def _read_tokenizer(name: str) -> tuple[Tokenizer, str | None]:
+    """The file as it stands, and the name by which transformers would load it, if there is one."""
+    path = Path(name).expanduser()
+    if path.exists() or path.suffix == ".json":
+        path = path / "tokenizer.json" if path.is_dir() else path
+        described = path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file()
+        origin = str(path.parent) if described else None
+    else:
+        from huggingface_hub import hf_hub_download
+
+        with explaining_hub(
+            name, "Set data.tokenizer to bpe, bytes, a tokenizer.json or a model on the hub."
+        ):
+            path, origin = Path(hf_hub_download(name, "tokenizer.json")), name
     try:
-        return Tokenizer.from_file(str(path))
+        return Tokenizer.from_file(str(path)), origin
     except Exception as error:  # tokenizers raises a bare Exception.
         raise UserError(f"Cannot load {path}: {error}. Set data.tokenizer to a tokenizer.json.") from error
 
@@ -181,12 +184,23 @@ def token_bytes(tokenizer: Tokenizer) -> list[int]:
 
 
 def choose_tokenizer(
-    config: DataConfig, parts: Sequence[Part], weights: Sequence[float], root: Path
+    config: DataConfig,
+    parts: Sequence[Part],
+    weights: Sequence[float],
+    root: Path,
+    begun: Mapping[str, str] | None = None,
 ) -> Tokenizer:
-    """A BPE learns from a bounded sample of the training `parts`, shared out by `weights`."""
+    """A BPE learns from a bounded sample of the training `parts`, shared out by `weights`.
+
+    `begun` is the fingerprint of a run that has made steps, and keeps the tokenizer that it began with.
+    """
     if config.tokenizer == "bytes":
         return byte_tokenizer()
     if config.tokenizer != "bpe":
+        if begun:
+            as_stored = _read_tokenizer(config.tokenizer)[0]
+            if tokenizer_digest(as_stored, find_eos(as_stored, config.eos_token)) == begun.get("tokenizer"):
+                return as_stored
         return load_tokenizer(config.tokenizer)
     if any(part.store.kind in ("ids", "labelled") for part in parts):
         raise UserError("The data is already tokenized. Set data.tokenizer to the one that made its ids.")

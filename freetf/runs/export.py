@@ -15,6 +15,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import MODEL, RunFolder, RunState
 from freetf.storage import NewerFormatError, read_json, replacing, write_json, writing
 from freetf.weights import folder as files
+from freetf.weights import tensor_file
 from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.description import COMPANIONS, read_config, read_description, read_tokenizer
@@ -36,6 +37,12 @@ def export(folder: RunFolder, state: RunState) -> None:
         return
     model, source = folder.path / MODEL, checkpoint_path(folder.path, state.step)
     weights, edits = open_weights(source), _edits(folder, source)
+    if (model / WEIGHTS).is_file() and not _is_as_exported(folder):
+        _set_aside(
+            model / WEIGHTS,
+            source.with_name(f"replaced_{MODEL}_{uuid.uuid4().hex[:8]}"),
+            "may have been edited",
+        )
     files.write_weights(model, weights)
     files.write_card(model, read_description(source)[0], weights, state.summary, files.stored_class(source))
     _copy_missing(source, model, *COMPANIONS)  # they are the same at every step
@@ -54,10 +61,7 @@ def mend_model(folder: RunFolder, step: int) -> None:
 
     def set_aside(fault: str, *paths: Path) -> None:
         for path in (path for path in paths if path.exists()):
-            with writing(path):
-                aside.mkdir(exist_ok=True)
-                path.rename(aside / path.name)
-            log.warning(f"{path} {fault}. It moves to {aside}, and is made again from a checkpoint.")
+            _set_aside(path, aside, fault)
 
     def checked(read: Callable[[Path], Any], *names: str) -> Any:
         try:
@@ -90,6 +94,18 @@ def mend_model(folder: RunFolder, step: int) -> None:
             _copy_missing(source, model, CONFIG)
         else:
             set_aside("is not the newest checkpoint's", model / WEIGHTS)
+
+
+def _set_aside(path: Path, aside: Path, fault: str) -> None:
+    with writing(path):
+        aside.mkdir(exist_ok=True)
+        path.rename(aside / path.name)
+    log.warning(f"{path} {fault}. It moves to {aside}, and is made again from a checkpoint.")
+
+
+def _is_as_exported(folder: RunFolder) -> bool:
+    """`freetf.save` leaves the weights in model/ without a step, and other programs without a checksum."""
+    return folder.model_step() != 0 and tensor_file.stored_checksum(folder.path / MODEL / WEIGHTS) is not None
 
 
 def _edits(folder: RunFolder, source: Path) -> dict[str, Any]:

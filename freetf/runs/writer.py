@@ -120,12 +120,15 @@ class CheckpointWriter:
 
 
 def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
-    """Keeps the newest and the `spared` steps. A checkpoint loses its name first, so none is half deleted."""
+    """Keeps the newest, the `spared` steps, and those being read. None is half deleted under its name."""
     for step, path in list(checkpoint.list_checkpoints(run_dir).items())[:-keep]:
-        if step not in spared:
-            with writing(path):
-                doomed = path.rename(_scratch_name(path))
-            shutil.rmtree(doomed, ignore_errors=True)
+        if step in spared:
+            continue
+        with checkpoint.held(path, exclusive=True) as unread, writing(path):
+            if not unread:
+                continue
+            doomed = path.rename(_scratch_name(path))
+        shutil.rmtree(doomed, ignore_errors=True)
 
 
 def _in_background(function: Callable, *arguments: Any) -> Future:

@@ -1,10 +1,19 @@
 """The model card of a model folder."""
 
+import logging
+import uuid
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from freetf.model.config import FreeTransformerConfig
+from freetf.storage import write_text, writing
 
+log = logging.getLogger(__name__)
+
+CARD = "README.md"
+_SEAL = b"\n<!-- freetf_crc32 "  # begins the last line, which has the checksum of the others
 MEANINGS = {
     "nll": "nats per token; exact without a latent, else a loose upper bound",
     "iw_nll": "the importance-weighted bound, tighter than `nll`",
@@ -57,6 +66,19 @@ def model_card(
         metrics=_table(metrics),
         config="\n".join(f"| `{name}` | {value} |" for name, value in config.without_chat().items()),
     )
+
+
+def replace_card(folder: Path, text: str) -> None:
+    """A card that is not as freetf wrote it may hold the user's words, so it is kept under another name."""
+    with writing(folder / CARD) as path:
+        if path.is_file() and path.read_bytes() != _sealed(path.read_bytes().rpartition(_SEAL)[0]):
+            kept = path.rename(path.with_stem(f"{path.stem}.{uuid.uuid4().hex[:8]}"))
+            log.warning(f"{path} is written anew. The earlier one may have been edited, and is now {kept}.")
+    write_text(path, _sealed(text.encode()).decode())
+
+
+def _sealed(text: bytes) -> bytes:
+    return text + _SEAL + f"{zlib.crc32(text):08x} -->\n".encode()
 
 
 def _table(metrics: Mapping[str, Any]) -> str:

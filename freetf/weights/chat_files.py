@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig
-from freetf.storage import read_json, write_json, write_text, writing
+from freetf.model.config import CHAT_FIELDS, FreeTransformerConfig
+from freetf.storage import read_json, write_json, write_text
 
 TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 _FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
@@ -30,14 +30,15 @@ def read_chat_fields(folder: Path) -> dict[str, Any]:
 
 
 def write_chat_files(folder: Path, config: FreeTransformerConfig) -> None:
+    """Other settings in the folder's tokenizer_config.json stay."""
     if config.chat_template is None:
-        with writing(folder / TEMPLATE) as stale:
-            stale.unlink(missing_ok=True)
         return
+    stored = read_json(folder / TOKENIZER_CONFIG) if (folder / TOKENIZER_CONFIG).is_file() else {}
+    kept = {name: value for name, value in stored.items() if not name.endswith(("_token", *CHAT_FIELDS))}
     variables = config.chat_variables or {}
     tokens = {name: value for name, value in variables.items() if name.endswith("_token")}
     others = {name: value for name, value in variables.items() if name not in tokens}
-    write_json(folder / TOKENIZER_CONFIG, tokens | ({"chat_variables": others} if others else {}))
+    write_json(folder / TOKENIZER_CONFIG, kept | tokens | ({"chat_variables": others} if others else {}))
     write_text(folder / TEMPLATE, config.chat_template)
 
 

@@ -4,13 +4,15 @@ The default storage of torch.distributed.checkpoint keeps its index in a pickle,
 Importing this does not load torch, so that a command can check a folder first.
 """
 
+import fcntl
 import json
 import re
 import warnings
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,18 +37,54 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
     return {step: checkpoint_path(run_dir, step) for step in sorted(int(name[1]) for name in names if name)}
 
 
-def newest_whole(run_dir: Path) -> tuple[Path | None, list[str]]:
-    """The newest checkpoint that verifies, and what is wrong with each newer one."""
+def newest_whole(run_dir: Path, optimizer: bool = True) -> tuple[Path | None, list[str]]:
+    """The newest checkpoint that verifies, and what is wrong with each newer one.
+
+    Without `optimizer`, the optimizer's state is not read.
+    """
     faults: list[str] = []
     for path in reversed(list_checkpoints(run_dir).values()):
         try:
-            verify(path)
+            with held(path):
+                verify(path, optimizer=optimizer)
             return path, faults
         except NewerFormatError:
             raise
         except UserError as error:
+            if path not in list_checkpoints(run_dir).values():  # a live job has saved newer ones since
+                return newest_whole(run_dir, optimizer)
             faults.append(str(error))
     return None, faults
+
+
+@contextmanager
+def held(folder: Path, exclusive: bool = False) -> Iterator[bool]:
+    """Locks a checkpoint: readers share it, and a job takes it alone to delete it.
+
+    Yields False if an `exclusive` lock is refused. Where there is nothing to lock, or no locks, all go ahead.
+    """
+    with ExitStack() as stack:
+        granted = True
+        try:
+            file = stack.enter_context((folder / MANIFEST).open("r+b" if exclusive else "rb"))  # as NFS asks
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+        except OSError as error:
+            granted = not isinstance(error, BlockingIOError)
+        yield granted
+
+
+@contextmanager
+def explaining_deletion(folder: Path) -> Iterator[None]:
+    """A block that reads a checkpoint which is not `held`."""
+    try:
+        yield
+    except BaseException as error:  # torch's CheckpointException is no Exception
+        if folder.exists() or isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
+        raise UserError(
+            f"{folder} was deleted while it was read, as a running job does with its older checkpoints: "
+            "try again, or use a copy from `freetf export`."
+        ) from error
 
 
 def fingerprint_file(path: Path) -> dict[str, int]:
@@ -55,6 +93,12 @@ def fingerprint_file(path: Path) -> dict[str, int]:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
         return {"bytes": file.tell(), "crc32": crc}
+
+
+@lru_cache(maxsize=4096)
+def _fingerprint_once(path: Path, *identity: int) -> dict[str, int]:
+    """Choosing a checkpoint verifies it, and so does opening it. An unchanged file is read for only one."""
+    return fingerprint_file(path)
 
 
 def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
@@ -77,7 +121,7 @@ def _crc(value: Any) -> int:
     return zlib.crc32(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode())
 
 
-def verify(folder: Path, prefix: str | tuple[str, ...] = "") -> None:
+def verify(folder: Path, prefix: str | tuple[str, ...] = "", optimizer: bool = True) -> None:
     """Raises a UserError unless every file whose name starts with `prefix` is as it was written."""
     manifest = read_manifest(folder)
     listed = manifest.get("files")
@@ -86,14 +130,17 @@ def verify(folder: Path, prefix: str | tuple[str, ...] = "") -> None:
 
     def check(name: str) -> None:
         try:
-            fault = None if fingerprint_file(folder / name) == listed[name] else "is cut off or damaged"
+            stat = (folder / name).stat()
+            found = _fingerprint_once(folder / name, stat.st_ino, stat.st_size, stat.st_ctime_ns)
+            fault = None if found == listed[name] else "is cut off or damaged"
         except OSError as error:
             fault = f"cannot be read ({error.strerror})"
         if fault:
             raise UserError(f"{folder / name} {fault}. Use another checkpoint.")
 
+    names = [name for name in listed if optimizer or not name.startswith(OPTIMIZER)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(check, [name for name in listed if name.startswith(prefix)]))
+        list(pool.map(check, [name for name in names if name.startswith(prefix)]))
 
 
 @contextmanager

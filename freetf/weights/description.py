@@ -1,5 +1,6 @@
 """Reads the config and the tokenizer of a model folder or checkpoint. Importing this does not load torch."""
 
+import logging
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from freetf.weights import checkpoint
 from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
 from freetf.weights.locating import CONFIG, RESTORE, RUN_CONFIG, find_run, read_config_json
 from freetf.weights.sampling_file import GENERATION_CONFIG, read_sampling
+
+log = logging.getLogger(__name__)
 
 # 2 added custom classes, 3 other architectures, and 4 how the model is prompted and sampled.
 FORMAT_VERSION = 4
@@ -59,6 +62,19 @@ def _infer_bos_id(folder: Path, config: FreeTransformerConfig, tokenizer: Tokeni
             return start if own_markers else config.eos_id
     trained = not imported or read_config_json(folder).get("step")
     return config.eos_id if start is None and trained and config.chat_template is None else start
+
+
+def stored_bos_id(saved: dict[str, Any], config: FreeTransformerConfig) -> int | None:
+    """The `bos_id` of the model in a Lightning checkpoint, which has no tokenizer that could tell it."""
+    if "bos_id" in saved["freetf"]:
+        return saved["freetf"]["bos_id"]
+    if config.latent_init == "gated":
+        log.warning(
+            "this checkpoint of an imported model does not record its start marker. "
+            "If its tokenizer adds one, set model.config.bos_id to that id."
+        )
+        return None
+    return config.eos_id if "CorpusDataModule" in saved and config.chat_template is None else None
 
 
 def read_config(folder: Path) -> FreeTransformerConfig:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -15,18 +16,16 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.model.initialisation import own_class, seeded
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
-from freetf.storage import replacing, write_json, write_text
-from freetf.weights import tensor_file
-from freetf.weights.card import model_card
-from freetf.weights.chat_files import write_chat_files
-from freetf.weights.description import FORMAT_VERSION, TOKENIZER, config_entries, is_ours
+from freetf.storage import check_folder, replacing, write_json, write_text
+from freetf.weights import checkpoint, tensor_file
+from freetf.weights.card import CARD, model_card, replace_card
+from freetf.weights.chat_files import read_chat_fields, write_chat_files
+from freetf.weights.description import COMPANIONS, FORMAT_VERSION, TOKENIZER, config_entries, is_ours
 from freetf.weights.lazy import Weights, in_file, in_memory, merged, read_all
-from freetf.weights.locating import CONFIG, RESTORE, read_config_json
-from freetf.weights.sampling_file import write_sampling
+from freetf.weights.locating import CONFIG, RESTORE, WEIGHTS, read_config_json, weight_files
+from freetf.weights.sampling_file import read_sampling, write_sampling
 
 log = logging.getLogger(__name__)
-
-WEIGHTS, CARD = "model.safetensors", "README.md"
 
 ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
 
@@ -41,20 +40,39 @@ def save(
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper prefixes every name
     tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
     folder = Path(path).expanduser()
-    if not (folder / CONFIG).exists() and (
-        found := [n for n in (WEIGHTS, TOKENIZER, CARD) if (folder / n).exists()]
-    ):
-        raise UserError(
-            f"{folder} is no model folder, and its {found[0]} would be lost: choose another folder."
-        )
-    if (folder / CONFIG).exists() and not is_ours(folder):
-        raise UserError(f"{folder} holds another kind of model: choose another folder.")
+    _require_room(folder, model.config)
     weights, figures = in_memory(model.state_dict()), figures or {}
     if lora := adapters(model):
         weights = merged(weights, lora[0].scale)
     write_weights(folder, weights)
     write_card(folder, model.config, weights, figures, class_name(model))
     write_description(folder, model.config, tokenizer, figures.get("step"), class_name(model))
+
+
+def _require_room(folder: Path, config: FreeTransformerConfig) -> None:
+    """Only the files of an earlier model may be replaced, and none that the new model has no match for."""
+    check_folder(folder)
+    found = [path for name in (CONFIG, WEIGHTS, CARD, *COMPANIONS) if os.path.lexists(path := folder / name)]
+    if odd := [path for path in found if path.is_symlink() or not path.is_file()]:
+        raise UserError(f"{odd[0]} is not a plain file, and would be lost: choose another folder.")
+    if not found:
+        return
+    if found[0].name != CONFIG:
+        raise UserError(
+            f"{folder} is no model folder, and its {found[0].name} would be lost: choose another folder."
+        )
+    if not is_ours(folder):
+        raise UserError(f"{folder} holds another kind of model: choose another folder.")
+    if (folder / checkpoint.MANIFEST).exists():
+        raise UserError(f"{folder} is a checkpoint, which its run needs as it is: choose another folder.")
+    if config.chat_template is None and read_chat_fields(folder):
+        raise UserError(
+            f"{folder} has a chat template, and this model has none: remove it, or choose another folder."
+        )
+    if not config.sampling and read_sampling(folder):
+        raise UserError(
+            f"{folder} has sampling settings, and this model has none: remove them, or choose another folder."
+        )
 
 
 def class_name(model: FreeTransformer) -> str | None:
@@ -92,7 +110,7 @@ def write_card(
     model_class: str | None,
 ) -> None:
     parameters = sum(math.prod(weight.shape) for weight in weights.values())
-    write_text(folder / CARD, model_card(config, parameters, metrics, model_class))
+    replace_card(folder, model_card(config, parameters, metrics, model_class))
 
 
 def write_description(
@@ -113,7 +131,11 @@ def write_description(
 
 
 def open_model_file(folder: Path) -> Weights:
-    path = folder / WEIGHTS
+    """The weights of a model folder, which transformers' `save_pretrained` may have sharded."""
+    return {name: weight for path in weight_files(folder) for name, weight in _open_file(path).items()}
+
+
+def _open_file(path: Path) -> Weights:
     checked, weights = tensor_file.verify(path), in_file(path, RESTORE)
     if not checked and (name := next((k for k, w in weights.items() if not w.read().isfinite().all()), None)):
         log.warning(f"{name} in {path} is not finite. The file has no checksum, and may be damaged.")

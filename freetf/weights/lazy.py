@@ -59,7 +59,8 @@ def in_shards(folder: Path) -> Weights:
 
     def read(name: str) -> Tensor:
         whole = {name: torch.empty(entries[name].size, dtype=entries[name].properties.dtype, device="cpu")}
-        checkpoint.fill_tensors(folder, whole, reader)
+        with checkpoint.explaining_deletion(folder.parent):
+            checkpoint.fill_tensors(folder, whole, reader)
         return whole[name]
 
     entries = reader.read_metadata().state_dict_metadata

@@ -13,8 +13,8 @@ from freetf.errors import UserError
 from freetf.model.config import ROPE_SCALINGS, FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import read_json
-from freetf.weights.folder import CONFIG, WEIGHTS
 from freetf.weights.lazy import LazyTensor, Weights, in_file
+from freetf.weights.locating import CONFIG, WEIGHTS, weight_files
 
 # Each `model_type`, with what transformers assumes where its config.json is silent.
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -38,7 +38,6 @@ _SIZES = {
     "d_ff": "intermediate_size",
 }
 _YARN_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "truncate")
-_INDEX = f"{WEIGHTS}.index.json"
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _OUTER = {"embedding.weight": _EMBEDDING, "norm.weight": "norm.weight", "head.weight": _HEAD}
 # Each module of our block, and those of theirs whose rows it stacks.
@@ -186,20 +185,16 @@ def _scaling(rope: dict[str, Any], context: int) -> dict[str, Any] | None:
     return {key: rope[key] for key in ("rope_type", *ROPE_SCALINGS[kind], *options)}
 
 
-def weight_files(folder: Path, name: str) -> list[Path]:
+def require_weight_files(folder: Path, name: str) -> list[Path]:
     """The safetensors files of the model in `folder`, all of which exist; `name` is for errors."""
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / _INDEX).is_file():
+    files = weight_files(folder)
+    missing = [file.name for file in files if not file.is_file()]
+    if missing == [WEIGHTS]:
         raise UserError(
             f"{name} has no {WEIGHTS}, and pickled weights (.bin) are never opened: "
             "convert them with transformers' save_pretrained."
         )
-    shards = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shards, dict):
-        raise UserError(f"{folder / _INDEX} has no weight_map. Restore it from a copy.")
-    files = sorted({folder / str(shard) for shard in shards.values()})
-    if missing := [file.name for file in files if not file.is_file()]:
+    if missing:
         raise UserError(f"{name} lacks the shard {missing[0]}: download the model again.")
     return files
 
@@ -208,7 +203,7 @@ def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied:
     """Float32 weights for `plain`, which has no latent and a full embedding. `tied` describes the files."""
     stored = {
         key.removeprefix("model."): tensor
-        for path in weight_files(folder, name)
+        for path in require_weight_files(folder, name)
         for key, tensor in in_file(path, "Download the model again.").items()
         if "inv_freq" not in key  # old files hold RoPE's frequencies, which follow from the config
     }

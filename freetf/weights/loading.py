@@ -14,7 +14,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.weights import folder
 from freetf.weights.description import is_ours, read_description
 from freetf.weights.lazy import read_all
-from freetf.weights.locating import resolve
+from freetf.weights.locating import holding, resolve
 from freetf.weights.pretrained import open_pretrained
 from freetf.weights.reading import open_weights
 
@@ -27,7 +27,8 @@ def load(
     A model that was saved from a subclass needs `model_class`: that class, or anything else that builds
     the model from its config, such as a `functools.partial`.
     """
-    return _load(path, model_class, device, None)
+    with holding(path, weights=False) as source:
+        return _load(path, source, model_class, device, None)
 
 
 def load_for_sampling(
@@ -59,8 +60,9 @@ def load_or_import(
     dtype: torch.dtype | None = None,
 ) -> tuple[FreeTransformer, Tokenizer]:
     """A freetf model, or a model of transformers as the plain decoder that it is."""
-    if is_ours(resolve(path, weights=False)):
-        return _load(path, model_class, device, dtype)
+    with holding(path, weights=False) as source:
+        if is_ours(source):
+            return _load(path, source, model_class, device, dtype)
     config, weights, tokenizer = open_pretrained(path, 0, {"latent_bits": 0})
     return folder.assemble(config, weights, path, model_class, device, dtype), tokenizer
 
@@ -72,12 +74,14 @@ def read_weights(source: Path) -> dict[str, Tensor]:
 
 def _load(
     path: str | PathLike,
+    source: Path,
     model_class: folder.ModelClass | None,
     device: str | torch.device,
     dtype: torch.dtype | None,
 ) -> tuple[FreeTransformer, Tokenizer]:
-    config, tokenizer = read_description(source := resolve(path, weights=False))
+    config, tokenizer = read_description(source)
     if model_class is None and (name := folder.stored_class(source)):
         raise folder.custom_class_error(path, name)
-    source = source if Path(path).expanduser().exists() else resolve(path)
+    if not Path(path).expanduser().parent.is_dir():  # a hub name, of which only the small files are here yet
+        source = resolve(path)
     return folder.assemble(config, open_weights(source), source, model_class, device, dtype), tokenizer

@@ -2,20 +2,28 @@
 
 import logging
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from freetf.errors import UserError, gated_error
+from freetf.errors import UserError
+from freetf.hub import explaining_hub
 from freetf.storage import read_json
 from freetf.weights import checkpoint
 
 log = logging.getLogger(__name__)
 
 CONFIG, RUN_CONFIG = "config.json", "config.yaml"  # of a model folder or checkpoint, and of a run folder
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"  # whole, or the list of its shards
 BEST = "best"  # RUN/best names the checkpoint with the lowest held-out nll; there is no such file
 RESTORE = "Restore it from a copy. In a run's model/, that run's `freetf train` command does so."
+# No more than transformers fetches too, so that a model which it has cached opens offline.
+_SMALL_FILES = [
+    *(CONFIG, INDEX, "generation_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+]
 
 
 def resolve(name: str | PathLike, weights: bool = True) -> Path:
@@ -38,6 +46,28 @@ def resolve(name: str | PathLike, weights: bool = True) -> Path:
     if (path / RUN_CONFIG).is_file() or (path / "model" / CONFIG).is_file():
         return _latest(path)
     raise UserError(f"{path} is not a run folder, a checkpoint or a model folder: give one of those.")
+
+
+@contextmanager
+def holding(name: str | PathLike, weights: bool = True) -> Iterator[Path]:
+    """Like `resolve`, but a job that is still training does not delete the folder before the block ends."""
+    deleted = None  # between choosing and holding it
+    while True:
+        with checkpoint.held(source := resolve(name, weights)):
+            if source.exists() or source == deleted:
+                yield source
+                return
+        deleted = source
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files of a model folder, ours or transformers'. They need not exist."""
+    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
+        return [folder / WEIGHTS]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise UserError(f"{folder / INDEX} has no weight_map. Restore it from a copy.")
+    return sorted({folder / Path(str(shard)).name for shard in shards.values()})
 
 
 def find_run(source: Path) -> Path | None:
@@ -64,7 +94,7 @@ def _latest(run: Path) -> Path:
     finished = (model / CONFIG).is_file()
     if finished and stored_step(model) >= max(checkpoint.list_checkpoints(run), default=0):
         return model
-    newest, faults = checkpoint.newest_whole(run)
+    newest, faults = checkpoint.newest_whole(run, optimizer=False)
     for fault in faults:
         log.warning(fault)
     if newest is not None:
@@ -90,7 +120,6 @@ def _best(run: Path) -> Path:
 
 def download(name: str, weights: bool = True, revision: str | None = None) -> Path:
     """The folder of a hub repository in the hub's cache."""
-    missing = f"{name} does not exist"
     cure = "Give a run folder, a checkpoint, a model folder or a hub name."
     # A missing runs/a is a typing mistake, and is not to be sent to the hub.
     if (
@@ -98,22 +127,23 @@ def download(name: str, weights: bool = True, revision: str | None = None) -> Pa
         or name.startswith("runs/")
         or Path(name).parent.is_dir()
     ):
-        raise UserError(f"{missing}. {cure}")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
+        raise UserError(f"{name} does not exist. {cure}")
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import tqdm
 
-    try:
-        patterns = ["*.json", "*.jinja", *["model*.safetensors"] * weights]
-        nested = ["*/*.json", "*/*.safetensors"]
-        path = Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=nested)
-        )
-    except GatedRepoError as error:
-        raise gated_error(name) from error
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        raise UserError(
-            f"{missing}, and the hub did not serve it ({type(error).__name__}). {cure}"
-        ) from error
-    if not (path / CONFIG).is_file():
-        raise UserError(f"the hub repository {name} has no {CONFIG}. {cure}")
+    class NoBar(tqdm):
+        """A snapshot has bars even when all of it is cached. A file has one only while it is downloaded."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    with explaining_hub(name, cure):
+        path = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=NoBar))
+        if not (path / CONFIG).is_file():
+            raise UserError(f"the hub repository {name} has no {CONFIG}. {cure}")
+        for file in weight_files(path) if weights else ():
+            with suppress(RemoteEntryNotFoundError):  # the reader of the weights says what it needs
+                if not file.exists():
+                    hf_hub_download(name, file.name, revision=path.name)  # a snapshot is named by its commit
     return path

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from freetf.errors import UserError
+from freetf.hub import as_in_transformers
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import Positions
 from freetf.model.embedding import tied_head_scale
@@ -21,7 +22,7 @@ from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
 from freetf.weights.chat_files import read_chat_fields
-from freetf.weights.description import find_start
+from freetf.weights.description import TOKENIZER, find_start
 from freetf.weights.lazy import Weights, in_memory
 from freetf.weights.locating import resolve
 from freetf.weights.sampling_file import read_sampling, unsupported_settings
@@ -99,7 +100,7 @@ def _describe(
     config = _override(original, name, overrides)
     llama.require_no_window(source, name, config.max_seq_len)
     if Path(name).expanduser().exists():
-        llama.weight_files(source, name)
+        llama.require_weight_files(source, name)
     tokenizer = _read_tokenizer(source, name, config.vocab_size)
     if "bos_id" not in overrides:
         config = replace(config, bos_id=find_start(tokenizer))
@@ -134,12 +135,13 @@ def _override(original: FreeTransformerConfig, name: str, overrides: dict[str, A
 
 def _read_tokenizer(source: Path, name: str, vocab_size: int) -> Tokenizer:
     try:
-        tokenizer = Tokenizer.from_file(str(source / folder.TOKENIZER))
+        tokenizer = Tokenizer.from_file(str(source / TOKENIZER))
     except Exception as error:  # tokenizers raises a bare Exception
         raise UserError(
-            f"cannot read the {folder.TOKENIZER} of {name}: {error}. "
+            f"cannot read the {TOKENIZER} of {name}: {error}. "
             "Write one with transformers' AutoTokenizer and save_pretrained."
         ) from error
+    tokenizer = as_in_transformers(tokenizer, str(Path(name).expanduser()))
     if tokenizer.get_vocab_size() > vocab_size:
         raise UserError(
             f"the tokenizer of {name} has {tokenizer.get_vocab_size()} tokens and its embedding "

@@ -37,8 +37,9 @@ def open_weights(source: Path, within: tuple[Path, ...] = ()) -> Weights:
 
 def open_checkpoint(source: Path, within: tuple[Path, ...] = ()) -> Weights:
     """Those of the model as it was being trained."""
-    checkpoint.verify(source, checkpoint.MODEL)
-    return open_base(source, within) | in_shards(source / checkpoint.MODEL)
+    with checkpoint.explaining_deletion(source):
+        checkpoint.verify(source, checkpoint.MODEL)
+        return open_base(source, within) | in_shards(source / checkpoint.MODEL)
 
 
 def open_base(source: Path, within: tuple[Path, ...] = ()) -> Weights:

@@ -48,19 +48,25 @@ def write(
         file.write(room.to_bytes(_LENGTH_BYTES, "little") + header(entries, crc).ljust(room))
 
 
-def verify(path: Path) -> bool:
-    """Whether the file has a checksum. Raises a UserError if it is unreadable, or does not match that."""
+def stored_checksum(path: Path) -> str | None:
     try:
         with safe_open(path, "pt") as opened:
-            stored = (opened.metadata() or {}).get(CHECKSUM)
-        if stored is None:
-            return False
+            return (opened.metadata() or {}).get(CHECKSUM)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path}: {error}. {RESTORE}") from error
+
+
+def verify(path: Path) -> bool:
+    """Whether the file has a checksum. Raises a UserError if it is unreadable, or does not match that."""
+    if (stored := stored_checksum(path)) is None:
+        return False
+    try:
         with path.open("rb") as file:
             file.seek(_LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little"))
             crc = 0
             while block := file.read(1 << 22):
                 crc = zlib.crc32(block, crc)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise UserError(f"cannot read {path}: {error}. {RESTORE}") from error
     if stored != f"{crc:08x}":
         raise UserError(

@@ -78,7 +78,7 @@ def test_hub_tokenizer(load, jsonl, texts, scored, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: hub[name])
     corpus = load(jsonl(["the cat"]), "all", tokenizer="openai-community/gpt2")
     assert scored(corpus) == [*tokenizer.encode("the cat").ids, corpus.eos_id]
-    with pytest.raises(UserError, match="nobody/nothing is not a file"):
+    with pytest.raises(UserError, match="nobody/nothing is not a path"):
         load(jsonl(["the cat"]), "all", tokenizer="nobody/nothing")
 
 
