@@ -1,23 +1,31 @@
 """Chat templates: a conversation's ids, and which of them the assistant wrote."""
 
-import bisect
-import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers, pre_tokenizers
 
 from freetf.data.cache_folder import digest
+from freetf.data.rendering import (
+    END_THINK,
+    REASONING,
+    THINK,
+    Messages,
+    Render,
+    Rendering,
+    left_out,
+    reasoning_of,
+)
 from freetf.data.tokenizer import plain_copy
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-
-Messages = Sequence[Mapping[str, Any]]
 
 PLAIN_TEMPLATE = r"""{{- bos_token or '' }}
 {%- if tools %}
@@ -47,7 +55,8 @@ _STOPPED_CLOCK = (
     + "".join(f" | replace('%{c}', '{_TRAINING_DATE:%{c}}')" for c in [*"aAbBdeFHIjmMpSyYzZ", "-d", "-m"])
     + " }}{% endmacro %}{{ '' }}"
 )
-# Unicode keeps these two for a program's own use. The first splits a marker that must stay text.
+# Unicode keeps these two for a program's own use. The first splits a marker that must stay text. The second
+# stands in for a reply, and as a token it keeps a reply from merging with its prompt.
 _BREAK, _PROBE = "\ufdd0", "\ufdd1"
 _PROBE_TURN = {"role": "assistant", "content": _PROBE}
 
@@ -55,7 +64,9 @@ _PROBE_TURN = {"role": "assistant", "content": _PROBE}
 class ChatTemplate:
     """A Jinja `source` (None: the plain default) with its `variables`, such as `bos_token`.
 
-    Its ids are those of transformers' `apply_chat_template`, but a marker within a message stays text.
+    Its ids are those of transformers' `apply_chat_template`, but a marker within a message stays text, the
+    last reply follows the prompt that generation gives it, and a turn that would be lost is an error.
+    Without `checked`, `encode` takes the template's text as it comes, as the runs of version 0.1 did.
     """
 
     def __init__(
@@ -66,7 +77,10 @@ class ChatTemplate:
         end_ids: Sequence[int],
         start_id: int | None = None,
         today: bool = False,
+        checked: bool = True,
     ) -> None:
+        self.checked = checked
+        self.tally = Counter[str]()  # what `encode` has let pass, in the summary's words
         self._tokenizer, self._given_ends = _chat_copy(tokenizer, end_ids), list(end_ids)
         usual = {"bos_token": start_id, "eos_token": next(iter(end_ids), None)}
         self.source = source or PLAIN_TEMPLATE
@@ -89,7 +103,7 @@ class ChatTemplate:
     @cached_property
     def end_ids(self) -> list[int]:
         """The ids that end a turn: the model's end markers, and the marker that follows a reply."""
-        text = self._render([{"role": "user", "content": "?"}, _PROBE_TURN], None)
+        text = self._render([{"role": "user", "content": "?"}, _PROBE_TURN])
         after = self.encode_rendered(text.partition(_PROBE)[2].lstrip())[:1]
         return list(dict.fromkeys([*self._given_ends, *(i for i in after if i in self._markers)]))
 
@@ -101,26 +115,38 @@ class ChatTemplate:
     def describe(self, tools: bool) -> str:
         """For the summary of data, which may come with `tools`."""
         whose = "freetf's plain default" if self.source == PLAIN_TEMPLATE else "the model's own"
-        return whose + ", which leaves out the rows' tools" * (tools and "tools" not in self.source)
+        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+        offered = [{"type": "function", "function": function, **function}]
+        with suppress(UserError):  # A template that refuses these tools does read them.
+            if tools and _PROBE not in self._render([{"role": "user", "content": "?"}], True, tools=offered):
+                return f"{whose}, which leaves out the rows' tools"
+        return whose
 
     def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
         """The config of a model that is trained with this template, and so must answer and stop by it."""
         stop_ids = config.stop_ids if {*self.end_ids} <= {*config.end_ids} else self.end_ids
         return replace(config, chat_template=self.source, chat_variables=self.variables, stop_ids=stop_ids)
 
-    def render(self, messages: Messages, tools: Any = None, generation_prompt: bool = False) -> str:
-        """The text for `encode_rendered`."""
-        return self._render(self._escape(messages), self._escape(tools), generation_prompt)
+    def render(
+        self,
+        messages: Messages,
+        tools: Any = None,
+        generation_prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text for `encode_rendered`. The `variables` of a conversation override the model's."""
+        render, messages = self._bind(messages, tools, variables)
+        return _prompt(render, messages).text if generation_prompt else render(messages, False)
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a text in which the template's markers are tokens."""
-        return self._encode(text).ids
+        return self._encode(text.replace(_PROBE, "")).ids
 
     def prompt(
         self, messages: Messages, tools: Any = None, variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The ids after which the assistant's next turn begins. `variables` go before the model's."""
-        return self.encode_rendered(self._given(variables).render(messages, tools, generation_prompt=True))
+        """The ids after which the assistant's next turn begins."""
+        return self.encode_rendered(self.render(messages, tools, True, variables))
 
     def encode(
         self,
@@ -130,67 +156,81 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> tuple[list[int], np.ndarray]:
         """(n,) ids, and (n,) flags that are True on the assistant's turns from message `first` on."""
-        if variables:
-            return self._given(variables).encode(messages, tools, first)
-        if "tool_calls" not in self.source and any(turn.get("tool_calls") for turn in messages):
-            raise UserError("the chat template would leave out the tool calls: use a template that has them.")
-        messages, tools = self._escape(messages), self._escape(tools)
-        text = self._render(messages, tools)
-        encoding = self._encode(text)
-        ids, ends = encoding.ids, np.array([end for _, end in encoding.offsets])
+        render, messages = self._bind(messages, tools, variables)
+        replies = [
+            i
+            for i, turn in enumerate(messages)
+            if i >= first and turn["role"] == "assistant" and turn.get("weight") != 0
+        ]
+        if not replies:
+            raise UserError("there is no reply to score: add an assistant's turn.")
+        if not self.checked or replies == [0]:
+            whole = Rendering(render, messages, False)
+            if self.checked:
+                whole.require()
+            encoding = self._encode(whole.text)
+            return encoding.ids, self._scored(encoding.ids, _ends(encoding), whole, replies)
+
+        *earlier, last = replies
+        prompt = _prompt(render, messages[:last])
+        whole, start, thought = _last_reply(render, messages, last, prompt.text)
+        asked = self._encode(prompt.text)
+        ids, ends = self._continue(prompt.text, asked.ids, thought + whole.text[start:])
+        # `ends` count from the reply's start, and `whole` has its own positions.
+        scored = self._scored(ids, ends + start - len(thought), whole, [last], start - len(thought))
+        self.tally["earlier replies whose reasoning the template leaves out"] += len(prompt.losses)
+        if earlier and earlier[0] and not prompt.text.startswith(render(prompt.messages[: earlier[0]], True)):
+            self.tally["conversations whose earlier replies the template prompts otherwise"] += 1
+        return asked.ids + ids, np.append(self._scored(asked.ids, _ends(asked), prompt, earlier), scored)
+
+    def _continue(self, prompt: str, prompt_ids: list[int], reply: str) -> tuple[list[int], np.ndarray]:
+        """The ids of `reply` as they follow `prompt_ids`, and where in `reply` each ends."""
+        encoding = self._encode(prompt + reply)
+        if encoding.ids[: (count := len(prompt_ids))] != prompt_ids:  # A token spans both.
+            prompt, count = prompt + _PROBE, count + 1
+            encoding = self._encode(prompt + reply)
+        return encoding.ids[count:], _ends(encoding)[count:] - len(prompt)
+
+    def _scored(
+        self, ids: list[int], ends: np.ndarray, text: Rendering, replies: list[int], start: int | None = None
+    ) -> np.ndarray:
+        """(n,) flags on the `ids` of each reply, up to its end marker. Each id `ends` somewhere in `text`."""
         closers = np.flatnonzero(np.isin(ids, self.end_ids))
         scored = np.zeros(len(ids), dtype=bool)
-        for start, limit in self._replies(messages, tools, text, first):
-            low, high = np.searchsorted(ends, [start, limit], side="right")
-            closer = closers[closers >= low][:1]
-            scored[low : closer[0] + 1 if len(closer) and closer[0] < high else high] = True
-        if not scored[1:].any():
-            raise UserError("the chat template leaves out the assistant's turns: use another template.")
-        return ids, scored
+        for i in replies:
+            places = [text.start(i) if start is None else start, *text.gap_after(i)]
+            low, said, limit = np.searchsorted(ends, places, side="right")
+            closer = closers[np.searchsorted(closers, max(low, said)) :][:1]
+            if not (len(closer) and closer[0] < limit):
+                limit = np.searchsorted(ends, text.end(i), side="right")
+            scored[low : closer[0] + 1 if len(closer) and closer[0] < limit else limit] = True
+        return scored
 
-    def _given(self, variables: Mapping[str, Any] | None) -> Self:
-        other = copy.copy(self)
-        other.variables = self.variables | self._escape(variables or {})
-        return other
+    def _bind(
+        self, messages: Messages, tools: Any, variables: Mapping[str, Any] | None
+    ) -> tuple[Render, Messages]:
+        """The function that renders turns of this conversation, and its turns as that takes them."""
+        turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
+        return partial(
+            self._render, tools=self._escape(tools), variables=self._escape(variables)
+        ), self._escape(turns)
 
-    def _replies(self, messages: Messages, tools: Any, text: str, first: int) -> Iterator[tuple[int, int]]:
-        """Where in `text` each reply starts, and where it stops if no end marker comes sooner.
-
-        Few templates have generation tags, and those that do disagree on whether a turn's header is in them.
-        """
-        for i, message in enumerate(messages):
-            if i < first or message["role"] != "assistant" or message.get("weight") == 0:
-                continue
-            limit = len(text)
-            if not self._closes_turns and i + 1 < len(messages):
-                limit = _shared(text, self._render(messages[: i + 1], tools))
-            if i and text.startswith(before := self._render(messages[:i], tools, generation_prompt=True)):
-                yield len(before), limit
-                continue
-            # The template writes a turn otherwise once it is past. So a probe stands in for this reply.
-            later = next((j for j in range(i, len(messages)) if messages[j]["role"] == "user"), len(messages))
-            probed = self._render([*messages[:i], _PROBE_TURN, *messages[later:]], tools)
-            before, found, _ = probed.partition(_PROBE)
-            if found:
-                yield _shared(text, before), limit
-
-    @cached_property
-    def _closes_turns(self) -> bool:
-        """Whether an end marker follows every reply, and not only the last."""
-        question = {"role": "user", "content": _PROBE}
-        between = self._render([question, _PROBE_TURN, question], None).split(_PROBE)[2:3]
-        return any(i in self.end_ids for i in self.encode_rendered("".join(between).lstrip())[:1])
-
-    def _render(self, messages: Messages, tools: Any, generation_prompt: bool = False) -> str:
+    def _render(
+        self,
+        messages: Messages,
+        generation_prompt: bool = False,
+        tools: Any = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
 
         try:
             return render_jinja_template(
-                [[{key: value for key, value in turn.items() if value is not None} for turn in messages]],
+                [[dict(turn) for turn in messages]],
                 tools=tools,
                 chat_template=self._program,
                 add_generation_prompt=generation_prompt,
-                **self.variables,
+                **{**self.variables, **(variables or {})},
             )[0][0]
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(str(turn.get("role")) for turn in messages[:8])
@@ -215,9 +255,41 @@ class ChatTemplate:
         return [self._escape(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 
-def _shared(text: str, other: str) -> int:
-    """The length of the beginning that both have."""
-    return bisect.bisect(range(1, len(other) + 1), False, key=lambda n: not text.startswith(other[:n]))
+def _prompt(render: Render, messages: Messages) -> Rendering:
+    """The messages with the generation prompt. They may lose their reasoning, and nothing else."""
+    prompt = Rendering.fitted(render, messages, True)
+    prompt.require()
+    return prompt
+
+
+def _last_reply(render: Render, messages: Messages, i: int, prompt: str) -> tuple[Rendering, int, str]:
+    """Reply `i` as it follows its `prompt`: a rendering, its start there, and a thought to put before it."""
+    whole = Rendering.fitted(render, messages, False)
+    follows, lost = whole.text.startswith(prompt), (i, REASONING) in whole.losses
+    if i + 1 < len(messages) and (whole.losses or not follows):  # The later turns teach nothing.
+        return _last_reply(render, messages[: i + 1], i, prompt)
+    whole.require(i)
+    start, alike = (len(prompt), True) if follows else whole.after_prompt(i)
+    if not prompt.rstrip().endswith(THINK):
+        if lost:
+            raise left_out(f"{REASONING} of the last reply")
+        if not alike and whole.has_reasoning(i):
+            raise UserError(
+                "the chat template's prompt leaves no room for the last reply's reasoning. Turn its thinking "
+                "on, as with +model.chat_variables.enable_thinking=true, or remove the reasoning."
+            )
+        return whole, start, ""
+    if not lost and (alike or END_THINK in whole.text[start:]):
+        return whole, start, ""
+    # The prompt opens a thought, which the template leaves out of a finished reply.
+    inline = messages[i].get("content", "").rpartition(END_THINK)[0].strip().removeprefix(THINK)
+    empty = re.match(rf"\s*(?:{END_THINK}\s*)?", whole.text[start:])
+    thought = (reasoning_of(messages[i]) or inline).strip()
+    return whole, start + (empty.end() if empty else 0), f"{thought}\n{END_THINK}\n\n"
+
+
+def _ends(encoding: Encoding) -> np.ndarray:
+    return np.array([end for _, end in encoding.offsets], dtype=int)
 
 
 def _chat_copy(tokenizer: Tokenizer, end_ids: Sequence[int]) -> Tokenizer:
@@ -227,6 +299,7 @@ def _chat_copy(tokenizer: Tokenizer, end_ids: Sequence[int]) -> Tokenizer:
     copy.post_processor = None  # It may trim the offsets.
     added = copy.get_added_tokens_decoder()
     copy.add_special_tokens([name for i in end_ids if i not in added and (name := copy.id_to_token(i))])
+    copy.add_tokens([AddedToken(_PROBE, normalized=False)])
     if any(token.special and token.normalized for token in added.values()):  # found after the normalizer
         steps = [pre_tokenizers.Split(_BREAK, "removed"), copy.pre_tokenizer]
         copy.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])

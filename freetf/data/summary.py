@@ -1,13 +1,16 @@
 """The lines of a source's summary that let the user see whether the right text was read."""
 
 import itertools
+from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from freetf.data.cache_folder import read_note
 from freetf.data.readers.fields import listed
 from freetf.data.reading import FieldUse
-from freetf.data.shards import TokenStream
+from freetf.data.shards import MANIFEST, TokenStream
 
 _SAMPLE_TOKENS = 1 << 16
 _SAMPLE_PARTS = 6
@@ -21,6 +24,12 @@ def describe_fields(use: FieldUse, pairs: bool) -> list[str]:
         lines.append(f"  not read: {listed(use.unread)}, with {max(share, 0.01):.0%} of the text")
         lines[-1] += "; data.prompt_field may list several fields, with commas" if pairs else ""
     return lines
+
+
+def describe_tally(streams: Iterable[TokenStream]) -> list[str]:
+    """What the chat template did to the conversations of these streams, as `ChatTemplate.tally` has it."""
+    tallies = (Counter(read_note(stream.folder / MANIFEST).get("tally")) for stream in streams)
+    return [f"  {what}: {count:,}" for what, count in sorted(sum(tallies, Counter[str]()).items())]
 
 
 def first_document(stream: TokenStream) -> tuple[list[int], list[int]]:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -119,7 +119,7 @@ class Shards:
     @cached_property
     def _examples(self) -> Examples | None:
         kind = self.part.store.kind
-        whole = kind != "text" and (kind != "pair" or self.rendered)
+        whole = kind != "text" and (kind != "pair" or self.rendered or self.chat is not None)
         return Examples(kind, self.tokenizer, self.eos_id, self.start_id, self.chat) if whole else None
 
     def _plain_tokenizer(self) -> Tokenizer:
@@ -140,6 +140,7 @@ class Shards:
         notes = share(tasks, self.budget and self.budget + 1, title, "tokens")
         facts = self.layout | {"complete": True}
         facts["shards"] = [{key: note[key] for key in ("tokens", "documents", "text_end")} for note in notes]
+        facts["tally"] = sum((Counter(note.get("tally")) for note in notes), Counter[str]())
         if self.part.is_validation and self.part.store.kind in ("text", "pair"):
             facts["opening"] = self.part.opening()  # for a sample's prompt, when the text is gone
         build_once(manifest, lambda: is_complete(self.folder), lambda: write_note(manifest, facts))
@@ -185,6 +186,8 @@ class ShardTask:
     def run(self, room: int | None, show: Show) -> Note:
         layout, eos_id = self.shards.layout, self.shards.eos_id
         tokens = documents = 0
+        tally = self.shards.chat.tally if self.shards.chat else Counter[str]()
+        tally.clear()
         with ExitStack() as stack:
             blocks: Iterable[_Encoded] = stack.enter_context(
                 closing(self.shards.encode(self.start, self.end))
@@ -204,7 +207,8 @@ class ShardTask:
                     (block.flags & OPENS != 0 if layout["marked"] else block.ids == eos_id).sum()
                 )
                 show(tokens := tokens + len(block.ids))
-        return {"size": tokens, "tokens": tokens, "documents": documents, "text_end": self.end}
+        counts = {"size": tokens, "tokens": tokens, "documents": documents, "text_end": self.end}
+        return counts | {"tally": dict(tally)}
 
 
 def _batches(items: Iterable[Piece]) -> Iterator[list[Piece]]:
