@@ -41,7 +41,7 @@ class Completer:
     ) -> None:
         self.model, self.tokenizer, self.options, self.steering = model, tokenizer, options, steering
         self.encoder = PromptEncoder(model.config, tokenizer, options.raw, options.parse_markers)
-        contents = [self._content(prompt) for prompt in prompts]
+        contents = [self._arguments(prompt)[0] for prompt in prompts]
         self.chat = any(map(self.encoder.is_chat, contents))
         self.writer = Writer(
             model,
@@ -100,10 +100,10 @@ class Completer:
     def _reply(self, history: list[dict[str, str]], line: str) -> list[dict[str, str]]:
         """Prints the answer to `line`, and returns the history with both."""
         if not self.chat:
-            start, ids = self._encode(Prompt({"prompt": line}))
+            start, ids = self._encode(Prompt.of(line))
         else:
             earlier, history = history, self._fitted([*history, {"role": "user", "content": line}])
-            start, ids = self._encode(Prompt({"messages": history}))
+            start, ids = self._encode(Prompt({"messages": history}, {}))
             if len(history) <= len(earlier):
                 log.warning("the model's context is full, so it forgets the oldest turns.")
         (completion,) = self._complete([ids], self.steering, None if self.options.json else start)
@@ -114,21 +114,28 @@ class Completer:
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """Without as many of the oldest exchanges as it takes to leave the answer room."""
-        self._encode(Prompt({"messages": turns[-1:]}))  # refuses a line that is too long by itself
+        self._encode(Prompt({"messages": turns[-1:]}, {}))  # refuses a line that is too long by itself
         context, kept = self.model.config.max_seq_len, turns
         room = max(context - self.writer.max_new_tokens, context * 3 // 4)
-        while len(kept) > 1 and len(self.encoder.encode(self._content(Prompt({"messages": kept})))) > room:
+        while (
+            len(kept) > 1
+            and len(self.encoder.encode(self._arguments(Prompt({"messages": kept}, {}))[0])) > room
+        ):
             kept = kept[2:]
         return kept
 
-    def _content(self, prompt: Prompt) -> Any:
-        return prompt.content(self.options.chat, self.options.system)
+    def _arguments(self, prompt: Prompt) -> tuple[Any, dict[str, Any]]:
+        """The text or the messages, and what else the chat template gets."""
+        asked = prompt.asked(self.options.chat, self.options.system)
+        if isinstance(asked, str):
+            return asked, {}
+        return asked["messages"], {name: value for name, value in asked.items() if name != "messages"}
 
     def _encode(self, prompt: Prompt) -> tuple[str, list[int]]:
         """The text to print before the prompt's samples, and its ids."""
-        content = self._content(prompt)
+        content, template = self._arguments(prompt)
         try:
-            ids = self.encoder.encode(content, self.model.config.max_seq_len, tools=prompt.row.get("tools"))
+            ids = self.encoder.encode(content, self.model.config.max_seq_len, **template)
         except UserError as error:
             raise UserError(f"{prompt.place}: {error}" if prompt.place else str(error)) from error
         return "" if self.encoder.is_chat(content) else content, ids

@@ -152,7 +152,11 @@ def run(arguments: list[str]) -> int:
 
     model, tokenizer, steering = _load(options)
     listed = _piped() if unprompted else listed
-    prompts = listed or [Prompt({"prompt": text}) for text in options.prompt or [""]]
+    if unprompted and not listed and model.config.chat_prompts and not (options.raw or options.parse_markers):
+        raise UserError(
+            "this model answers a user's message: give one with --prompt, or talk to it with --chat."
+        )
+    prompts = listed or [Prompt.of(text) for text in options.prompt or [""]]
     completer = Completer(model, tokenizer, options, steering, prompts)
     if options.interactive:
         completer.interactively()
@@ -180,7 +184,7 @@ def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", 
     if options.device == "cuda" and not count_gpus("cuda"):
         raise UserError("there is no GPU here: leave out --device.")
     if options.save_latents:
-        check_output(options.save_latents, "codes")
+        check_output(options.save_latents.expanduser(), "format_version", "codes")
     steering = Steering(
         seed=options.latent_seed,
         shared=options.share_latents,

@@ -8,10 +8,13 @@ import stat
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from freetf.errors import UserError
 from freetf.parsing import parse_json
+
+if TYPE_CHECKING:
+    from freetf.data.readers.conversations import Conversation
 
 MAX_BYTES, MAX_PROMPTS = 1 << 26, 1_000_000
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -21,21 +24,26 @@ _FORMS = 'Give one prompt a line, or JSON lines such as {"prompt": "..."} or {"m
 
 @dataclass
 class Prompt:
-    """A `row` has a `prompt` or `messages`. All of it is repeated beside each of its samples."""
+    """A text to continue, or a conversation to answer. All of its `row` is repeated beside each sample."""
 
+    content: "str | Conversation"
     row: dict[str, Any]
     place: str = ""  # for an error message
 
-    def content(self, chat: bool, system: str | None) -> str | list[dict[str, Any]]:
-        """The text to continue, or the conversation to answer."""
-        content, system = self.row.get("messages") or self.row["prompt"], self.row.get("system") or system
+    @classmethod
+    def of(cls, text: str, place: str = "") -> Self:
+        return cls(text, {"prompt": text}, place)
+
+    def asked(self, chat: bool, system: str | None) -> "str | Conversation":
+        """The content, as a user's message if `chat`, and behind `system` unless it has its own."""
+        content = self.content
         if isinstance(content, str):
-            if not (chat or system or self.row.get("tools")):
+            if not chat:
                 return content
-            content = [{"role": "user", "content": content}]
-        if system is not None and content[0]["role"] != "system":
-            return [{"role": "system", "content": system}, *content]
-        return content
+            content = {"messages": [{"role": "user", "content": content}]}
+        if system is None or content["messages"][0]["role"] in ("system", "developer"):
+            return content
+        return content | {"messages": [{"role": "system", "content": system}, *content["messages"]]}
 
 
 def stdin_state() -> str:
@@ -63,7 +71,7 @@ def read_prompts(name: str) -> list[Prompt]:
         raise UserError(f"{where} has more than {MAX_PROMPTS:,} lines: split it.")
     lines = [(f"{where}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not (suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(text))):
-        return [Prompt({"prompt": line}, place) for place, line in lines]
+        return [Prompt.of(line, place) for place, line in lines]
     if text.lstrip().startswith("[") or (lines and lines[0][1].strip() == "{"):  # one value on many lines
         whole = _parse(where, text)
         rows = whole if isinstance(whole, list) else [whole]
@@ -105,19 +113,6 @@ def _checked(place: str, row: Any) -> Prompt:
     row = {"prompt": row} if isinstance(row, str) else row
     if not isinstance(row, dict):
         raise UserError(f"{place} is {row!r:.40}. {_FORMS}")
-    given = [name for name in ("prompt", "messages") if row.get(name) is not None]
-    if len(given) != 1:
-        raise UserError(f"{place} needs either prompt or messages, and has {list(row)!r:.200}. {_FORMS}")
-    if not isinstance(row.get("system"), str | None):
-        raise UserError(f"{place}: system must be a text.")
-    if isinstance(content := row[given[0]], str) and given == ["prompt"]:
-        return Prompt(row, place)
-    from freetf.data.readers.conversations import read_turns  # its package loads the other readers
+    from freetf.data.readers.records import read_prompt  # its package loads the other readers
 
-    try:
-        turns = read_turns(content, given[0], "user")
-    except ValueError as error:
-        raise UserError(f"{place}: {error}") from error
-    if not turns or turns[-1]["role"] == "assistant":
-        raise UserError(f"{place} has nothing to answer: end it with the user's turn.")
-    return Prompt(row | {given[0]: turns}, place)
+    return Prompt(read_prompt(row, place), row, place)

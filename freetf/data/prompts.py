@@ -1,5 +1,6 @@
 """The ids of a prompt, which are those that stand before a reply or a document in training."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from freetf.data.chat import ChatTemplate, Messages
+from freetf.data.readers.records import read_prompt
 from freetf.data.tokenizer import encode_text, parsing_markers
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
@@ -38,22 +40,21 @@ class PromptEncoder:
         """Whether the prompt is answered through the chat template."""
         if isinstance(prompt, str):
             return self.config.chat_prompts and not (self.raw or self.parse_markers)
-        return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
     def end_ids(self, prompts: Sequence[Prompt]) -> list[int]:
         """The ids that end what follows these prompts."""
         return (self.chat if any(map(self.is_chat, prompts)) else self.config).end_ids
 
     def encode(self, prompt: Any, limit: int | None = None, **template: Any) -> list[int]:
-        """The prompt's ids, of which there may be at most `limit`. `template` is for `chat.render`."""
+        """The prompt's ids, of which there may be at most `limit`. `template`: tools and variables."""
         if self.is_chat(prompt):
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = self.chat.render(messages, generation_prompt=True, **template)
+            text = self.chat.render(_messages(prompt), generation_prompt=True, **template)
             ids = self._bounded(self.chat.encode_rendered, text, limit)
         elif isinstance(prompt, str):
             ids = self._opened(self._bounded(self.text_ids, prompt, limit))
         else:
-            ids = list(prompt)
+            ids = self._checked(prompt)
         if limit is not None and len(ids) > limit:
             raise self._too_long(str(len(ids)))
         return ids
@@ -74,6 +75,18 @@ class PromptEncoder:
     def _text_tokenizer(self) -> Tokenizer:
         return parsing_markers(self.tokenizer) if self.parse_markers else self.tokenizer
 
+    def _checked(self, given: Any) -> list[int]:
+        try:
+            ids = [operator.index(number) for number in given]
+        except TypeError as error:
+            raise UserError(
+                f"a prompt is a text, a list of ids or a list of messages, not {given!r:.40}. "
+                "Put a single conversation or list of ids into a list of prompts."
+            ) from error
+        if not all(0 <= number < self.config.vocab_size for number in ids):
+            raise UserError(f"an id is outside 0 to {self.config.vocab_size - 1}: use the model's tokenizer.")
+        return ids
+
     def _opened(self, ids: list[int]) -> list[int]:
         """The ids behind `bos_id`. Without one, an empty text is the start of a document."""
         bos_id, eos_id = self.config.bos_id, self.config.eos_id
@@ -92,13 +105,22 @@ class PromptEncoder:
         size = len(text) if limit is None else 4 * (limit + _CUT_TOKENS)
         while limit is not None and size < len(text):
             if len(encode(text[:size])) > limit + _CUT_TOKENS:
-                raise self._too_long(f"over {limit + _CUT_TOKENS}")
+                raise self._too_long(f"over {limit + _CUT_TOKENS:,}")
             size *= 2
         return encode(text)
 
     def _too_long(self, count: str) -> UserError:
         context = self.config.max_seq_len
         return UserError(f"the text has {count} tokens, and the model's context holds {context}: shorten it.")
+
+
+def _messages(prompt: str | Messages) -> Messages:
+    """A text as a user's message, or a conversation's turns as training reads them."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    conversation = read_prompt({"messages": list(prompt)}, "a prompt")
+    assert not isinstance(conversation, str)
+    return conversation["messages"]
 
 
 def completion_ids(tokenizer: Tokenizer, prompt: str, completion: str) -> list[int]:

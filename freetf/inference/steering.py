@@ -17,7 +17,7 @@ from freetf.model.config import MAX_BITS
 from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
-from freetf.storage import read_json, write_json
+from freetf.storage import check_output, read_json, write_json
 
 FORMAT_VERSION = 2  # adds null, for a position that is left open; a file without one is written as version 1
 
@@ -136,10 +136,6 @@ def _rows(codes: Any) -> list[list[int | None]]:
     return [_row(row) for row in _listed(codes)]
 
 
-def encode_prompt(model: FreeTransformer, tokenizer: Tokenizer, text: str) -> list[int]:
-    return PromptEncoder(model.config, tokenizer).encode(text, model.config.max_seq_len + 1)
-
-
 @torch.no_grad()
 def encode_latents(
     model: FreeTransformer, tokenizer: Tokenizer, text: str, seed: int = 0, *, mode: bool = False
@@ -175,11 +171,12 @@ def interpolate_latents(first: Codes, second: Codes, weight: float, seed: int = 
 def save_latents(path: str | PathLike, codes: Sequence[Codes]) -> None:
     rows = _rows(codes)
     version = FORMAT_VERSION if any(None in row for row in rows) else 1
-    write_json(Path(path), {"format_version": version, "codes": rows})
+    check_output(path := Path(path).expanduser(), "format_version", "codes")
+    write_json(path, {"format_version": version, "codes": rows})
 
 
 def load_latents(path: str | PathLike) -> list[list[int | None]]:
-    codes = read_json(Path(path), FORMAT_VERSION).get("codes")
+    codes = read_json(Path(path).expanduser(), FORMAT_VERSION).get("codes")
     rows = codes if isinstance(codes, list) else []
     if not rows or not all(isinstance(row, list) and all(map(_is_stored_code, row)) for row in rows):
         raise UserError(

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 from contextlib import ExitStack
 
@@ -124,6 +125,64 @@ def test_a_chat_goes_through_the_template_and_prints_only_the_answer(run, read, 
     assert read == ["u:hi$a:", "s:be$u:hi$a:", "s:own$u:yo$a:", "u:hi$a:"]
 
 
+def test_a_row_is_read_as_training_reads_it(run, read, pipe, folder, tmp_path):
+    model, tokenizer = freetf.load(folder)
+    model.config.chat_template = "{{ mood }}{{ tools[0].name if tools }}" + TEMPLATE
+    freetf.save(model, tokenizer, tmp_path / "model")
+    user = {"from": "human", "value": "hi"}
+    given = [
+        {"conversations": [{"from": "system", "value": "b"}, user], "system": "a"},
+        {"prompt": "hi", "system_prompt": "a"},
+        {"messages": [user], "tools": '[{"name": "add"}]', "chat_template_kwargs": {"mood": "!"}},
+        {"instruction": "hi", "history": [["x", "y"]]},
+    ]
+    pipe("\n".join(map(json.dumps, given)))
+    assert call("generate", tmp_path / "model", "--prompts=-", "--max-new-tokens=1") == 0
+    assert read == ["s:a\n\nb$u:hi$a:", "s:a$u:hi$a:", "!addu:hi$a:", "u:x$a:y$u:hi$a:"]
+    freetf.generate(model, tokenizer, [[user]], max_new_tokens=1)
+    assert read[-1] == "u:hi$a:"
+
+
+def test_a_model_with_chat_prompts_answers_unless_it_is_to_continue(read, pipe, folder, tmp_path, capsys):
+    model, tokenizer = freetf.load(folder)
+    model.config.chat_prompts, model.config.bos_id = True, 256
+    freetf.save(model, tokenizer, path := tmp_path / "model")
+    pipe("typed\n")
+    for flags in (
+        "--prompt=hi",
+        "--prompt=hi --raw",
+        "--prompt=<|endoftext|>hi --parse-markers",
+        "-i",
+        "--raw",
+    ):
+        assert call("generate", path, "--max-new-tokens=1", *flags.split()) == 0
+    assert read == ["u:hi$a:", "$hi", "$hi", "u:typed$a:", "$"]
+    assert call("generate", path) == 1 and "give one with --prompt" in capsys.readouterr().err
+
+
+def test_the_models_own_sampling_applies_where_no_flag_is_given(run, folder, tmp_path, capsys):
+    model, tokenizer = freetf.load(folder)
+    model.config.sampling = {"temperature": 3.0, "top_k": 2}
+    freetf.save(model, tokenizer, tmp_path / "model")
+    usual = "--device=cpu", "--seed=0", "--max-new-tokens=4", "--prompt=a", "--num-samples=3"
+    for flags, plain in [("", "--temperature=3 --top-k=2"), ("--top-k=0", "--temperature=3")]:
+        assert call("generate", tmp_path / "model", *usual, *flags.split()) == 0
+        assert capsys.readouterr().out == run(*usual, *plain.split()).out != run(*usual).out
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--prompts FILE", "--prompts FILE --chat", "--prompt TEXT", "--prompt a --system TEXT", "-i",
+     "-i --chat", "--prompt a --latents-from TEXT", "--prompt a --latents-from a --toward TEXT"],
+)  # fmt: skip
+def test_a_vast_prompt_is_refused_by_its_beginning(flags, folder, tmp_path, monkeypatch, capsys):
+    given = {"TEXT": "ab " * 100_000, "FILE": tmp_path / "p.txt"}
+    given["FILE"].write_text(given["TEXT"])
+    monkeypatch.setattr(sys, "stdin", io.StringIO(given["TEXT"]))
+    assert call("generate", folder, *(given.get(flag, flag) for flag in flags.split())) == 1
+    assert re.search(r"has over 1,06\d tokens, and the model's context holds 64", capsys.readouterr().err)
+
+
 def test_a_marker_in_a_prompt_is_text_unless_it_is_to_be_parsed(run, read):
     for flags in ([], ["--parse-markers"], ["--chat"]):
         run("--prompt=a<|endoftext|>", *flags)
@@ -164,9 +223,9 @@ def test_an_interactive_chat_remembers_as_much_as_fits(run, read, pipe):
     ("name", "text", "words"),
     [
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2 is not valid JSON"),
-        ("a", '{"instruction": "a", "input": "b"}', "instruction"),
+        ("a", '{"question": "a", "input": "b"}', "question"),
         ("a", '{"messages": [{"role": "me", "content": "a"}]}', "the role 'me'"),
-        ("a.json", '[{"messages": [{"role": "assistant", "content": "a"}]}]', "row 1 has nothing to answer"),
+        ("a.json", '[{"messages": [{"role": "assistant", "content": "a"}]}]', "row 1: .* nothing to answer"),
         ("a.jsonl", '{"prompt": 3}', "'prompt' holds '3'"),
         ("a.jsonl", "[" * 100_000, "nested"),
         ("a.csv", "prompt\na", "table"),
