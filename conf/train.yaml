@@ -3,10 +3,10 @@ defaults:
   - train_schema
   - _self_
   - model: free_small
-  - data: stdlib
+  - data: null  # so that a choice of stdlib can be told from none
   - optimizer: null
   - trainer: auto
-  - logger: wandb
+  - logger: null  # a local wandb run
   - experiment: null
   - override hydra/job_logging: none
 

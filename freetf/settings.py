@@ -77,7 +77,7 @@ class TrainConfig:
     freeze_first_half: bool = False  # freeze the embedding and the blocks before the injection
     final_free_bits: float | None = None  # the KL budget moves linearly from model.free_bits to this
     particles: int = 16  # of the particle filter that scores the finished run; 0: none
-    particle_tokens: int | None = None  # that the filter scores, per source; None: few enough to cost little
+    particle_tokens: int | None = None  # that the filter reads, per source; None: few enough to cost little
     epochs: float | None = None  # passes over the data, in place of steps
     tokens: float | None = None  # tokens to train on, in place of steps
     milestone_every: int | None = None  # steps between checkpoints that are never deleted; None: no such ones
@@ -85,6 +85,7 @@ class TrainConfig:
     norms_every: int | None = None  # steps between logs of each block's norms; None: never
     lora_rank: int | None = None  # freeze the decoder, and train LoRA adapters of this rank; None: no LoRA
     lora_alpha: float | None = None  # an adapter's update is scaled by lora_alpha / lora_rank; None: by 1
+    lora_embeddings: bool = False  # with LoRA, train the embedding and the head too, for untrained markers
     final_kl_floor: float | None = None  # the KL floor moves linearly from model.kl_floor to this
     latent_delay: int = 0  # positions at the start of each span that at first do not get its latent
     latent_delay_steps: int = 300  # steps for which that holds
@@ -111,6 +112,8 @@ class TrainConfig:
             found.append(f"train.z_loss must be finite and not negative, not {self.z_loss}")
         if self.epochs is not None and self.tokens is not None:
             found.append("train.epochs and train.tokens both give the run's length: set one to null")
+        if self.lora_embeddings and self.lora_rank is None:
+            found.append("train.lora_embeddings needs train.lora_rank: give that too, or leave it out")
         if self.lora_alpha is not None and self.lora_rank is None:
             found.append("train.lora_alpha needs train.lora_rank: give that too, or set it to null")
         return found
@@ -211,6 +214,8 @@ class LoggerConfig:
     tags: list[str] = field(default_factory=list)  # on wandb, such as [baseline,long]
     group: str | None = None  # of runs that wandb shows together
     notes: str | None = None  # free text on wandb
+    online: bool = False  # send the run to wandb's server, as logger=wandb does; else it stays in its folder
+    samples: bool = False  # give wandb and MLflow the samples, whose prompts are held-out text
 
     def problems(self) -> list[str]:
         return _one_of(self.name, "logger.name", "wandb", "tensorboard", "none") + [
@@ -287,9 +292,9 @@ class RunConfig:
     def model_fields(self) -> dict[str, Any]:
         return {key: value for key, value in self.model.items() if key != TARGET}
 
-    def with_last_choices(self, overrides: Sequence[str]) -> "RunConfig":
-        """Of keys that replace each other, the last that `overrides` set holds, whatever a preset says."""
-        keys, settings = [override.lstrip("+").partition("=")[0] for override in overrides], self
+    def with_last_choices(self, keys: Sequence[str]) -> "RunConfig":
+        """Of keys that replace each other, the last among the user's `keys` holds, whatever a preset says."""
+        settings = self
         for section, names in _ALTERNATIVES:
             part = getattr(settings, section)
             given = {f"{section}.{name}": name for name in names if getattr(part, name) is not None}

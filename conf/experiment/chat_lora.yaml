@@ -24,7 +24,7 @@ train:
   freeze_first_half: true
   final_free_bits: 0.5
 optimizer:
-  lr: 1e-3
+  lr: ${rate:2e-5,{lora:1e-3}}
   latent_lr: 2e-4
   table_lr: 3e-2
   schedule: constant

@@ -13,7 +13,7 @@ model:
   latent_residual: true
   latent_bits: 14
   latent_groups: 2
-  free_bits: 1.0
+  free_bits: 1.0417  # 25 bits over 24 scored positions
 train:
   # At first the checks get no latent, so it comes to hold the message, and not a copy of the checks.
   latent_delay: 12

@@ -9,7 +9,7 @@ model:
   latent_residual: true
   latent_bits: 8
   latent_groups: 2
-  free_bits: 0.1
+  free_bits: 0.1016
 train:
   steps: 1200
   batch_size: 16
@@ -17,7 +17,7 @@ train:
   val_every: 2000
   checkpoint_every: 2000
 optimizer:
-  lr: 0.012
+  lr: ${rate:0.012,{adamw:3e-3}}
   schedule: constant
   decay: 0.3
   final_lr: 0.02

@@ -17,7 +17,7 @@ model:
   latent_residual: true
   latent_bits: 3
   latent_groups: 1
-  free_bits: 0.3
+  free_bits: 0.65
   # A floor that falls: the decoder learns the rules first, and the latent then comes to name them.
   kl_floor: 0.7
 train:
@@ -29,7 +29,7 @@ train:
   checkpoint_every: 5000
   sample_tokens: 6
 optimizer:
-  lr: 0.016
+  lr: ${rate:0.016,{adamw:3e-3}}
   momentum: 0.9
   schedule: constant
   decay: 0.3

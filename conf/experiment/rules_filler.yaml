@@ -5,6 +5,8 @@ defaults:
 data:
   task: rules_filler
   seq_len: 17
+model:
+  free_bits: 0.51
 train:
   # The filler gets no latent until late, so that the three bits go to the rule.
   latent_delay: 10

@@ -16,4 +16,4 @@ train:
   val_every: 220
   checkpoint_every: 220
 optimizer:
-  lr: 0.01
+  lr: ${rate:0.01,{adamw:1e-3}}

@@ -22,7 +22,7 @@ train:
   particles: 32
   particle_tokens: 8192
 optimizer:
-  lr: 0.012
+  lr: ${rate:0.012,{adamw:3e-3}}
   schedule: constant
   decay: 0.3
   final_lr: 0.02

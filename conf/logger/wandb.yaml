@@ -1,1 +1,2 @@
 name: wandb
+online: true

@@ -11,7 +11,7 @@ model:
   latent_groups: 4
 optimizer:
   name: muon
-  lr: 5e-3
+  lr: ${rate:5e-3,{adamw:6e-4}}
   momentum: 0.9
   schedule: constant
   decay: 0.6

@@ -8,4 +8,4 @@ model:
   latent_groups: 4
 optimizer:
   name: muon
-  lr: 6e-3
+  lr: ${rate:6e-3,{adamw:3e-3}}

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,8 @@ from freetf.errors import SharedError, UserError
 from freetf.gpus import count_gpus
 from freetf.ranks import STOP_SIGNALS, exit_status, has_peers, is_first_rank
 from freetf.runs.arguments import GROUPS
-from freetf.runs.folder import RunFolder
+from freetf.runs.folder import RunFolder, resume_argument
+from freetf.runs.naming import run_dir_of, unfinished_runs
 from freetf.runs.overrides import read_run_config
 from freetf.runs.preflight import check_run
 from freetf.settings import TARGET, RunConfig
@@ -51,6 +51,7 @@ def run(arguments: list[str]) -> int:
 
         print_estimate(settings)
         return 0
+    _refuse_to_begin_again(settings, choices)
     run_dir = run_dir_of(settings, choices)
     if not has_peers():  # ranks must meet before one fails, or the others would wait for it
         check_run(settings, run_dir)
@@ -69,17 +70,13 @@ def run(arguments: list[str]) -> int:
     return exit_status(128 + outcome.signal) if outcome.signal else 0
 
 
-def run_dir_of(settings: RunConfig, choices: dict[str, Any]) -> Path:
-    return Path(settings.run_dir).expanduser() if settings.run_dir else default_run_dir(settings, choices)
-
-
-def default_run_dir(settings: RunConfig, choices: dict[str, Any]) -> Path:
-    """Follows from the settings, not the clock, so that all ranks agree and the same command resumes."""
-    from freetf.runs.identity import short_name
-
-    model = Path(settings.init_from).name if settings.init_from else choices["model"]
-    name = choices["recipe"].name or choices["experiment"] or f"{model}-{choices['data']}"
-    return Path("runs", re.sub(r"[^A-Za-z0-9_.-]", "_", f"{name}-{short_name(settings)}"))
+def _refuse_to_begin_again(settings: RunConfig, choices: dict[str, Any]) -> None:
+    if earlier := unfinished_runs(settings, choices):
+        raise SharedError(
+            "an earlier release, whose defaults differ, left a run unfinished that fits this command. "
+            f"Go on with it by {' or '.join(map(resume_argument, earlier))}, "
+            f"or start a new run by adding run_dir={run_dir_of(settings, choices)}"
+        )
 
 
 def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> None:
@@ -91,8 +88,6 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         echo(f"  {checkpoint_path(run_dir, outcome.step)}")
         return
     print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)
-    if filtered := outcome.metrics.get("filtered"):
-        print_metrics(f"The likelihood by a filter of {filtered['particles']} particles", filtered)
     if outcome.sample:
         echo(f"Sample:\n\n{outcome.sample}\n")
     echo(f"Model: {run_dir / 'model'}")

@@ -45,7 +45,7 @@ class _Dashboard(Logger):
 
 class _Wandb(_Dashboard, WandbLogger):
     def __init__(self, config: LoggerConfig, run_dir: Path, run_id: str, settings: Mapping[str, Any]) -> None:
-        self.run, self.step = _start_wandb(_wandb_settings(config, run_dir, run_id)), None
+        self.run, self.step = _start_wandb(_wandb_settings(config, run_dir, run_id), config.online), None
         super().__init__(save_dir=run_dir, project=self.run.project, experiment=self.run)
         self.run.config.update(dict(settings), allow_val_change=True)
         # wandb's own counter restarts when an offline run resumes, so the charts follow ours.
@@ -58,6 +58,12 @@ class _Wandb(_Dashboard, WandbLogger):
             self.run.log({}, commit=True)
         self.run.log(metrics | {"step": step}, commit=False)
         self.step = step
+
+    def finalize(self, status: str) -> None:
+        """Sends the last step's row when the fit ends."""
+        if self.step is not None and not self.broken:
+            with tolerated():
+                self.run.log({}, commit=True)
 
     def close(self, failed: bool) -> None:
         try:
@@ -93,12 +99,16 @@ def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[st
     return found | {name: value for name, value in given.items() if value}
 
 
-def _start_wandb(settings: Mapping[str, Any]) -> Any:
-    """Online if wandb has a key and its server answers, else offline. Says which."""
+def _start_wandb(settings: Mapping[str, Any], online: bool) -> Any:
+    """Online if that was asked for, wandb has a key and its server answers; else offline. Says which."""
     import wandb
 
     mode: Any = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
     why = "as its settings say"
+    if mode != "disabled" and not (
+        online or os.environ.get("WANDB_MODE") or os.environ.get("WANDB_SWEEP_ID")
+    ):
+        mode, why = "offline", "in the run's folder (logger=wandb goes online)"
     try:
         if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):
             mode, why = "offline", "since it has no key (`wandb login` stores one)"

@@ -34,13 +34,16 @@ def log_exactly(
         )
 
 
-def log_sample(logger: Logger, step: int, text: str) -> None:
-    """Lightning's loggers have no common call for text. Those not named here get none."""
-    if isinstance(logger, WandbLogger):
+def log_sample(logger: Logger, step: int, text: str, upload: bool = True) -> None:
+    """Gives a sample to TensorBoard and, with `upload`, to wandb and MLflow.
+
+    An offline wandb run counts as an upload, since `wandb sync` would send all of it.
+    """
+    if upload and isinstance(logger, WandbLogger):
         import wandb
 
         logger.log_metrics({"sample": wandb.Html(f"<pre>{html.escape(text)}</pre>")}, step)  # type: ignore[dict-item]
     elif isinstance(logger, TensorBoardLogger):  # indented, so that Markdown leaves it as text
         logger.experiment.add_text("sample", textwrap.indent(text, "    "), step)
-    elif isinstance(logger, MLFlowLogger):
+    elif upload and isinstance(logger, MLFlowLogger):
         logger.experiment.log_text(logger.run_id, text, f"samples/step_{step:06d}.txt")

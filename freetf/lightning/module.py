@@ -22,8 +22,9 @@ from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summari
 from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
+from freetf.lightning.markers import refuse_untrained_marker
 from freetf.lightning.micro_batches import MicroBatches
-from freetf.lightning.optimizers import PEAK_LR, build_optimizer, choose_trained, lr_factor
+from freetf.lightning.optimizers import LORA_OPTIMIZER, PEAK_LR, build_optimizer, choose_trained, lr_factor
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
@@ -56,6 +57,7 @@ class FreeTransformerModule(LightningModule):
         freeze_first_half: bool = False,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
+        lora_embeddings: bool = False,
         compile: bool = False,
         activation_checkpointing: bool = False,
         shard_within_node: bool = False,
@@ -68,7 +70,7 @@ class FreeTransformerModule(LightningModule):
         # A checkpoint holds both configs as plain dictionaries.
         self.model = FreeTransformer(FreeTransformerConfig(**model)) if isinstance(model, Mapping) else model
         optimizer = OptimizerConfig(**optimizer) if isinstance(optimizer, Mapping) else optimizer
-        self.optimizer: Any = optimizer or OptimizerConfig()
+        self.optimizer: Any = optimizer or (replace(LORA_OPTIMIZER) if lora_rank else OptimizerConfig())
         self.scheduler = scheduler
         self.options: dict[str, Any] = {
             "clip": clip,
@@ -80,6 +82,7 @@ class FreeTransformerModule(LightningModule):
             "freeze_first_half": freeze_first_half,
             "lora_rank": lora_rank,
             "lora_alpha": lora_alpha,
+            "lora_embeddings": lora_embeddings,
             "compile": compile,
             "activation_checkpointing": activation_checkpointing,
             "shard_within_node": shard_within_node,
@@ -89,7 +92,7 @@ class FreeTransformerModule(LightningModule):
         }
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
-        choose_trained(self.model, freeze_first_half, lora_rank, lora_alpha, seed)
+        choose_trained(self.model, freeze_first_half, lora_rank, lora_alpha, lora_embeddings, seed)
         size: Any = micro_batch_size
         self.micro_batches = MicroBatches(None if size == "auto" else size, automatic=size == "auto")
         self.tokens = 0  # trained on so far, over all ranks
@@ -241,6 +244,9 @@ class FreeTransformerModule(LightningModule):
     def on_train_start(self) -> None:
         if not self.model.training:  # as `freetf.load` returns it
             self.model.train()
+        data = getattr(self.trainer, "datamodule", None)
+        if self.global_step == 0 and isinstance(data, CorpusDataModule):
+            refuse_untrained_marker(self.model, data.corpus, lora=self.options["lora_rank"] is not None)
         self._follow_schedule()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -8,10 +8,12 @@ import torch
 from torch.optim import Optimizer
 
 from freetf.lightning.muon import MuonWithAdamW
-from freetf.model.lora import add_adapters
+from freetf.model.lora import adapted, add_adapters
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.settings import OptimizerConfig
 
+# Adapters start at zero, and need a higher rate than what trains in full.
+LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)
 PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
 
 
@@ -30,23 +32,28 @@ def choose_trained(
     freeze_first_half: bool,
     lora_rank: int | None,
     lora_alpha: float | None,
+    lora_embeddings: bool,
     seed: int,
 ) -> None:
     """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
     add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * model.config.first_half_layers)
     if freeze_first_half:
         freeze_lower_half(model)
+    if lora_embeddings:
+        for part in filter(None, (model.embedding, model.head)):
+            part.requires_grad_(True)
 
 
 def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerConfig) -> Optimizer:
     """For parameters under their names in the model."""
-    alike = defaultdict(list)
+    alike, lora = defaultdict(list), bool(adapted(parameters))
     for name, parameter in parameters.items():
         if not parameter.requires_grad:
             continue
         muon = config.name == "muon" and is_hidden_matrix(name, parameter)
         lr = (config.muon_lr if muon else None) or config.lr
-        if is_latent(name):
+        # The adapters' rate would wreck a pretrained embedding.
+        if is_latent(name) or (lora and name.startswith(("embedding.", "head."))):
             lr = config.latent_lr or lr
         if name.startswith("table."):
             lr = config.table_lr or lr

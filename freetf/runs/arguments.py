@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from freetf.errors import UserError
 from freetf.parsing import check_yaml
@@ -46,6 +48,17 @@ def plain_arguments(arguments: Iterable[str]) -> list[str]:
 def quoted(text: str) -> str:
     """As a string in Hydra's grammar."""
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+
+
+def escaped(value: Any) -> Any:
+    """A copy of settings in which OmegaConf takes each `${` as text, and not as an interpolation."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **escaped(vars(value)))
+    if isinstance(value, dict):
+        return {key: escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [escaped(inner) for inner in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def key_of(override: str) -> str:

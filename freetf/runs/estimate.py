@@ -96,7 +96,14 @@ def _twin(config: FreeTransformerConfig, settings: RunConfig) -> FreeTransformer
     with torch.device("meta"):
         model = FreeTransformer(config)
     train = settings.train
-    choose_trained(model, train.freeze_first_half, train.lora_rank, train.lora_alpha, settings.seed)
+    choose_trained(
+        model,
+        train.freeze_first_half,
+        train.lora_rank,
+        train.lora_alpha,
+        train.lora_embeddings,
+        settings.seed,
+    )
     return model
 
 

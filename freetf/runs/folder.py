@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import shlex
 import shutil
 import time
 import uuid
@@ -20,17 +21,30 @@ import yaml
 
 from freetf.errors import UserError
 from freetf.parsing import parse_json, parse_yaml
-from freetf.runs.identity import changed_data, changed_settings, missing_classes, repeat_error
-from freetf.storage import read_json, sync, write_json, write_text, writing
+from freetf.runs.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
+from freetf.storage import NewerFormatError, read_json, sync, write_json, write_text, writing
 from freetf.weights import checkpoint
 from freetf.weights.locating import RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-FORK_VERSION = 2  # only for a fork, which a reader of version 1 would resume at the wrong place in its data
+# A run keeps the version that it began with. Raise this in each release that changes a default, a preset
+# or the default folder's hash: `unfinished_runs` then looks for the runs of the releases before.
+FORMAT_VERSION = 3
 RECORD, METRICS, SUMMARY, MODEL = "run.json", "metrics.jsonl", "summary.json", "model"
 ERROR = "error.txt"
+# What a run writes, replaces or deletes; and config.json, by which its folder would pass for a model's.
+_RESERVED = (
+    RECORD,
+    RUN_CONFIG,
+    METRICS,
+    SUMMARY,
+    MODEL,
+    ERROR,
+    "likelihood.json",
+    "checkpoints",
+    "config.json",
+)
 VISIBLE_WITHIN = 90  # seconds; NFS may remember for a minute that a file was missing
 
 
@@ -71,6 +85,11 @@ def _has(stored: Any, kinds: Mapping[str, type]) -> bool:
     return isinstance(stored, dict) and all(isinstance(stored.get(key), kind) for key, kind in kinds.items())
 
 
+def resume_argument(run: Path) -> str:
+    """`resume=RUN`, as it can be pasted into a shell."""
+    return f"resume={shlex.quote(str(run))}"
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -89,7 +108,7 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         """The run's id, its data's fingerprint, its number of parameters, and a fork's parent."""
-        record = read_json(self.path / RECORD, FORK_VERSION)
+        record = read_json(self.path / RECORD, FORMAT_VERSION)
         if not _has(record, {"id": str, "fingerprint": dict, "parameters": int}):
             raise UserError(f"{self.path / RECORD} is damaged. Restore it from a copy.")
         return record
@@ -209,14 +228,22 @@ class RunFolder:
     def holds_work(self) -> bool:
         """Whether a run here has made a step. Files of another origin under our names are an error."""
         with self.writing():
-            if (self.path / RECORD).exists():
-                return bool(checkpoint.list_checkpoints(self.path) or next(self._lines(), None))
-            for name in (RUN_CONFIG, METRICS, SUMMARY, MODEL, "checkpoints", "config.json"):
-                if (self.path / name).exists():
-                    raise UserError(
-                        f"{self.path} holds {name} but is not a run folder: choose another run_dir."
-                    )
-        return False
+            if (self.path / RECORD).exists() and checkpoint.list_checkpoints(self.path):
+                return True
+            taken = [name for name in _RESERVED if os.path.lexists(self.path / name)]
+            if taken and not self._has_record():
+                raise UserError(
+                    f"{self.path} holds {taken[0]} but is not a run folder: choose another run_dir."
+                )
+            return next(self._lines(), None) is not None
+
+    def _has_record(self) -> bool:
+        try:
+            return bool(self.record())
+        except NewerFormatError:
+            raise
+        except UserError:
+            return False
 
     def begun(self) -> dict[str, str] | None:
         """The fingerprint of the data on which a run here has made steps."""
@@ -231,13 +258,16 @@ class RunFolder:
         record, stored = self.record(), self.settings()
         if missing_classes(stored, settings):
             raise UserError(repeat_error(self.path, stored))
-        changes = changed_settings(stored, settings, with_vocabulary=fingerprint is not None)
+        found = changed_settings(stored, settings, with_vocabulary=fingerprint is not None)
+        other_settings = found or any(key.startswith("data.") for key in changes(stored, settings))
         if fingerprint is not None:
-            changes += changed_data(stored, settings, record["fingerprint"], fingerprint)
-        if changes:
+            found += changed_data(stored, settings, record["fingerprint"], fingerprint)
+        if found:
+            resume = f"\nTo go on with its stored settings, give only {resume_argument(self.path)}"
             raise UserError(
-                f"{self.path} holds a different run: {'; '.join(changes)}. "
+                f"{self.path} holds a different run: {'; '.join(found)}. "
                 "Choose another run_dir; fork= branches off from this run, and init_from takes its weights."
+                + (resume if other_settings else "")
             )
 
     def resume_point(
@@ -277,17 +307,18 @@ class RunFolder:
         """Readies the folder to go on from `state`, and forgets what a killed job wrote beyond it."""
         step = state.step
         fresh = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
-        identifier = self.record()["id"] if self.holds_work() else fresh
-        record = {"id": identifier, "fingerprint": dict(fingerprint), "parameters": parameters}
-        if parent := self.record().get("parent") if self.holds_work() else parent:
-            record |= {"format_version": FORK_VERSION, "parent": dict(parent)}
-        write_json(self.path / RECORD, {"format_version": FORMAT_VERSION} | record)
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": fresh}
+        if self.holds_work():
+            record = self.record()
+        elif parent:
+            record["parent"] = dict(parent)
+        write_json(self.path / RECORD, record | {"fingerprint": dict(fingerprint), "parameters": parameters})
         write_text(
             self.path / RUN_CONFIG, yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
         )
         with self.writing("checkpoints") as folder:
             folder.mkdir(exist_ok=True)
-            for leftover in folder.glob(".*.partial"):
+            for leftover in folder.glob(".step_*.partial"):
                 if (number := re.match(r"\.step_([0-9]+)", leftover.name)) and int(number[1]) > step:
                     log.warning(f"the save of {number[0][1:]} was cut short, and is discarded.")
                 shutil.rmtree(leftover, ignore_errors=True)

@@ -30,11 +30,14 @@ _ALWAYS_HASHED = {
     *(f"optimizer.{key}" for key in ("clip", "schedule", "warmup", "decay", "final_lr")),
 }
 _FROM_DATA = ("model.vocab_size", "model.eos_id")
+_WINDOW = ("data.seq_len", "model.max_seq_len")  # from the data too, under data.max_seq_len
 
 _FINGERPRINT_CAUSES = {
     "documents": "the documents' texts or their order",
     "tokenizer": "the tokenizer",
     "split": "the held-out split or the token budget",
+    "rules": "the rules of the split",
+    "trained": "the held-out text that its parent trained on",
     "windows": "the windows",
     "start": "the start marker",
     "template": "the chat template",
@@ -53,11 +56,12 @@ def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
     """The decisive keys that differ. A key that an older release did not store had its default."""
+    unsettled = (*_FROM_DATA, *_WINDOW) if new["data"].get("max_seq_len") else _FROM_DATA
     return [
         f"{key} ({before}, now {after})"
         for key, (before, after) in changes(old, new).items()
         if key.startswith(_DECISIVE)
-        and (with_vocabulary or key not in _FROM_DATA)
+        and (with_vocabulary or key not in unsettled)
         and key not in ("model.stop_ids", "model.sampling")  # only generation reads them
         and not key.startswith(("model.chat_", "model.bos_id"))  # the data's fingerprint has them
     ]
@@ -128,6 +132,12 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[A
     return {key: pair for key, pair in pairs.items() if not same(key, *pair)}
 
 
+def is_hashed(key: str, settings: RunConfig) -> bool:
+    """Whether another value of this key makes another run, with another default folder."""
+    covered = key.startswith((*_DECISIVE, "data.", settings.train.length_key))
+    return covered and key not in ("data.cache_dir", "data.max_seq_len")
+
+
 def short_name(settings: RunConfig) -> str:
     """Six characters that differ between different runs, for a default folder."""
     flat = flatten(asdict(settings) | {"data": asdict(settings.data.absolute())})
@@ -140,8 +150,7 @@ def short_name(settings: RunConfig) -> str:
     decisive = {
         key: value
         for key, value in flat.items()
-        if key.startswith((*_DECISIVE, "data.", settings.train.length_key))
-        and key != "data.cache_dir"
+        if is_hashed(key, settings)
         and value is not None
         and (key in _ALWAYS_HASHED or value != defaults.get(key))
     }

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields, make_dataclass
 from functools import cache
@@ -22,21 +22,29 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from freetf.data.config import VALIDATION_KEYS
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-from freetf.runs.arguments import CONFIG_FLAG, GROUPS, SEARCH_PATH, key_of, plain_arguments, quoted
+from freetf.runs.arguments import CONFIG_FLAG, GROUPS, SEARCH_PATH, escaped, key_of, plain_arguments, quoted
+from freetf.runs.folder import RunFolder, resume_argument
 from freetf.runs.keys import NO_KEYS
+from freetf.runs.naming import run_dir_of, unfinished_runs
 from freetf.runs.recipes import STARTING_KEYS, Recipe, make_recipe
-from freetf.settings import TARGET, RunConfig, flatten
+from freetf.settings import TARGET, OptimizerConfig, RunConfig, flatten
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+_MAPPINGS = ("rope_scaling", "chat_variables")  # Hydra can add a key only to a mapping that exists
 # The model's keys with no values, so that those which were set can be told from the rest.
 _ModelKeys = make_dataclass(
     "model",
-    [(f.name, f.type, field(default=MISSING)) for f in fields(FreeTransformerConfig) if f.name not in NO_KEYS]
+    [
+        (f.name, f.type, field(default_factory=dict) if f.name in _MAPPINGS else field(default=MISSING))
+        for f in fields(FreeTransformerConfig)
+        if f.name not in NO_KEYS
+    ]
     + [(TARGET, str, field(default=MISSING))],
 )
 TrainKeys = make_dataclass(
@@ -52,6 +60,21 @@ _LITERAL = re.compile(
 )
 
 
+def _rate(usual: float | None, others: Mapping[str, float], *, _root_: DictConfig) -> float | None:
+    """A preset's `${rate:USUAL,{CASE:OTHER}}`, in which a case is `lora` or an optimizer's name.
+
+    A rate that suits one of them ruins a run of another. No case holds once the user gives `optimizer.lr`.
+    """
+    if not OmegaConf.is_interpolation(_root_.optimizer, "lr"):
+        return usual
+    if _root_.train.lora_rank is not None and "lora" in others:
+        return others["lora"]
+    return others.get(_root_.optimizer.name, usual)
+
+
+OmegaConf.register_new_resolver("rate", _rate, replace=True)
+
+
 def quote_literals(overrides: list[str], sweep: bool = False) -> list[str]:
     """Quotes paths for Hydra, unless the user did, or they interpolate or, in a sweep, list several."""
     found = []
@@ -59,8 +82,8 @@ def quote_literals(overrides: list[str], sweep: bool = False) -> list[str]:
         match = _LITERAL.fullmatch(override)
         if match and match[2] != "null" and not re.search(r"^['\"]|\$\{" + "|," * sweep, match[2]):
             override = f"{match[1]}={quoted(match[2])}"
-        if override.startswith("model.rope_scaling={"):  # Hydra merges a mapping only into one that exists
-            override = f"++{override}"
+        if re.match(rf"\+?model\.({'|'.join(_MAPPINGS)})[.=]", override):
+            override = f"++{override.lstrip('+')}"
         found.append(override)
     return found
 
@@ -80,7 +103,7 @@ def _train_schema() -> DictConfig:
 
 
 def _register(name: str, schema: Any) -> DictConfig:
-    node = OmegaConf.structured(schema)
+    node = OmegaConf.structured(escaped(schema))
     ConfigStore.instance().store(f"{name}_schema", node)
     return node
 
@@ -99,14 +122,34 @@ def compose_settings(
         for key, value in (values or {}).items():
             OmegaConf.update(composed, key, value, force_add=True)
         choices = dict(composed.hydra.runtime.choices)
-        plain = OmegaConf.to_container(
+        plain: Any = OmegaConf.to_container(
             OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
         )
         # Merging once more catches the unknown keys that a leading + gets past Hydra.
         settings = OmegaConf.merge(base, plain)
         assert isinstance(settings, DictConfig)
-        OmegaConf.resolve(settings)
+        _keep_prices(settings.data, plain["data"])
+        _choose_validation(settings, [*map(key_of, overrides), *(values or ())])
+        # Only a check. Resolved in place, an escaped ${ would be interpolated when it is next read.
+        OmegaConf.to_container(settings, resolve=True)
     return settings, choices
+
+
+def _keep_prices(source: DictConfig, unresolved: Mapping[str, Any]) -> None:
+    """In a prompt template, `${price}` is a dollar sign before a field, and no interpolation."""
+    if isinstance(template := unresolved.get("prompt_template"), str):
+        source.prompt_template = re.sub(r"(?<!\\)\$(?=\{\w+\})", r"\\$", template)
+    for name, part in unresolved.get("sources", {}).items():
+        if isinstance(part, dict):
+            _keep_prices(source.sources[name], part)
+
+
+def _choose_validation(settings: DictConfig, given: Collection[str]) -> None:
+    """A way to validate that is among the `given` keys replaces that of a preset or a stored run."""
+    others = [key for key in VALIDATION_KEYS if f"data.{key}" not in given]
+    if any(settings.data[key] is not None for key in VALIDATION_KEYS if key not in others):
+        for key in others:
+            settings.data[key] = None
 
 
 def _compose(name: str, overrides: list[str], **options: bool) -> DictConfig:
@@ -132,9 +175,9 @@ def _explaining(schema: DictConfig, where: str = "") -> Iterator[None]:
 
 def plain_values(node: DictConfig) -> dict[str, Any]:
     """As a dictionary, without the model's keys that are not set."""
-    values: Any = OmegaConf.to_container(node)
+    values: Any = OmegaConf.to_container(node, resolve=True)
     if "model" in values:
-        values["model"] = {key: value for key, value in values["model"].items() if value != MISSING}
+        values["model"] = {key: value for key, value in values["model"].items() if value not in (MISSING, {})}
     return values
 
 
@@ -219,6 +262,10 @@ def with_recipe(
     if recipe.values:
         with _explaining(schema, f"in {' or '.join(map(str, recipe.sources))}, "):
             OmegaConf.merge(schema, recipe.values)
+        model = recipe.values.get("model", {})
+        for name in _MAPPINGS:
+            if model.get(name, {}) is None and any(key.startswith(f"model.{name}.") for key in keys):
+                del model[name]
         ConfigStore.instance().store("given", recipe.values, group="recipe", package="_global_")
         added.append("+recipe=given")
         # The command that removed a source must also resume the run, whose settings no longer have it.
@@ -245,18 +292,23 @@ def compose_run(
 
 
 def read_run_config(
-    overrides: Sequence[str], values: Mapping[str, Any] | None = None
+    overrides: Sequence[str], values: Mapping[str, Any] | None = None, own_data: bool = False
 ) -> tuple[RunConfig, dict[str, Any]]:
     """The settings of `train` and `prepare`, with all their faults reported at once.
 
-    Beside them is each group's option, and the Recipe under "recipe".
+    Beside them is each group's option, the Recipe under "recipe", and under "given" the keys that the user
+    set. With `own_data`, the caller brings the data.
     """
     node, choices, recipe = compose_run(overrides, values)
-    given = plain_values(node)["model"]
+    typed = [*map(key_of, plain_arguments(overrides)), *(values or ())]
+    given = [*recipe.typed, *typed]
+    choices |= {"recipe": recipe, "given": given}
+    _choose_validation(node, recipe.typed)
+    model = plain_values(node)["model"]
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
     settings = RunConfig(
-        given, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
-    ).with_last_choices([*recipe.typed, *plain_arguments(overrides), *(values or ())])
+        model, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
+    ).with_last_choices(given)
     if settings.fork is not None:
         settings.fork = str(Path(settings.fork).expanduser().absolute())
     problems = settings.problems()
@@ -269,9 +321,30 @@ def read_run_config(
             FreeTransformerConfig(**settings.model_fields)
         except UserError as error:
             problems.append(str(error))
+    switched = recipe.optimizer not in (None, settings.optimizer.name) and {*typed} & {
+        "optimizer",
+        "optimizer.name",
+    }
+    if switched and "optimizer.lr" not in typed:
+        problems.append(f"the rate in {recipe.sources[0]} is for {recipe.optimizer}: give optimizer.lr too")
     if problems:
         raise UserError("; ".join(problems) + ".")
-    return settings, choices | {"recipe": recipe}
+    if settings.init_from and not (own_data or settings.resume or settings.fork or settings.dry_run):
+        _require_data(settings, choices)
+    return settings, choices
+
+
+def _require_data(settings: RunConfig, choices: dict[str, Any]) -> None:
+    """The default data suits a first run from scratch. Nobody means to tune a trained model on it."""
+    if settings.data.source != "stdlib" or choices["data"] or "data.source" in choices["given"]:
+        return
+    run_dir = run_dir_of(settings, choices)
+    begun = [run_dir] if RunFolder(run_dir).holds_work() else unfinished_runs(settings, choices)
+    raise UserError(
+        f"there is no data to tune {settings.init_from} on: give data=files data.path=..., "
+        "or data=stdlib for the source of Python's standard library."
+        + "".join(f"\nTo go on with the run that has begun, give {resume_argument(run)}" for run in begun)
+    )
 
 
 def _same_folder(first: str, second: str) -> bool:
@@ -279,18 +352,22 @@ def _same_folder(first: str, second: str) -> bool:
 
 
 def as_settings(
-    given: Sequence[str] | Mapping[str, Any] | RunConfig, run_dir: str | PathLike | None = None
+    given: Sequence[str] | Mapping[str, Any] | RunConfig,
+    run_dir: str | PathLike | None = None,
+    own_data: bool = False,
 ) -> RunConfig:
     """From the command's arguments, or the same as a dictionary: {"model": "free_tiny", "train.steps": 9}."""
     if isinstance(given, RunConfig):
         return given
-    # A fork that has begun there has its settings there. Hydra would interpolate a folder's name.
-    place = {} if run_dir is None or "${" in str(run_dir) else {"run_dir": os.fspath(run_dir)}
+    # A fork that has begun there has its settings there.
+    place = {} if run_dir is None else {"run_dir": escaped(os.fspath(run_dir))}
     if not isinstance(given, Mapping):
-        return read_run_config(shlex.split(given) if isinstance(given, str) else list(given), place)[0]
+        return read_run_config(
+            shlex.split(given) if isinstance(given, str) else list(given), place, own_data
+        )[0]
     values = {key: os.fspath(v) if isinstance(v, PathLike) else v for key, v in flatten(given).items()}
     groups = [f"{key}={values.pop(key)}" for key in list(values) if key in GROUPS]
-    return read_run_config(groups, values | place)[0]
+    return read_run_config(groups, values | place, own_data)[0]
 
 
 @contextmanager
@@ -310,19 +387,66 @@ def find_class(name: str | None, base: type) -> Any:
     """The subclass of `base` that the user named; `base` itself if they named none."""
     if name is None:
         return base
-    with _importing(name):
-        found = hydra.utils.get_object(name)
-    if not (isinstance(found, type) and issubclass(found, base)):
+    if not _is_subclass(found := _find(name, name), base):
         raise UserError(f"{name} is not a subclass of {base.__name__}: name one.")
     return found
 
 
+def _find(target: object, at: str) -> object:
+    with _importing(at):
+        return hydra.utils.get_object(str(target))
+
+
+def _is_subclass(found: object, bases: type | tuple[type, ...]) -> bool:
+    return isinstance(found, type) and issubclass(found, bases)
+
+
+def _makes(node: Any, base: type, at: str) -> bool:
+    """Whether Hydra would make an instance of `base` from these keys."""
+    called = isinstance(node, dict) and TARGET in node and not node.get("_partial_")
+    return called and _is_subclass(_find(node[TARGET], at), base)
+
+
 def instantiate(nodes: Mapping[str, Any], at: str, base: type = object) -> dict[str, Any]:
-    """The values, with an object in place of each that has a `_target_`."""
+    """The values, with an object in place of each that has a `_target_`.
+
+    Hydra would call anything, such as `os.system`. So nothing is built until every class is known to fit.
+    """
+    for name, node in nodes.items():
+        if base is not object and not _makes(node, base, f"{at}.{name}"):
+            raise UserError(f"{at}.{name} is no {base.__name__}: name a class with +{at}.{name}.{TARGET}=.")
+        if "${" in str(node):  # Hydra would resolve it again, perhaps into a class that was never checked
+            raise UserError(
+                f"{at}.{name} cannot take a text with ${{ in it: pass the object to freetf.train."
+            )
+        for target in _targets(node):
+            if not _is_subclass(_find(target, f"{at}.{name}"), allowed := _argument_classes()):
+                raise UserError(
+                    f"{at}.{name} names {target}, which is not one of these classes or a subclass: "
+                    f"{', '.join(kind.__name__ for kind in allowed)}. Pass other objects to freetf.train."
+                )
     built: dict[str, Any] = {}
     for name, node in nodes.items():
         with _importing(f"{at}.{name}"):
             built |= hydra.utils.instantiate({name: node}, _convert_="all")
-        if not isinstance(built[name], base):
-            raise UserError(f"{at}.{name} is no {base.__name__}: name a class with +{at}.{name}.{TARGET}=.")
     return built
+
+
+def _targets(node: Any) -> Iterator[Any]:
+    """Each `_target_`, at any depth."""
+    if isinstance(node, dict):
+        if TARGET in node:
+            yield node[TARGET]
+        node = list(node.values())
+    for inner in node if isinstance(node, list | tuple) else ():
+        yield from _targets(inner)
+
+
+def _argument_classes() -> tuple[type, ...]:
+    """What a `_target_` may name as an argument of a module, a callback or a logger."""
+    import torch
+    from lightning.pytorch import Callback
+    from lightning.pytorch.loggers import Logger
+
+    optimizers = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, OptimizerConfig)
+    return *optimizers, torch.nn.Module, Callback, Logger

@@ -8,6 +8,7 @@ from typing import Any
 
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.errors import UserError
+from freetf.runs.arguments import escaped
 from freetf.runs.folder import RECORD, RunFolder
 from freetf.runs.forking import Parent, cooldown_settings, forked_checkpoint, run_around
 from freetf.runs.identity import code_in, repeat_error
@@ -37,9 +38,10 @@ class Recipe:
     name: str | None = None  # for a default folder
     groups: dict[str, str] = field(default_factory=dict)  # the presets that the file chooses
     values: Tree = field(default_factory=dict)
-    typed: list[str] = field(default_factory=list)  # the keys that the file lays over a stored run's
+    typed: list[str] = field(default_factory=list)  # the keys that the file sets
     sources: list[Path] = field(default_factory=list)  # the files that `values` come from
     ignored_run_dir: str | None = None
+    optimizer: str | None = None  # the one whose rates these are, if the file is a run's config.yaml
 
 
 def make_recipe(
@@ -58,23 +60,25 @@ def make_recipe(
         recipe = Recipe(file.stem, *read_recipe(file), sources=[file])
         if "eos_id" in recipe.values.get("model", ()):  # which only a run's config.yaml has
             recipe.ignored_run_dir = None if "run_dir" in starting else recipe.values.get("run_dir")
+            recipe.optimizer = flatten(recipe.values).get("optimizer.name")
             _start_again(recipe.values, file.parent, starting, keys)
+            recipe.values = escaped(recipe.values)
         else:
             starting = {key: recipe.values.get(key) for key in STARTING_KEYS} | dict(starting)
         if groups:
             _give_way(recipe.values, groups, preset_values(groups))
+    recipe.typed = list(flatten(recipe.values))
     if not (starting.get("resume") or starting.get("fork")):
         if starting.get("cooldown") is not None:
             raise UserError("cooldown is the length of a fork: give fork=CHECKPOINT too.")
         return recipe
 
-    recipe.typed = list(flatten(recipe.values))
     run, stored = _stored_run(starting, [*recipe.typed, *keys])
     if chosen := recipe.groups | dict(groups):
         tokenizer = {key: stored["data"][key] for key in ("tokenizer", "vocab_size") if key in stored["data"]}
         _give_way(stored, chosen, preset_values(chosen))
         stored["data"] |= tokenizer  # the weights know no other
-    recipe.name, recipe.values = f"{run.absolute().name}-fork", _merged(stored, recipe.values)
+    recipe.name, recipe.values = f"{run.absolute().name}-fork", _merged(escaped(stored), recipe.values)
     recipe.sources.append(run / RUN_CONFIG)
     return recipe
 
@@ -137,10 +141,6 @@ def _inherited(run: Path, keys: list[str]) -> Tree:
         values["data"] = asdict(relocated(DataConfig(**values["data"]), run))
     except TypeError as error:
         raise UserError(f"{run / RUN_CONFIG} has data keys that this freetf lacks: upgrade it.") from error
-    if found := [key for key, value in flatten(values).items() if "${" in str(value)]:
-        raise UserError(
-            f"Hydra would interpolate the ${{ in {found[0]} of {run / RUN_CONFIG}: give the file as --config."
-        )
     return values
 
 

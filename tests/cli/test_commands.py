@@ -233,7 +233,8 @@ def test_prepare_leaves_train_nothing_to_do(run, tmp_path, capsys):
         ("train --steps 4", "key=value"),
         ("train data=files", "data.path"),
         ("train data=files data.path=none.txt", "none.txt"),
-        ("train init_from=runs/none", "does not exist"),
+        ("train init_from=runs/none data=stdlib", "does not exist"),
+        ("train experiment=finetune", "no data to tune"),
         ("train trainer.num_nodes=2", "torchrun"),
         ("eval", "checkpoint="),
         ("eval checkpoint=runs/none", "does not exist"),
@@ -274,6 +275,7 @@ def test_every_command_has_help_and_a_script(command, capsys):
 )
 def test_every_config_builds(path):
     needs = {"files": ["data.path=a"], "hf": ["data.path=a"], "mixture": ["+data.sources.a={path:a}"]}
+    needs |= {"finetune": ["data=stdlib"], "chat_lora": ["data=stdlib"]}
     config, choices = read_run_config([f"{path.parent.name}={path.stem}", *needs.get(path.stem, [])])
     assert choices[path.parent.name] == path.stem
     assert config.init_from or count_parameters(make_spec(config).model) > 0

@@ -98,7 +98,7 @@ def test_a_faulty_file_is_refused_with_its_cause(text, words):
 
 @pytest.mark.parametrize(
     ("section", "planted"),
-    [("logger", {"project": "${oc.env:HOME}"}), ("tasks", {"task_dir": "/x"}), ("hydra", {"searchpath": []})],
+    [("tasks", {"task_dir": "/x"}), ("hydra", {"searchpath": []})],
 )
 def test_a_folder_is_not_trusted_with_what_a_file_is(section, planted):
     config = shutil.copytree(OLD, Path("run")) / "config.yaml"

@@ -8,8 +8,10 @@ from unittest import mock
 
 import pytest
 import wandb
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from freetf.cli import evaluation
 from freetf.lightning.dashboards import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
 from freetf.settings import LoggerConfig
@@ -27,7 +29,7 @@ def wandb_history(folder):
 
 def test_wandb_holds_a_resumed_runs_figures_and_sample_under_one_id(job, run, unbroken):
     for _ in range(2):
-        launch([*job, "logger=wandb", "train.stop_at=5"]).succeeded()
+        launch([*job, "logger=wandb", "logger.samples=true", "train.stop_at=5"]).succeeded()
     parts = [wandb_history(folder) for folder in sorted(run.glob("wandb/offline-run-*"))]
     assert [part["run_id"] for part in parts] == [RunFolder(run).record()["id"]] * 2
     rows = [row for part in parts for row in part["rows"]]
@@ -55,7 +57,7 @@ def server(monkeypatch, tmp_path):
 
 
 def log_steps(folder, *steps, **keys):
-    with open_dashboard(LoggerConfig(**keys), folder, "abc", {}) as dashboard:
+    with open_dashboard(LoggerConfig(**{"online": True} | keys), folder, "abc", {}) as dashboard:
         for step in steps:
             dashboard.log_metrics({"train/loss": 1 / step}, step)
         assert not dashboard.broken
@@ -74,6 +76,29 @@ def test_wandb_goes_online_only_with_a_key_and_says_which(server, tmp_path, monk
     url = log_steps(tmp_path, 1, 2).url
     assert url.endswith("/team/freetf/runs/abc") and f"wandb: online, at {url}" in caplog.text
     assert [row["step"] for row in server.rows()] == [1, 2] and server.exit_code == 0
+
+
+def test_a_key_alone_sends_nothing_at_a_start_a_resume_or_an_evaluation(server, job, run):
+    train(*(word for word in job if word != "logger=none"), "train.steps=2", "train.stop_at=1")
+    stored = RunFolder(run).settings()
+    (run / "config.yaml").write_text(
+        yaml.safe_dump(stored | {"logger": {"name": "wandb"}})
+    )  # as releases did
+    train(f"resume={run}")
+    evaluation.run([str(run), "all_checkpoints=true", "trainer.accelerator=cpu"])
+    assert server.requests == 0 and list(run.glob("wandb/offline-run-*"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("WANDB_MODE", "online"), ("WANDB_SWEEP_ID", "sweep")])
+def test_wandbs_own_variables_ask_to_go_online(server, tmp_path, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert log_steps(tmp_path, 1, online=False).url and server.rows()
+
+
+def test_an_online_run_stays_so_at_a_resume(server, job, run):
+    train(*job, "logger=wandb", "train.steps=2", "train.stop_at=1")
+    train(f"resume={run}")
+    assert {row["step"] for row in server.rows()} == {1, 2}
 
 
 @pytest.mark.parametrize("status", [401, 503])
@@ -100,7 +125,7 @@ def test_syncing_a_resumed_offline_run_keeps_its_earlier_history(server, tmp_pat
 
 def test_an_outage_does_not_hold_up_the_end(server, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("freetf.lightning.dashboards.FINISH_SECONDS", 1)
-    with open_dashboard(LoggerConfig(), tmp_path, "abc", {}) as dashboard:
+    with open_dashboard(LoggerConfig(online=True), tmp_path, "abc", {}) as dashboard:
         server.status = 503
         dashboard.log_metrics({"train/loss": 1.0}, 1)
     (folder,) = tmp_path.glob("wandb/run-*")

@@ -4,12 +4,12 @@ import re
 import pytest
 
 import freetf
-from freetf.cli.train import default_run_dir
 from freetf.errors import UserError
 from freetf.experiments.variants import make_variant
 from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
 from freetf.runs.length import count_steps
+from freetf.runs.naming import run_dir_of
 from freetf.runs.overrides import as_settings, read_run_config
 from freetf.runs.spec import make_spec
 from freetf.settings import OptimizerConfig, TrainConfig
@@ -45,9 +45,9 @@ def test_lengths_that_cannot_be_counted_are_refused():
 
 def test_each_length_has_a_default_folder_of_its_own():
     commands = ([], ["train.epochs=1"], ["train.epochs=2"], ["train.tokens=1"], ["optimizer.warmup_steps=0"])
-    folders = [default_run_dir(*read_run_config(command)) for command in commands]
+    folders = [run_dir_of(*read_run_config(command)) for command in commands]
     assert len(set(folders)) == len(commands)
-    assert default_run_dir(*read_run_config(["train.steps=7", "train.epochs=1"])) == folders[1]
+    assert run_dir_of(*read_run_config(["train.steps=7", "train.epochs=1"])) == folders[1]
 
 
 def test_warmup_and_decay_in_steps_do_not_follow_the_length():

@@ -13,7 +13,12 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.host = f"127.0.0.1:{self.server_port}"
         self.status, self.run, self.history, self.exit_code = 200, {}, {}, None
+        self.requests = 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def verify_request(self, *_):
+        self.requests += 1
+        return True
 
     def rows(self):
         return [self.history[line] for line in sorted(self.history)]

@@ -1,0 +1,62 @@
+"""A run that an earlier release left unfinished is never begun again, though the defaults have changed."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from freetf.errors import UserError
+from freetf.runs.folder import RunFolder
+from tests.test_stored_formats import FIXTURES, PAIRS, PAIRS_RUN
+from tests.training.jobs import column, contents, edit_json, names_in, train
+
+# The stored run's command, but for its rate, which stands in for a preset's that has changed since.
+COMMAND = [*PAIRS.replace("optimizer.lr=0.02", "").split(), "data.path=pairs.jsonl", "data.seq_len=48"]
+RUN = Path(PAIRS_RUN)
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "unfinished_pairs_v2", tmp_path / "project"))
+
+
+def advice(*command):
+    """The `resume=RUN` that the command prints. It must change nothing."""
+    before = contents(Path("runs"))
+    with pytest.raises(UserError) as refusal:
+        train(*command)
+    assert contents(Path("runs")) == before
+    return re.search(r"resume=[^\s,]+", str(refusal.value))[0]
+
+
+@pytest.mark.parametrize("place", [[], [f"run_dir={RUN}"]], ids=["default folder", "run_dir"])
+def test_the_old_command_prints_a_resume_that_keeps_the_stored_settings(place):
+    assert advice(*COMMAND, *place, "trainer.workers=0") == f"resume={RUN}"
+    train(f"resume={RUN}")
+    folder = RunFolder(RUN)
+    assert folder.model_step() == 8 and folder.settings()["optimizer"]["lr"] == 0.02
+    assert folder.record()["format_version"] == 1
+
+
+@pytest.mark.parametrize("other", ["seed=1", "optimizer.lr=0.01", "optimizer=adamw", "train.steps=2"])
+def test_another_command_starts_a_run_of_its_own(other):
+    train(*COMMAND, other, "train.stop_at=1")
+    assert len(names_in(Path("runs"))) == 3 and column(RUN, "step")[-1] == 4
+
+
+def test_a_run_of_this_release_is_in_nobodys_way():
+    edit_json(RUN / "run.json", format_version=3)
+    train(*COMMAND, "train.stop_at=1")
+    assert len(names_in(Path("runs"))) == 3
+
+
+@pytest.mark.parametrize(
+    "place", [[], ["run_dir=runs/base-stdlib-abcdef"]], ids=["default folder", "run_dir"]
+)
+def test_a_tuning_run_on_the_default_data_is_named_in_the_refusal(place):
+    run = RUN.rename("runs/base-stdlib-abcdef")
+    stored = RunFolder(run).settings() | {"init_from": "base", "data": {"source": "stdlib"}}
+    (run / "config.yaml").write_text(yaml.safe_dump(stored))
+    assert advice("init_from=base", *place) == f"resume={run}"
