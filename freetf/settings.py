@@ -233,14 +233,16 @@ class TaskOptions:
     num_fewshot: int | None = None  # examples before each question; None: each task's own
     limit: float | None = None  # examples per task, or their share if below 1
     draws: int = 1  # latent draws per continuation
-    particles: int = 0  # of the particle filter, which tightens likelihoods; 0: none
+    particles: int = 0  # of the particle filter; 0: 16 for tasks, and none for a text
     batch_size: int = 8  # rows per forward pass and device
     seed: int = 0  # decides the latent draws
     allow_code: bool = False  # permit tasks that run what the model wrote
-    chat: bool = False  # put the tasks' prompts into the model's chat template
+    chat: bool | None = None  # put the tasks' prompts into the chat template; None: if tuned so on pairs
     repeats: int = 1  # tries at each row of a task that generates, for pass@k
     temperature: float | None = None  # of the tasks that generate; 0: greedy; None: each task's own
     max_length: int | None = None  # the most tokens that a task has the model read at once; None: max_seq_len
+    think_end_token: str | None = None  # the text that ends an answer's reasoning; None: <think> to </think>
+    think_tokens: int = 4096  # the most tokens of reasoning, beyond a task's limit; 0: it counts as answer
 
     def arguments(self) -> dict[str, Any]:
         """As `run_tasks` takes them."""
@@ -251,7 +253,7 @@ class TaskOptions:
         return (
             _positive(self, at, "batch_size", "limit", "draws", "repeats", "max_length")
             + _within(self, at, 0, 2**32 - 1, "seed", "num_fewshot")
-            + _within(self, at, 0, math.inf, "particles", "temperature")
+            + _within(self, at, 0, math.inf, "particles", "temperature", "think_tokens")
             + _at_most(self, at, MAX_DRAWS, "draws", "particles", "repeats")
             + ["particles take the place of draws: give only one of the two"]
             * (self.particles > 0 and self.draws > 1)

@@ -40,7 +40,7 @@ class _Dashboard(Logger):
         raise NotImplementedError
 
     def close(self, failed: bool) -> None:
-        self.finalize("failed" if failed else "success")
+        raise NotImplementedError
 
 
 class _Wandb(_Dashboard, WandbLogger):
@@ -132,6 +132,14 @@ class _TensorBoard(_Dashboard, TensorBoardLogger):
 
     def _log(self, metrics: dict[str, float], step: int | None) -> None:
         TensorBoardLogger.log_metrics(self, metrics, step)
+
+    def finalize(self, status: str) -> None:
+        """The file stays open after the fit, since a second one would hide this job's steps."""
+        with tolerated():
+            self.experiment.flush()
+
+    def close(self, failed: bool) -> None:
+        self.experiment.close()
 
     def save(self) -> None:
         """Lightning's would write hparams.yaml, and config.yaml holds the settings."""

@@ -32,6 +32,7 @@ from freetf.model.transformer import FreeTransformer, Output
 from freetf.ranks import rank_and_size
 from freetf.schedules import ramp
 from freetf.settings import OptimizerConfig
+from freetf.weights.description import stored_bos_id
 from freetf.weights.folder import class_name
 
 
@@ -255,6 +256,7 @@ class FreeTransformerModule(LightningModule):
             "format_version": 1,
             "tokens": self.tokens,
             "eos_id": self.model.config.eos_id,
+            "bos_id": self.model.config.bos_id,
             "model_class": class_name(self.model),
         }
 
@@ -267,6 +269,8 @@ class FreeTransformerModule(LightningModule):
         self.tokens = stored["tokens"]
         if self.model.config.eos_id is None:
             self.model.config = replace(self.model.config, eos_id=stored["eos_id"])
+        if (config := self.model.config).bos_id is None:
+            self.model.config = replace(config, bos_id=stored_bos_id(checkpoint, config))
 
     def _arguments(self) -> dict[str, Any]:
         """Those that `load_from_checkpoint` can repeat. Lightning loads only plain values."""

@@ -221,8 +221,8 @@ class RunFolder:
             yield
         except Exception as error:
             kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-            with suppress(OSError):
-                (self.path / ERROR).write_text(f"{kind}{error}\n", "utf-8", "backslashreplace")
+            with suppress(UserError):
+                write_text(self.path / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace").decode())
             raise
 
     def holds_work(self) -> bool:

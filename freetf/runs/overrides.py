@@ -416,9 +416,7 @@ def instantiate(nodes: Mapping[str, Any], at: str, base: type = object) -> dict[
         if base is not object and not _makes(node, base, f"{at}.{name}"):
             raise UserError(f"{at}.{name} is no {base.__name__}: name a class with +{at}.{name}.{TARGET}=.")
         if "${" in str(node):  # Hydra would resolve it again, perhaps into a class that was never checked
-            raise UserError(
-                f"{at}.{name} cannot take a text with ${{ in it: pass the object to freetf.train."
-            )
+            raise UserError(f"{at}.{name} cannot take a text with ${{: pass the object to freetf.train.")
         for target in _targets(node):
             if not _is_subclass(_find(target, f"{at}.{name}"), allowed := _argument_classes()):
                 raise UserError(

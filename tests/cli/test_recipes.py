@@ -122,8 +122,7 @@ def test_a_sweeps_jobs_get_its_file_and_presets_and_its_end_lists_them(monkeypat
     jobs = []
 
     def job(arguments, _):
-        summary = shutil.copytree(OLD, Path(arguments[-1].removeprefix("run_dir="))) / "summary.json"
-        summary.write_text(f'{{"nll": {3.0 - len(jobs)}}}')
+        shutil.copytree(OLD, Path(arguments[-1].removeprefix("run_dir=")))
         jobs.append(arguments)
         return len(jobs) - 1  # the second fails
 
@@ -136,8 +135,8 @@ def test_a_sweeps_jobs_get_its_file_and_presets_and_its_end_lists_them(monkeypat
         train.run(["-m", "--config", "mine.yaml", "--config-dir", "my conf", "experiment=mine", "--seed=0,1"])
     found = [read(*arguments) for arguments in jobs]
     assert [(s.seed, s.train.steps, s.model["d_ff"]) for s in found] == [(0, 2, 32), (1, 2, 32)]
-    table = capsys.readouterr().out.partition("best first:")[2]
-    assert [line.split()[0] for line in table.strip().splitlines()] == ["run", "out/seed-1", "out/seed-0"]
+    table = capsys.readouterr().out.partition("The sweep's runs:")[2].strip().partition("\n\n")[0]
+    assert [line.split()[0] for line in table.splitlines()] == ["run", "out/seed-0", "out/seed-1"]
     with pytest.raises(UserError, match="more than 10,000"):
         train.run(["-m", "seed=range(0,100000000)"])
 

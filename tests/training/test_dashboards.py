@@ -33,7 +33,8 @@ def test_wandb_holds_a_resumed_runs_figures_and_sample_under_one_id(job, run, un
     parts = [wandb_history(folder) for folder in sorted(run.glob("wandb/offline-run-*"))]
     assert [part["run_id"] for part in parts] == [RunFolder(run).record()["id"]] * 2
     rows = [row for part in parts for row in part["rows"]]
-    for key in ("step", "train/loss", "val/nll"):
+    assert [row["step"] for row in rows] == [*column(run, "step"), 20]  # the last row has val/pf_nll
+    for key in ("train/loss", "val/nll"):
         assert [row[key] for row in rows if key in row] == column(run, key)
     sample = html.escape(read_state(checkpoint_path(run, 20)).sample)
     assert sample and any(sample in page.read_bytes().decode() for page in run.glob("wandb/off*/**/*.html"))
