@@ -13,6 +13,21 @@ def parse_json(text: str | bytes) -> Any:
         value = json.loads(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    return check_depth(value)
+
+
+def from_json(value: Any, name: str) -> Any:
+    """A field's value, which a table's cell holds as JSON."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(
+            f"{name!r} is not valid JSON: {value[:40]!r}. Save the data as JSON Lines."
+        ) from error
+
+
+def check_depth(value: Any) -> Any:
+    """The value, unless its lists and objects are nested too deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (

@@ -282,10 +282,10 @@ def _last_reply(render: Render, messages: Messages, i: int, prompt: str) -> tupl
     if not lost and (alike or END_THINK in whole.text[start:]):
         return whole, start, ""
     # The prompt opens a thought, which the template leaves out of a finished reply.
-    inline = messages[i].get("content", "").rpartition(END_THINK)[0].strip().removeprefix(THINK)
-    empty = re.match(rf"\s*(?:{END_THINK}\s*)?", whole.text[start:])
-    thought = (reasoning_of(messages[i]) or inline).strip()
-    return whole, start + (empty.end() if empty else 0), f"{thought}\n{END_THINK}\n\n"
+    inline = re.match(rf"(?s)\s*(?:{THINK}\s*)?(.*{END_THINK}\s*)?", messages[i].get("content", ""))
+    beside = f"{reasoning_of(messages[i]).strip()}\n{END_THINK}\n\n"
+    answer = whole.text[start:].lstrip().removeprefix(END_THINK).lstrip()
+    return whole, len(whole.text) - len(answer), (inline and inline[1]) or beside
 
 
 def _ends(encoding: Encoding) -> np.ndarray:

@@ -27,7 +27,7 @@ NOUNS = {
 BYTES_PER_PROCESS = 16 << 20  # of files; with less, a further process would hardly have started
 _LIMIT_PER_PROCESS = 1 << 28  # Each reads a file that may turn out to lie beyond the limit.
 _MAX_PROCESSES = 16
-_FIELDS_SHOWN = 12
+_FIELDS_SHOWN, _UNKNOWN_SHOWN = 12, 40
 
 
 @dataclass
@@ -40,6 +40,7 @@ class FieldUse:
     implied: str | None = None  # a filled field that joined the prompt without being named
     objection: str | None = None  # to a guess that only a run which began on it may keep
     tools: bool = False  # whether a conversation comes with tools
+    unknown: list[str] = field(default_factory=list)  # keys beside a reply or in a turn that were not used
 
     def add(self, fields: Fields | None, lenient: bool) -> None:
         """Takes in a table that has been read, unless its field was a bad guess."""
@@ -49,7 +50,17 @@ class FieldUse:
             raise GuessError(objection)
         implied = fields.implied if fields.implied_rows else None
         tools = fields.beside.get("tools") in fields.filled
-        self.join(FieldUse([fields.describe()], fields.read, fields.unread, implied, objection, tools))
+        self.join(
+            FieldUse(
+                [fields.describe()],
+                fields.read,
+                fields.unread,
+                implied,
+                objection,
+                tools,
+                fields.unused_keys(),
+            )
+        )
 
     def join(self, other: "FieldUse") -> None:
         self.used = list(dict.fromkeys([*self.used, *other.used]))[:_FIELDS_SHOWN]
@@ -58,6 +69,7 @@ class FieldUse:
         self.implied = other.implied or self.implied
         self.objection = other.objection or self.objection
         self.tools |= other.tools
+        self.unknown = sorted({*self.unknown, *other.unknown})[:_UNKNOWN_SHOWN]
 
 
 def one_kind(name: str, so_far: str, kind: str) -> str:

@@ -23,6 +23,8 @@ def describe_fields(use: FieldUse, pairs: bool) -> list[str]:
         share = unread / (unread + use.read)
         lines.append(f"  not read: {listed(use.unread)}, with {max(share, 0.01):.0%} of the text")
         lines[-1] += "; data.prompt_field may list several fields, with commas" if pairs else ""
+    if use.unknown:
+        lines.append("  unknown keys: " + ", ".join(repr(name[:40]) for name in use.unknown))
     return lines
 
 

@@ -9,6 +9,7 @@ from freetf.data import tokenizing
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
+from freetf.data.readers.records import read_prompt
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 
@@ -24,6 +25,7 @@ def sharegpt(*pairs):
     return [{"from": speaker, "value": text} for speaker, text in pairs]
 
 
+DEEP = json.loads("[" * 600 + "]" * 600)
 SYSTEM = {"role": "system", "content": "Be brief."}
 LAYOUTS = {
     "messages": {"id": "a1", "source": "web", "messages": [SYSTEM, *turns("Two?", "Deux.")]},
@@ -97,6 +99,56 @@ def test_which_replies_are_scored(stored, scored):
     assert list(corpus.validation_text()) == [f"User:\na\n\nAssistant:\nyes{END}\n\n"]
 
 
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+def test_typed_parts_and_a_lone_turn(stored, scored, form):
+    def turn(role, *parts):
+        return {"role": role, "content": [{"type": kind, "value": text} for kind, text in parts]}
+
+    reply = turn("assistant", ("reasoning", "Hm."), ("text", "A"), ("tool_call", '{"name": "f"}'))
+    corpus = stored(form, [{"messages": [turn("user", ("text", "Q")), reply]}] * 2, seq_len=128)
+    assert scored(corpus) == [*b'<think>\nHm.\n</think>\nA\nCall: {"name": "f"}', 256] * 2
+    for prompt in ("Q", sharegpt(("human", "Q"))):
+        row = {"q": prompt, "chosen": sharegpt(("gpt", "A"))[0]}
+        assert scored(stored(form, [row], prompt_field="q", completion_field="chosen")) == [*b"A", 256]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet", "hf"])
+def test_a_row_brings_its_own_template_variables(stored, form):
+    variables = [{"bos_token": "1"}, {"eos_token": "2"}]
+    corpus = stored(form, [{"messages": turns("Q", "A"), "chat_template_kwargs": v} for v in variables])
+    assert list(corpus.validation_text()) == [
+        f"1User:\nQ\n\nAssistant:\nA{END}\n\n",
+        "User:\nQ\n\nAssistant:\nA2\n\n",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ({"messages": [SYSTEM, *turns("Q")], "system": "S"}, {"messages": [SYSTEM, *turns("Q", "A")]}),
+        ({"chat": turns("Q"), "system_prompt": "S", "tools": '[{"name": "f"}]'}, {"chat": turns("Q", "A")}),
+        (
+            {"conversations": sharegpt(("human", "Q"))},
+            {"conversations": sharegpt(("human", "Q"), ("gpt", "A"))},
+        ),
+        ({"prompt": turns("Q"), "chat_template_kwargs": {"bos_token": "1"}}, {"completion": "A"}),
+        ({"prompt": "Q", "system": "S"}, {"completion": "A"}),
+        ({"instruction": "Q", "input": "I", "history": [["Hi", "Ho"]]}, {"output": "A"}),
+    ],
+)
+def test_a_row_to_answer_is_read_as_in_training(stored, question, answer):
+    corpus = stored("jsonl", [question | answer], seq_len=128)
+    prompt = corpus.tokenizer.decode(corpus.chat.prompt(**read_prompt(question, "here")), False)
+    assert list(corpus.validation_text()) == [f"{prompt}A{END}\n\n"]
+
+
+def test_a_row_to_answer_may_be_a_text_and_must_await_a_reply():
+    assert read_prompt({"prompt": "Q", "id": 3, "system": None}, "here") == "Q"
+    for row in ({"messages": turns("Q", "A")}, {"question": "Q"}, {"prompt": "Q", "messages": turns("Q")}):
+        with pytest.raises(UserError, match="here: the row"):
+            read_prompt(row, "here")
+
+
 def test_a_file_of_one_conversation_or_of_bare_ones(load, scored, tmp_path):
     (tmp_path / "chats").mkdir()
     for name, value in {
@@ -119,6 +171,9 @@ def test_a_file_of_one_conversation_or_of_bare_ones(load, scored, tmp_path):
         ([{"role": "user", "content": 7}], "line 2: .* holds 7, not text"),
         ("[{'role': 'user', 'content': 'x'}]", "line 2: 'messages' is not valid JSON"),
         ({"role": "user"}, "line 2: .* not a list of turns"),
+        ([{"role": "assistant", "tool_calls": ["f"]}], "line 2: .* tool call with no name"),
+        ([{"role": "assistant", "content": "x", "thinking": [1]}], "line 2: .* 'thinking' that is not text"),
+        ([*turns("a", "b"), {"role": "tool", "content": {"x": DEEP}}], "line 2: .* nested more than 100"),
         (turns("\ud800", "x"), "line 2: .* surrogate"),
     ],
 )

@@ -1,6 +1,7 @@
 """Prompt templates, dotted names, ids, rendered text, and Arrow files."""
 
 import gzip
+from datetime import date
 
 import pytest
 
@@ -26,10 +27,50 @@ def test_a_template_is_checked(stored):
         DataConfig("files", "x", prompt_template="Q:")
 
 
-def test_trls_plain_pairs_need_no_keys_unless_some_are_bad_examples(stored, scored):
+def test_trls_plain_pairs_need_no_keys(stored, scored):
     assert scored(stored("jsonl", [{"prompt": "1+1=", "completion": "2"}])) == [*b"2", 256]
-    with pytest.raises(UserError, match="any of 'prompt', 'completion'"):
-        stored("jsonl", [{"prompt": "1+1=", "completion": "3", "label": False}])
+    row = {"system": "Add.", "prompt": "1+1=", "completion": "2"}
+    assert next(stored("jsonl", [row]).validation_text()).startswith("System:\nAdd.\n\nUser:\n1+1=")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_completion_may_be_a_number(stored, scored, form):
+    rows = [{"prompt": "2-2=", "completion": 0}, {"prompt": "3*4=", "completion": 12}]
+    assert scored(stored(form, rows)) == [*b"0", 256, *b"12", 256]
+    with pytest.raises(UserError, match=r"'answer'.*data\.completion_field"):
+        stored(form, [{"question": "What is 3 times 4?", "answer": 12}] * 2)
+
+
+@pytest.mark.parametrize(
+    ("form", "value", "message"),
+    [
+        ("jsonl", {"sum": 2}, "holds dict"),
+        ("jsonl", [5, 6], "holds list"),
+        ("jsonl", float("nan"), "holds float"),
+        ("parquet", date(2031, 5, 1), "holds a date.*data=files"),
+    ],
+)
+def test_any_other_completion_is_refused_by_name(stored, form, value, message):
+    with pytest.raises(UserError, match=f"1: 'completion' {message}"):
+        stored(form, [{"prompt": "Say it.", "completion": value}] * 2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("named", [False, True])
+def test_a_list_of_references_is_that_many_pairs(stored, form, named):
+    rows = [{"prompt": "a:", "references": ["x", "y"]}, {"prompt": "b:", "references": ["z"]}]
+    keys = {"prompt_field": "prompt", "completion_field": "references"} if named else {}
+    corpus = stored(form, [*rows, {"prompt": "c:", "references": []}], **keys)
+    assert list(corpus.validation_text()) == ["a:x", "a:y", "b:z"] and "1 empty text" in corpus.describe()
+
+
+def test_a_list_of_completions_may_answer_a_conversation(stored, scored):
+    question, reply = [{"role": "user", "content": "Q"}], [{"role": "assistant", "content": "y"}]
+    for completions in (["x", "y"], [[reply[0] | {"content": "x"}], reply]):
+        corpus = stored("jsonl", [{"prompt": question, "completions": completions}])
+        assert scored(corpus) == [*b"x", 256, *b"y", 256] and "2 conversations" in corpus.describe()
+    # A text that looks like a list is one completion.
+    assert scored(stored("jsonl", [{"prompt": "Q", "completion": '["x"]'}])) == [*b'["x"]', 256]
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow", "hf"])

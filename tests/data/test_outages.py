@@ -94,6 +94,13 @@ def test_a_wrong_name_is_not_waited_for(hub, load, caplog):
     assert "Trying again" not in caplog.text
 
 
+def test_being_offline_is_no_outage(hub, fetch, monkeypatch, caplog):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # as HF_DATASETS_OFFLINE=1 sets it
+    with pytest.raises(UserError, match="HF_DATASETS_OFFLINE"):
+        fetch()
+    assert "Trying again" not in caplog.text and not hub.requests
+
+
 def test_a_split_of_the_hub_is_the_validation_source(hub, fetch, texts):
     corpus = fetch("val", val_split="test")
     assert list(corpus.validation_text()) == texts[180:]

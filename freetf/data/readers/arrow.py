@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold
-from freetf.data.readers.fields import ID_COLUMNS, named_fields
+from freetf.data.readers.fields import ID_COLUMNS, matters_in_any_type, named_fields
 from freetf.data.readers.records import Record, read_mappings
 from freetf.data.readers.text import format_suffix, open_bytes
 from freetf.errors import UserError
@@ -62,7 +62,7 @@ def read_arrow(path: Path, config: SourceConfig) -> Iterator[Record]:
 def read_table(
     where: str, schema: Any, load: Callable[[list[str]], Iterable[dict[str, Any]]], config: SourceConfig
 ) -> Iterator[Record]:
-    """`load` gives the rows with the columns asked for: those that are named, or may hold text or ids."""
+    """`load` gives the rows with the columns asked for: those named, and any with text, ids or flags."""
     import pyarrow as pa
 
     wanted = [f"{fold(name)}." for name in (*named_fields(config), *ID_COLUMNS)]
@@ -71,7 +71,8 @@ def read_table(
         kind, nested = str(column.type), pa.types.is_nested(column.type)
         strings = bool(_STRINGS.search(kind)) and not _BYTES.search(kind)
         columns.append((column.name, strings and not nested and "string" in kind, strings and nested))
-        if strings or any(name.startswith(f"{fold(column.name)}.") for name in wanted):
+        matters = matters_in_any_type(column.name) and not _BYTES.search(kind)
+        if strings or matters or any(name.startswith(f"{fold(column.name)}.") for name in wanted):
             loaded[column.name] = column.type if strings and nested else None
     # With no column to load there would be no rows, and no word of the columns that there are.
     rows = (

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from freetf.data.names import fold
-from freetf.parsing import parse_json
+from freetf.data.readers.flags import FLAGS, switches_off
+from freetf.data.rendering import REASONING_KEYS
+from freetf.parsing import check_depth, from_json
 
 _ROLES = {
     **{name: name for name in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -17,6 +19,14 @@ _ROLES = {
 _TURNS_AS_TEXT = re.compile(
     r"""\s*\[\s*\{(?=.*?["'](?:role|from)["']\s*:)(?=.*?["'](?:content|value)["']\s*:)""", re.DOTALL
 )
+_REPLY_AS_TEXT = re.compile(r'\s*\{\s*"(?:role|from)"\s*:\s*"(?:assistant|gpt)"')
+_TURN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS, *FLAGS}
+# What each type of part adds to its turn.
+_PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "content"),
+    **dict.fromkeys(("reasoning", "reasoning_text", "thinking"), "reasoning_content"),
+    "tool_call": "function_call",
+}
 
 Turn = dict[str, Any]
 Conversation = dict[str, Any]  # `messages`, `tools`, and `variables` for the template if it has any
@@ -26,24 +36,27 @@ def is_turns(value: Any) -> bool:
     """Whether it is a list of messages, or of ShareGPT's turns. A table's cell holds one as JSON."""
     if isinstance(value, str):
         return bool(_TURNS_AS_TEXT.match(value))
-    first = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
-    return {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
+    return isinstance(value, list) and bool(value) and _is_turn(value[0])
 
 
-def from_json(value: Any, name: str) -> Any:
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(
-            f"{name!r} is not valid JSON: {value[:40]!r}. Save the data as JSON Lines."
-        ) from error
+def is_reply(value: Any) -> bool:
+    """Whether a completion is given as turns, or as one turn."""
+    return (
+        is_turns(value) or _is_turn(value) or (isinstance(value, str) and bool(_REPLY_AS_TEXT.match(value)))
+    )
+
+
+def _is_turn(value: Any) -> bool:
+    keys = value.keys() if isinstance(value, dict) else set()
+    return any(pair <= keys for pair in ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"}))
 
 
 def read_turns(value: Any, name: str, role: str | None) -> list[Turn]:
     """Messages as transformers wants them. A plain text is one turn of `role`. Faults are ValueErrors."""
-    if role and isinstance(value, str) and not is_turns(value):
+    if role and isinstance(value, str) and not is_reply(value):
         return [{"role": role, "content": value}] if value else []
-    if not isinstance(turns := from_json(value, name), list):
+    turns = from_json(value, name)
+    if not isinstance(turns := [turns] if role and _is_turn(turns) else turns, list):
         raise ValueError(f"{name!r} holds {str(value)[:40]!r}, not a list of turns. Mend or remove the row.")
     return [_message(turn, name) for turn in turns]
 
@@ -66,21 +79,68 @@ def _message(turn: Any, name: str) -> Turn:
             f"a turn in {name!r} has the role {speaker[:40]!r}. Use system, user, assistant or tool."
         )
     content = turn.pop("content" if "content" in turn else "value", None)
+    off = role == "assistant" and _is_off(turn)
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"a turn in {name!r} has a part that is not text. Remove the row.")
-        content = "".join(part["text"] for part in content)
+        parts, parts_off = _join_parts(content, name, role == "assistant")
+        content, off = parts.pop("content", ""), off or parts_off
+        if both := parts.keys() & turn.keys():
+            raise ValueError(f"a turn in {name!r} has {min(both)!r} both as a key and as a part. Remove one.")
+        turn |= parts
+    if off and turn.get("weight") != 0:
+        turn["weight"] = 0
     call = content if speaker == "function_call" else turn.pop("function_call", None)
     if call is not None:
-        calls = from_json(call, "function_call")
-        calls = calls if isinstance(calls, list) else [calls]
+        calls = [from_json(one, "function_call") for one in _listed(from_json(call, "function_call"))]
         turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         content = "" if speaker == "function_call" else content
-    if not turn.get("tool_calls"):
-        turn.pop("tool_calls", None)  # Some templates ask only whether the key is there.
+    # Some templates ask only whether the key is there.
+    if calls := from_json(turn.pop("tool_calls", None) or None, "tool_calls"):
+        functions = [
+            call.get("function", call) if isinstance(call, dict) else None for call in _listed(calls)
+        ]
+        if not all(isinstance(function, dict) and function.get("name") for function in functions):
+            raise ValueError(f"a turn in {name!r} has a tool call with no name. Mend or remove the row.")
+        turn["tool_calls"] = _listed(calls)
+    if odd := [key for key in REASONING_KEYS if turn.get(key) and not isinstance(turn[key], str)]:
+        raise ValueError(f"a turn in {name!r} has a {odd[0]!r} that is not text. Store it as a string.")
     if not isinstance(content, str | None) and role != "tool":
         raise ValueError(f"a turn in {name!r} holds {str(content)[:40]}, not text. Mend or remove the row.")
     return {"role": role} | ({} if content is None else {"content": content}) | dict(sorted(turn.items()))
+
+
+def _join_parts(parts: list[Any], name: str, of_reply: bool) -> tuple[dict[str, Any], bool]:
+    """The keys that typed parts give their turn, and whether their flags keep it out of training."""
+    texts: dict[str, list[str]] = {}
+    for part in parts:
+        kind = str(part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
+        keys = ("text", "value", kind) if kind in _PARTS else ()
+        if (text := next((part[key] for key in keys if isinstance(part.get(key), str)), None)) is None:
+            raise ValueError(
+                f"a turn in {name!r} has a part of type {kind[:40]!r} that is not text. Remove it."
+            )
+        texts.setdefault(_PARTS[kind], []).append(text)
+    off = {of_reply and _is_off(part) for part in parts}
+    if len(off) > 1:
+        flags = sorted({key for part in parts for key in part if fold(key) in FLAGS})
+        raise ValueError(
+            f"{flags[0]!r} keeps only a part of a reply in {name!r} out of training, and a reply is scored "
+            "whole or not at all. Put the flag on the turn, or remove it."
+        )
+    return {key: found if key == "function_call" else "".join(found) for key, found in texts.items()}, any(
+        off
+    )
+
+
+def _is_off(keys: Mapping[str, Any]) -> bool:
+    return any(switches_off(key, value) for key, value in keys.items())
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def unknown_keys(turns: list[Turn]) -> list[str]:
+    return [key for turn in turns for key in turn if fold(key) not in _TURN_KEYS]
 
 
 def conversation(messages: list[Turn], beside: Mapping[str, Any]) -> Conversation:
@@ -93,13 +153,16 @@ def conversation(messages: list[Turn], beside: Mapping[str, Any]) -> Conversatio
     elif system and system != messages[0]["content"]:
         messages = [messages[0] | {"content": f"{system}\n\n{messages[0]['content']}"}, *messages[1:]]
     tools = from_json(beside.get("tools") or None, "tools") or None
-    found = {"messages": messages, "tools": tools if tools is None or isinstance(tools, list) else [tools]}
+    found = {"messages": messages, "tools": tools and _listed(tools)}
     variables = from_json(beside.get("variables") or {}, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise ValueError(f"'chat_template_kwargs' holds {str(variables)[:40]!r}. Store it as an object.")
     # A table gives each row the variables of every other, as nulls.
     variables = {name: value for name, value in sorted(variables.items()) if value is not None}
-    return found | {"variables": variables} if variables else found
+    try:
+        return check_depth(found | {"variables": variables} if variables else found)
+    except ValueError as error:
+        raise ValueError(f"the conversation cannot be read, as {error}. Mend or remove the row.") from error
 
 
 def pack_conversation(context: list[Turn], turns: list[Turn], beside: Mapping[str, Any]) -> bytes | None:

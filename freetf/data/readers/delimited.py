@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold
 from freetf.data.readers.fields import CHAT_NAMES, choose_fields, is_text, named_fields, wanted_names
-from freetf.data.readers.records import MAX_RECORD_CHARS, PREVIEW_ROWS, Record, Skip, to_record, too_long
+from freetf.data.readers.records import MAX_RECORD_CHARS, PREVIEW_ROWS, Record, Skip, to_records, too_long
 from freetf.data.readers.text import format_suffix, open_text
 from freetf.errors import UserError
 
@@ -65,7 +65,7 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
             else:
                 cells = list(zip(header.names, row, strict=False))
                 fields.count((name, cell) for name, cell in cells if name in used or is_text(cell))
-                yield to_record(place, line, fields, dict(cells))
+                yield from to_records(place, line, fields, dict(cells))
 
 
 def _repeats(header: _Header, row: list[str]) -> bool:

@@ -10,12 +10,16 @@ from typing import Any
 
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold, template_names
-from freetf.data.readers.conversations import is_turns
+from freetf.data.readers.conversations import is_reply, is_turns
+from freetf.data.readers.flags import looks_like_flag, truth
 from freetf.data.readers.token_ids import SCORE_COLUMNS, is_ids, is_numbers
 from freetf.errors import UserError
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
 CHAT_NAMES = ("messages", "conversations", "conversation")
+LIST_NAMES = ("completions", "references")  # several replies to one prompt
+COMPLETION_NAMES = ("completion", *LIST_NAMES)
+_ANSWER_NAMES = (*COMPLETION_NAMES, "output", "answer", "answers", "response", "reply", "solution")
 ID_COLUMNS = ("input_ids", "attention_mask", *SCORE_COLUMNS)
 # What a row may hold beside its turns or its ids. Each is looked for under these names.
 _BESIDE: dict[str, dict[str, tuple[str, ...]]] = {
@@ -56,6 +60,11 @@ def wanted_names(config: SourceConfig) -> set[str]:
     return {fold(name) for name in named_fields(config) or USUAL_NAMES}
 
 
+def matters_in_any_type(name: str) -> bool:
+    """Whether a column of this name is read even if it holds no text."""
+    return fold(name) in (*COMPLETION_NAMES, "output", *_BESIDE["chat"]["variables"]) or looks_like_flag(name)
+
+
 def listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:40]) for name in itertools.islice(names, 12)) or "no fields"
 
@@ -78,6 +87,9 @@ class Fields:
     unread: Counter[str] = field(default_factory=Counter)
     rivals: set[str] = field(default_factory=set)  # other fields with strings, tags aside
     turns: set[str] = field(default_factory=set)  # those of them that hold lists of objects
+    keys: set[str] = field(default_factory=set)  # of the rows that have a reply, and unknown ones of turns
+    flags: set[str] = field(default_factory=set)  # those of `keys` that have said whether to train on a row
+    classes: set[str] = field(default_factory=set)  # labels that are no flags
 
     @cached_property
     def names(self) -> list[str]:
@@ -104,6 +116,13 @@ class Fields:
                     self.rivals.add(name)
                     if isinstance(value, list) and isinstance(value[0], dict):
                         self.turns.add(name)
+
+    def note_keys(self, names: Iterable[str]) -> None:
+        if len(self.keys) < _MAX_NAMES:
+            self.keys.update(names)
+
+    def unused_keys(self) -> list[str]:
+        return sorted(self.keys - {*self.names, *self.beside.values(), *self.unread, *self.flags})
 
     def leave_unread(self, name: str, value: Any) -> None:
         if size := _text_size(value):
@@ -196,6 +215,9 @@ def choose_fields(
     if not found and (known := table.known_layout()):
         return known
     if len(found := found or list(textual)) == 1:
+        answers = [name for name in names if fold(name) in _ANSWER_NAMES and name not in found]
+        if answers and not is_usual(found[0]):
+            raise GuessError(f"{where} would lose {listed(answers)} if only {found[0]!r} were read. {_CURE}")
         return table.fields(found[0], [], guessed=True)
     if found:
         problem = f"could have its text in any of {listed([*found, *nested])}"
@@ -252,7 +274,8 @@ class _Table:
 
     def fields(self, text: str, prompt: list[str], guessed: bool, chat: bool = False, **more: Any) -> Fields:
         kind = "pair" if prompt else "text"
-        if chat or any(self.holds(name, is_turns) for name in [*prompt, text]):
+        replies = bool(prompt) and self.holds(text, _has_replies)
+        if chat or replies or any(self.holds(name, is_turns) for name in [*prompt, text]):
             kind = "chat"
         elif not prompt and (
             self.holds(text, is_numbers)
@@ -265,7 +288,16 @@ class _Table:
         if kind == "ids":  # A single label belongs to a task of classification.
             beside = {part: name for part, name in beside.items() if self.holds(name, is_numbers)}
             kind = "labelled" if beside.keys() & set(SCORE_COLUMNS) else kind
-        return Fields(self.where, text, prompt, guessed, kind=kind, beside=beside, **more)
+        fields = Fields(self.where, text, prompt, guessed, kind=kind, beside=beside, **more)
+        if kind in ("pair", "chat"):
+            fields.note_keys(self.names)
+            fields.classes = {name for name in self.names if self._is_class(name)}
+        return fields
+
+    def _is_class(self, name: str) -> bool:
+        """Whether a label numbers more than two classes, so that its 0 is no flag."""
+        values = self.values(name) if "label" in fold(name) else []
+        return any(str(value).isdigit() and truth(value) is None for value in values)
 
     def named_pair(self, asked: str | None, template: str | None, completion: str) -> Fields:
         if asked is None:
@@ -291,11 +323,17 @@ class _Table:
         if len(usual := [name for name in turns if fold(name) in CHAT_NAMES]) == 1:
             return self.fields(usual[0], [], guessed=True)
         prompt, completion, instruction, output = (
-            name if name in turns or self.holds(name, lambda value: isinstance(value, str)) else ""
-            for name in map(self.first, ("prompt", "completion", "instruction", "output"))
+            name if name in self.names else ""
+            for name in (
+                self.first("prompt"),
+                self.first(*COMPLETION_NAMES),
+                self.first("instruction"),
+                self.first("output"),
+            )
         )
-        if prompt and completion:  # With a label, some of the completions are examples of what to avoid.
-            return None if self.matches("label") else self.fields(completion, [prompt], guessed=True)
+        if prompt and completion:  # Only a conversation has a place for a system text or tools.
+            chat = any(self.values(self.first(*usual)) for usual in _BESIDE["chat"].values())
+            return self.fields(completion, [prompt], guessed=True, chat=chat)
         if len(turns) == 1 and fold(turns[0]) not in ("prompt", "history", "rejected"):
             return self.fields(turns[0], [], guessed=True)
         if instruction and output:
@@ -306,6 +344,10 @@ class _Table:
         if self.holds(ids := self.first("input_ids"), is_numbers) and len(texts - set(ID_COLUMNS)) != 1:
             return self.fields(ids, [], guessed=True)
         return None
+
+
+def _has_replies(value: Any) -> bool:
+    return is_reply(value) or (isinstance(value, list) and any(map(is_turns, value)))
 
 
 def _is_list(value: Any) -> bool:

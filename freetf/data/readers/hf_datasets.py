@@ -12,7 +12,7 @@ from typing import Any
 
 from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import read_table
-from freetf.data.readers.hub import OutageError, current_revision, has_commits, outage, patiently
+from freetf.data.readers.hub import OutageError, current_revision, has_commits, is_offline, outage, patiently
 from freetf.data.readers.records import Record, Section, read_mappings
 from freetf.errors import UserError
 
@@ -84,10 +84,13 @@ def _explained(config: SourceConfig, commit: str | None) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # datasets passes on the errors of many libraries, with no common base.
-        if config.hub_name and (passing := outage(config.hub_name, error, commit)):
+        offline = bool(config.hub_name) and is_offline()
+        if config.hub_name and not offline and (passing := outage(config.hub_name, error, commit)):
             raise passing from error
         reason = " ".join(str(error.__cause__ or error).split())[:300]
         cure = "data.path (for plain files, use data=files)" if config.path else "the network, data.hub_name"
+        if offline:
+            cure = "HF_HUB_OFFLINE and HF_DATASETS_OFFLINE, which forbid a download, and data.hub_name"
         raise UserError(
             f"Cannot read the dataset {_name(config)}: {reason or type(error).__name__}\n"
             f"Check {cure}, data.hub_config and data.hub_split."

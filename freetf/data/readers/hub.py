@@ -45,9 +45,15 @@ def has_commits(name: str | None) -> bool:
     """False for a folder, for a bucket, and for the copy that `datasets` takes when it is offline."""
     if not name or name.removeprefix(_PREFIX).count("/") > 1 or Path(name).exists():
         return False
+    return not is_offline()
+
+
+def is_offline() -> bool:
+    """Whether HF_HUB_OFFLINE or HF_DATASETS_OFFLINE is set."""
+    import datasets  # It takes seconds to import, and no other source needs it.
     from huggingface_hub import constants
 
-    return not constants.HF_HUB_OFFLINE
+    return constants.HF_HUB_OFFLINE or datasets.config.HF_HUB_OFFLINE
 
 
 def current_revision(name: str, revision: str | None) -> str:

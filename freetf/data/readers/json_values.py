@@ -10,14 +10,14 @@ from typing import IO, Any
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold
 from freetf.data.readers.conversations import is_turns
-from freetf.data.readers.fields import CHAT_NAMES, wanted_names
+from freetf.data.readers.fields import CHAT_NAMES, COMPLETION_NAMES, wanted_names
 from freetf.data.readers.records import MAX_RECORD_CHARS, Record, read_mappings, too_long
 from freetf.data.readers.text import open_text
 from freetf.data.readers.token_ids import is_numbers
 from freetf.errors import UserError
 
 _READ_CHARS = 1 << 18
-_COLUMNS = (*CHAT_NAMES, "completion", "output", "input_ids")  # by which a known layout can be told
+_COLUMNS = (*CHAT_NAMES, *COMPLETION_NAMES, "output", "input_ids")  # by which a known layout can be told
 _GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order marks between the lines.
 
 

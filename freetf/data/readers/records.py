@@ -1,7 +1,11 @@
 """What every reader yields, and how rows with named fields become documents."""
 
 import itertools
+import json
+import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from typing import Any, NamedTuple
 
 from freetf.data.config import SourceConfig
@@ -14,25 +18,26 @@ from freetf.data.readers.conversations import (
     pack_conversation,
     read_history,
     read_turns,
+    unknown_keys,
 )
 from freetf.data.readers.fields import (
     ID_COLUMNS,
+    LIST_NAMES,
     Fields,
     choose_fields,
     holds_nested_text,
     named_fields,
     prompt_fields,
 )
+from freetf.data.readers.flags import FLAGS, switches_off, truth
 from freetf.data.readers.token_ids import is_numbers, pack_ids
 from freetf.errors import UserError
+from freetf.parsing import from_json
 
 # Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
 MAX_RECORD_CHARS = 1 << 27
 PREVIEW_ROWS = 32
-_TOO_LONG = (
-    f"a record is longer than {MAX_RECORD_CHARS:,} characters. "
-    "Split it, or save it as a text file, which may have any length."
-)
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*["'\[\]]""")  # as a table's cell holds it
 
 
 class Document(NamedTuple):
@@ -61,15 +66,45 @@ class Section(NamedTuple):
 
 
 def too_long(where: str) -> UserError:
-    return UserError(f"{where}: {_TOO_LONG}")
+    return UserError(f"{where}: {_over_limit()}")
 
 
-def to_record(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> Record:
-    """Of the row that messages call "`place` `number`". A prompt's filled fields are its paragraphs."""
+def _over_limit() -> str:
+    return (
+        f"a record is longer than {MAX_RECORD_CHARS:,} characters. "
+        "Split it, or save it as a text file, which may have any length."
+    )
+
+
+def to_records(place: str, number: int, fields: Fields, row: Mapping[str, Any]) -> list[Record]:
+    """The records of the row that messages call "`place` `number`": one, or one for each completion."""
     try:
-        return _record(fields, row)
+        if fields.kind in ("pair", "chat") and (flags := _flags_against(fields, row)):
+            return [Skip(f"row ruled out by {flags[0]!r}")]
+        if not fields.prompt or row.get(fields.text) is None:
+            return [_record(fields, row)]
+        return [
+            _record(fields, {**row, fields.text: one}) for one in _completions(fields.text, row[fields.text])
+        ]
     except ValueError as error:
         raise UserError(f"{place} {number}: {error}") from error
+
+
+def _flags_against(fields: Fields, row: Mapping[str, Any]) -> list[str]:
+    """The row's keys that keep it out of training."""
+    fields.note_keys(row)
+    others = [name for name in row if name not in fields.names and name not in fields.classes]
+    fields.flags.update(name for name in others if fold(name) in FLAGS and truth(row[name]) is not None)
+    return [name for name in others if switches_off(name, row[name], of_row=True)]
+
+
+def _completions(name: str, value: Any) -> list[Any]:
+    if fold(name) in LIST_NAMES and isinstance(value, str) and _LIST_AS_TEXT.match(value):
+        value = from_json(value, name)
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return [json.dumps(value)]
+    several = isinstance(value, list) and all(isinstance(one, str | None) or is_turns(one) for one in value)
+    return (value or [""]) if several else [value]
 
 
 def _record(fields: Fields, row: Mapping[str, Any]) -> Record:
@@ -99,6 +134,7 @@ def _late_columns(fields: Fields, row: Mapping[str, Any]) -> set[str]:
 
 
 def _prompt(fields: Fields, row: Mapping[str, Any]) -> bytes:
+    """The prompt's text. Without a template, its filled fields are its paragraphs."""
     values = [row.get(name) for name in fields.prompt]
     if fields.template is not None:
         values = [str(value) if isinstance(value, int | float) else value for value in values]
@@ -147,17 +183,23 @@ def _conversation(fields: Fields, row: Mapping[str, Any], beside: Mapping[str, A
     turns = read_turns(row[fields.text], fields.text, "assistant" if fields.prompt else None)
     if history := read_history(beside.get("history")):
         context, turns = [], [*history, *context, *turns]
+    fields.note_keys(unknown_keys([*context, *turns]))
     return pack_conversation(context, turns, beside)
 
 
 def _encoded(name: str, value: Any) -> bytes:
+    if isinstance(value, date):
+        raise ValueError(
+            f"{name!r} holds a date, not text. The datasets library makes dates of strings, so read JSON "
+            "and CSV files with data=files. Otherwise store it as a string."
+        )
     if not isinstance(value, str):
         raise ValueError(
             f"{name!r} holds {type(value).__name__} {str(value)[:40]}, not text. "
             "Store it as a string, or name another field."
         )
     if len(value) > MAX_RECORD_CHARS:
-        raise ValueError(_TOO_LONG)
+        raise ValueError(_over_limit())
     try:
         return value.encode()
     except UnicodeEncodeError as error:
@@ -198,4 +240,4 @@ def read_mappings(
     place = f"{where}, {unit}"
     for number, row in itertools.chain(preview, rows):
         fields.count(row.items())
-        yield to_record(place, number, fields, row)
+        yield from to_records(place, number, fields, row)
