@@ -165,7 +165,9 @@ def _explaining(schema: DictConfig, where: str = "") -> Iterator[None]:
         raise UserError(where + _explain(error, schema)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"cannot read a preset: {' '.join(str(error).split())}. Mend its YAML.") from None
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
+        if isinstance(error, OverflowError) or "integer string conversion" in str(error):
+            raise UserError(f"{where}a number is far too large: give a smaller one.") from None
         if not str(error).startswith("Config group override"):
             raise
         raise UserError("a group takes a preset's name, as in model=free_tiny: --help lists them.") from None

@@ -172,3 +172,9 @@ def test_an_interpolation_cannot_hide_a_target():
         with pytest.raises(UserError, match=r"module\.a (names os.mkdir|cannot take)"):
             freetf.train("--config mine.yaml model=free_tiny data=synthetic logger=none", "run")
         assert not Path("called").exists()
+
+
+@pytest.mark.parametrize(("key", "digits"), [("model.free_bits", 400), ("model.d_model", 5000)])
+def test_a_huge_number_is_refused(key, digits):
+    with pytest.raises(UserError, match="far too large"):
+        as_settings(f"{key}={'9' * digits}")
