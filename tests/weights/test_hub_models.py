@@ -136,6 +136,7 @@ def test_llama_2s_tokenizer_gives_the_ids_of_autotokenizer(tmp_path, family, set
 
 def test_a_run_goes_on_with_the_tokenizer_that_it_began_with(tmp_path):
     (folder := tmp_path / "llama").mkdir()
+    (folder / "config.json").write_text('{"model_type": "llama"}')
     as_stored = llama_2(folder).encode("</s>a").ids
     (tmp_path / "d.jsonl").write_text("".join(f'{{"text": "{"a" * i} b c"}}\n' for i in range(40)))
     keys = "model=free_tiny data=files data.seq_len=8 logger=none train.steps=2 train.batch_size=1"

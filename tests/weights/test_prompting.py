@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from lightning.pytorch import Trainer
 from tokenizers import processors
 
 import freetf
@@ -153,3 +155,24 @@ def test_a_run_and_save_pretrained_keep_the_sampling_settings(tmp_path):
     transformers.AutoModelForCausalLM.from_pretrained(run / "model").save_pretrained(tmp_path / "again")
     for folder in (run / "model", run / "checkpoints/step_000001", tmp_path / "again"):
         assert freetf.load(folder)[0].config.sampling == sampling
+
+
+def test_a_lightning_checkpoint_gives_back_the_marker(tmp_path, caplog):
+    (tmp_path / "d.txt").write_text("some words, and more words\n" * 99)
+    config = freetf.DataConfig(source="files", path=str(tmp_path / "d.txt"), tokenizer="bytes", seq_len=8)
+    trainer = Trainer(max_steps=1, accelerator="cpu", limit_val_batches=0, barebones=True)
+    module = freetf.FreeTransformerModule(tiny_model(vocab_size=257).float())
+    trainer.fit(module, datamodule=freetf.CorpusDataModule(config, batch_size=1))
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+
+    def bos_id(**arguments):
+        return freetf.FreeTransformerModule.load_from_checkpoint(path, **arguments).model.config.bos_id
+
+    assert bos_id() == bos_id(model=tiny_model(vocab_size=257)) == END
+    older = torch.load(path)
+    del older["freetf"]["bos_id"], older["hyper_parameters"]["model"]["bos_id"]
+    torch.save(older, path)
+    assert bos_id() == END and "start marker" not in caplog.text
+    imported = freetf.FreeTransformer(replace(module.model.config, latent_init="gated", bos_id=None))
+    torch.save(older | {"state_dict": imported.state_dict(prefix="model.")}, path)
+    assert bos_id(model=imported) is None and "start marker" in caplog.text
