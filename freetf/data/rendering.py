@@ -169,7 +169,7 @@ class Rendering:
     def _misprinted_objects(self) -> Iterator[tuple[int, str]]:
         """Objects take no tags. The first result and the first arguments show if the template wants text."""
         turns = list(enumerate(self.messages))
-        for i, turn in [(i, turn) for i, turn in turns if isinstance(turn.get("content"), dict | list)][:1]:
+        for i, turn in [(i, turn) for i, turn in turns if _is_result(turn, dict | list)][:1]:
             if _as_text(turn["content"]) not in self.text:
                 yield i, f"the {turn['role']} turn"
         arguments = [(i, call.get("arguments")) for i, turn in turns for call in _functions(turn)]
@@ -232,7 +232,11 @@ def _with_calls(turn: Turn, key: str, change: Callable[[Any], Any]) -> Turn:
 
 def _with_text(turn: Turn, kind: Any) -> Turn:
     """The turn with its content as JSON, if that is a tool's result of this `kind`."""
-    return {**turn, "content": _as_text(turn["content"])} if isinstance(turn.get("content"), kind) else turn
+    return {**turn, "content": _as_text(turn["content"])} if _is_result(turn, kind) else turn
+
+
+def _is_result(turn: Turn, kind: Any) -> bool:
+    return turn["role"] in ("tool", "ipython") and isinstance(turn.get("content"), kind)
 
 
 def _as_text(value: Any) -> str:
