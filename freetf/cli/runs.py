@@ -8,7 +8,7 @@ from typing import Any
 
 from freetf.cli.flags import Parser
 from freetf.runs.listing import Standing, differing_settings, find_runs, rank_by_text, read_standing
-from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, estimate, with_error
+from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, UNSCORED_NOTE, estimate, with_error
 from freetf.terminal import echo
 
 KEYS_IN_FULL = 6  # with more differing keys than this, a run shows only those in which it stands out
@@ -62,6 +62,8 @@ def print_runs(paths: Sequence[Path]) -> None:
         notes.append(
             f"Runs without a rank are in no order of merit, and nll does not give one. {UNRANKED_NOTE}"
         )
+    if any(run.state == "finished" and not run.likelihood for run in runs):
+        notes.append(UNSCORED_NOTE)
     notes += [f"{_spelled(str(run.path))}: {run.reason}" for run in runs if run.reason]
     echo(*lines, *[""] * bool(notes), *notes, sep="\n")
 

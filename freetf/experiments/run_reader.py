@@ -87,7 +87,11 @@ def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findi
         prompt = (corpus.sample_ids or corpus.sample_prompt) if corpus else ""
         ids, found.prompt = sample_prompt(model, tokenizer, prompt)
         for shared in track([False, True] if model.config.latent_bits else [False], "Drawing samples"):
-            options = {"max_new_tokens": SAMPLE_TOKENS, "seed": 0, "steering": Steering(shared=shared)}
+            options: dict[str, Any] = {
+                "max_new_tokens": SAMPLE_TOKENS,
+                "seed": 0,
+                "steering": Steering(shared=shared),
+            }
             drawn = generate(model, tokenizer, [ids] * SAMPLES, **options | FULL_DISTRIBUTION)
             (found.shared_samples if shared else found.samples).extend(row.text for row in drawn)
     return found

@@ -234,14 +234,9 @@ def diversity_and_quality(
         starts.append(_ids(window)[: max(unscored + 1, min(PROMPT_TOKENS, context // 2))])
     rows, scores = [start for start in starts for _ in range(samples)], []
     for temperature in track(temperatures, "Sampling at each temperature"):
+        sampling: dict[str, Any] = FULL_DISTRIBUTION | {"temperature": temperature}
         found = generate(
-            model,
-            tokenizer,
-            rows,
-            max_new_tokens=length,
-            seed=seed,
-            stop_at_eos=False,
-            **FULL_DISTRIBUTION | {"temperature": temperature},
+            model, tokenizer, rows, max_new_tokens=length, seed=seed, stop_at_eos=False, **sampling
         )
         pools = [
             pool

@@ -43,7 +43,7 @@ def particle_filter(
     """Each position's cost (B, T) in nats, in float64. A row's sum estimates -log p(its scored targets).
 
     exp(-sum) is unbiased for that probability, so in expectation the sum is an upper bound, which tightens
-    as `particles` grows. Without a latent it is exact.
+    as `particles` grows. Without a latent it is exact. With FSDP, every rank must give the same arguments.
 
     Args:
         tokens, targets, mask, documents: (B, T), as for `FreeTransformer.forward`.
@@ -74,7 +74,8 @@ def _begin(
     model: FreeTransformer, tokens: Tensor, mask: Tensor | None, documents: Tensor | None, encode: bool
 ) -> tuple[BitDistributions, Step]:
     """Does the work that the particles share. Returns the proposal with the prior, and the rest."""
-    if type(model).forward is not FreeTransformer.forward:  # the two halves would bypass a subclass's changes
+    # The two halves would bypass a subclass's changes, or FSDP's hooks.
+    if type(model).forward is not FreeTransformer.forward or hasattr(model, "unshard"):
 
         def whole(at: slice, codes: Tensor, targets: Tensor, real: Tensor | None, cache: KVCache) -> Tensor:
             draws = len(codes) // len(tokens)
@@ -174,8 +175,6 @@ def _check(
         raise UserError(f"particles must be a whole number from 1 on, not {particles!r}.")
     if proposal not in ("posterior", "prior"):
         raise UserError(f"proposal must be posterior or prior, not {proposal!r}.")
-    if hasattr(model, "unshard"):
-        raise UserError("the particle filter needs whole weights: load the model without FSDP.")
     model._check(tokens, targets, None, None, 1)
     if len(indices) != len(tokens):
         raise UserError(f"there are {len(indices)} indices for {len(tokens)} rows: give one for each.")

@@ -24,8 +24,8 @@ RANK_NOTE = (
     "The rank goes by pf_nll on the same held-out text; lower is better, and ± is one standard error. "
     f"Models within {CLEAR} standard errors of their paired difference share a rank."
 )
-UNRANKED_NOTE = (
-    f"A rank needs a pf_nll on at least {FEWEST_WINDOWS} held-out windows that another model shares. "
+UNRANKED_NOTE = f"A rank needs a pf_nll on at least {FEWEST_WINDOWS} windows that another model shares."
+UNSCORED_NOTE = (
     "A run gets its pf_nll when it finishes, unless train.particles is 0 or it is sharded; "
     "`freetf train resume=RUN train.particles=16` adds or renews it."
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, with_error
+from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, UNSCORED_NOTE, with_error
 
 Row = Mapping[str, Any]
 
@@ -53,8 +53,10 @@ def _likelihood(rows: Sequence[Row]) -> Table:
             notes.append("Where a model has one seed, the error leaves out the luck of its training.")
     if several_texts:
         notes.append("Figures compare only between models with the same number under text.")
-    if not all(row["rank" if len(rows) > 1 else "bound"] for row in rows):
+    if len(rows) > 1 and not all(row["rank"] for row in rows):
         notes.append(UNRANKED_NOTE)
+    if not all(row["bound"] for row in rows):
+        notes.append(UNSCORED_NOTE)
     return _table("Likelihood of held-out text, in nats per token", [cells(row) for row in rows], notes)
 
 
