@@ -45,6 +45,7 @@ def test_a_flag_counts_with_named_fields_and_in_a_late_row(stored, scored):
         ("masked", True, False),
         ("loss_weight", 0.0, 1.0),
         ("weight", "0", "1"),
+        ("weight", "0.00E+00", "1,0"),
     ],
 )
 def test_a_flag_on_a_reply_or_on_all_of_its_parts(stored, scored, key, off, on):
@@ -73,6 +74,7 @@ def test_a_flag_on_some_parts_of_a_reply_stops_the_run(stored):
         ("labels", [True, False]),
         ("label", "bad"),
         ("label", -1),
+        ("kto_tag", "FALSCH"),
     ],
 )
 def test_a_key_that_looks_like_a_flag_stops_the_run(stored, key, value):

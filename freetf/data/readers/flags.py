@@ -12,6 +12,7 @@ FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "train", "training", "loss", "label", "kto_tag"), True),
     "masked": False,
 }
+_ALSO_DATA = ("weight", "loss", "label", "training")  # A row may have other uses for these names.
 # Words that make an unknown key look like a flag: those that let a reply in, and those that keep it out.
 _IN = re.compile(
     r"train\w*|loss|weights?|labels?|learn\w*|supervised?|kto|good|correct|chosen|accepted|approved"
@@ -28,8 +29,10 @@ _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 def truth(value: Any) -> bool | None:
     """What a flag's value says, also as a table's cell spells it. None if it is neither true nor false."""
     if isinstance(value, str):
-        number = re.fullmatch(r"([01])(?:[.,]0*)?", value.strip())
-        return number[1] == "1" if number else _TRUTHS.get(fold(value))
+        try:
+            value = float(value.replace(",", "."))
+        except ValueError:
+            return _TRUTHS.get(fold(value))
     return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
 
 
@@ -42,7 +45,8 @@ def switches_off(name: str, value: Any, of_row: bool = False) -> bool:
     numbered = of_row and fold(name) == "label" and fold(str(value)) not in ("true", "false")
     if known is not None and truth(value) is not None and not numbered:
         return truth(value) != known
-    if (known is not None and not of_row) or _may_switch_off(name, value, of_row):
+    unclear = known is not None and not (of_row and fold(name) in _ALSO_DATA)
+    if unclear or _may_switch_off(name, value, of_row):
         raise ValueError(
             f"{name[:40]!r} is {value!r:.40}, which may mean that the reply is not to be trained on, or only "
             'in part. Write "train": true or false in its place, or remove the key.'
