@@ -79,7 +79,7 @@ def compare(arguments: list[str]) -> int:
 
     out = Path(options.out).expanduser()
     check_folder(out / "report")
-    check_output(results := out / "comparison.json", "models")
+    check_output(results := out / "comparison.json", "overrides", "models", "warnings")
     variants = compared_variants(out, shared, seeds, options.variant)
     if status := train_variants([variant for _, variant in variants], options.jobs):
         return status
@@ -113,7 +113,7 @@ def reproduce(arguments: list[str]) -> int:
 
     out = Path(options.out).expanduser()
     check_output(picture := out / "synthetic.png", MARK.encode())
-    check_output(results := out / "synthetic.json", "entropy_per_sequence")
+    check_output(results := out / "synthetic.json", "entropy_per_sequence", "runs")
     variants = synthetic_variants(out, options.overrides)
     if status := train_variants(variants, options.jobs):
         return status

@@ -36,7 +36,7 @@ def run(arguments: list[str], experiment: str) -> int:
     keep_freed_memory()
     out = Path(options.out).expanduser()
     check_output(picture := out / "benchmark.png", MARK.encode())
-    check_output(path := out / "benchmark.json", "models")
+    check_output(path := out / "benchmark.json", "task", "overrides", "seeds", "tuning", "models")
     try:
         results = run_benchmark(out, seeds, overrides)
     except Stopped as stop:

@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> int:
     quiet_lightning()
     keep_freed_memory()
     out = Path(options.out).expanduser()
-    check_output(path := out / "study.json", "corpora")
+    check_output(path := out / "study.json", "overrides", "seeds", "corpora", "best_free_bits")
     try:
         results = run_study(out, options.corpus or ["stdlib"], seeds, options.budget or [0.125, 2], overrides)
     except Stopped as stop:

@@ -18,11 +18,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from freetf.cli.runs import print_runs
-from freetf.cli.train import run_dir_of
 from freetf.errors import UserError
 from freetf.experiments.jobs import run_job
 from freetf.runs.arguments import CONFIG_FLAG, SEARCH_PATH, plain_arguments, quoted
 from freetf.runs.folder import RECORD
+from freetf.runs.naming import run_dir_of
 from freetf.runs.overrides import CONF, forced, quote_literals, read_run_config, with_recipe
 from freetf.storage import read_json, write_json
 from freetf.terminal import echo

@@ -32,7 +32,7 @@ from freetf.runs.lost_lines import checked_metrics
 from freetf.runs.moved import relocated
 from freetf.runs.ranking import read_likelihood
 from freetf.weights.loading import load_for_sampling
-from freetf.weights.locating import RUN_CONFIG, resolve, stored_step
+from freetf.weights.locating import RUN_CONFIG, holding, stored_step
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,10 @@ def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findi
             log.warning(f"{path}: {missing}: {error}")
 
     log.info(f"Examining {path}")
-    with noting("No samples and no shaded text, as the weights cannot be read"):
-        source = resolve(weights or path)
+    with (
+        noting("No samples and no shaded text, as the weights cannot be read"),
+        holding(weights or path) as source,
+    ):
         model, tokenizer = load_for_sampling(source)
         found.step = stored_step(source)
     if model is None:

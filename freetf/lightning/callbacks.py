@@ -72,11 +72,15 @@ class LatentWarnings(Callback):
 class Samples(Callback):
     """Continues `prompt` after each validation, keeps the result as `text`, and gives it to the loggers.
 
-    A prompt with markers in it, such as a conversation's, is given as ids.
+    A prompt with markers in it, such as a conversation's, is given as ids. Without `upload`, the only
+    logger that gets the text is TensorBoard.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str | list[int], max_new_tokens: int = 64) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: str | list[int], max_new_tokens: int = 64, upload: bool = True
+    ) -> None:
         self.tokenizer, self.prompt, self.max_new_tokens, self.text = tokenizer, prompt, max_new_tokens, ""
+        self.upload = upload
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         """Every rank draws it, for a fixed number of steps, since each needs the others' shards."""
@@ -102,7 +106,7 @@ class Samples(Callback):
                 answer = itertools.takewhile(lambda i: i not in model.config.end_ids, found[0].tokens)
                 self.text = self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
             for logger in trainer.loggers if trainer.is_global_zero else ():
-                log_sample(logger, trainer.global_step, self.text)
+                log_sample(logger, trainer.global_step, self.text, self.upload)
         except (RuntimeError, OSError) as error:  # such as no memory; this step has not been saved yet
             if (
                 isinstance(model, FSDPModule) and not self.text

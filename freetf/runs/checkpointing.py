@@ -71,10 +71,13 @@ class RunCheckpoints(BetweenSteps):
         stop: GracefulStop,
         resume_from: Path | None,
         starting_weights: Callable[[Any, Path], tuple[Weights, dict[str, Any] | None]] | None,
+        upload_samples: bool,
     ) -> None:
         self.folder, self.config, self.seed, self.tokenizer = folder, config, seed, corpus.tokenizer
         self.stop, length, prompt = stop, config.sample_tokens, corpus.sample_ids or corpus.sample_prompt
-        self.samples = Samples(corpus.tokenizer, prompt, length) if length and prompt else None
+        self.samples = (
+            Samples(corpus.tokenizer, prompt, length, upload_samples) if length and prompt else None
+        )
         self.resume_from, self.starting_weights = resume_from, starting_weights
         self.logger, self.throughput, self.state = MetricsLogger(folder.path), Throughput(), RunState()
         self.warnings = LatentWarnings()

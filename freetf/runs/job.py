@@ -138,7 +138,14 @@ class Job:
         loggers = [self._open_dashboard() if self.leader else None, *self.loggers]
         starting = partial(starting_weights, parts.spec) if settings.init_from else None
         keeper = RunCheckpoints(
-            self.folder, settings.train, settings.seed, self.source, stop, self.resume_from, starting
+            self.folder,
+            settings.train,
+            settings.seed,
+            self.source,
+            stop,
+            self.resume_from,
+            starting,
+            settings.logger.samples,
         )
         trainer = build_trainer(self.cluster, settings, self.state.step, keeper, self.callbacks, loggers)
         memory = within_memory(parts.capacity(self.cluster), module.micro_batches)

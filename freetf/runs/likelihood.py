@@ -21,8 +21,8 @@ from freetf.progress import track
 from freetf.runs.folder import MODEL, RunFolder, finite
 from freetf.runs.ranking import FORMAT_VERSION, LIKELIHOOD, SUMS, Likelihood, read_likelihood
 from freetf.settings import TrainConfig
-from freetf.storage import write_json, write_text
-from freetf.weights.card import model_card
+from freetf.storage import write_json
+from freetf.weights.card import model_card, replace_card
 from freetf.weights.description import read_description
 from freetf.weights.folder import CARD, stored_class
 
@@ -77,7 +77,9 @@ def add_likelihood(
             card = folder.path / MODEL / CARD
             if found is not stored or (card.exists() and b"pf_nll" not in card.read_bytes()):
                 described, parameters = read_description(card.parent)[0], folder.record()["parameters"]
-                write_text(card, model_card(described, parameters, result, stored_class(card.parent)))
+                replace_card(
+                    card.parent, model_card(described, parameters, result, stored_class(card.parent))
+                )
             if found is not stored:  # after the card, since this marks the work as done
                 write_json(folder.path / LIKELIHOOD, {"format_version": FORMAT_VERSION} | finite(found))
             folder.write_summary(result)

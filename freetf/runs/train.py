@@ -53,7 +53,8 @@ def train(
 
     Every rank calls this. Only rank 0 writes to the run folder, but for the other ranks' shards.
     """
-    settings, folder = as_settings(settings, run_dir), RunFolder(Path(run_dir).expanduser())
+    settings = as_settings(settings, run_dir, own_data=data is not None)
+    folder = RunFolder(Path(run_dir).expanduser())
     stop = GracefulStop(settings.train.stop_at, settings.train.max_minutes)
     cluster = find_cluster(settings.trainer)
     with ExitStack() as signals, process_group(cluster), ExitStack() as held:

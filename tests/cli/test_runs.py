@@ -119,7 +119,7 @@ def test_answers_and_refusals_come_before_torch_is_imported(copy):
         "train data=files data.path=none/*.txt": "Check data.path",
         "train data=mixture +data.sources.a.path=none": "data.sources.a.path",
         "train data.tokenizer=none.json": "none.json",
-        "train init_from=runs/none": "does not exist",
+        "train init_from=runs/none data=stdlib": "does not exist",
         "train run_dir=notes.txt": "is a file",
         "train --config none.yaml": "none.yaml",
         "train resume=runs/none": "does not exist",

@@ -88,6 +88,7 @@ def test_a_finished_run_on_conversations_has_its_filtered_bound(chats, tmp_path)
         *("model=free_tiny", "logger=none", "train.steps=2", "train.batch_size=2", "train.sample_tokens=0"),
         *("data=files", f"data.path={chats}", "data.tokenizer=bytes", "data.seq_len=64"),
         *("trainer.accelerator=cpu", f"data.cache_dir={tmp_path}/cache", f"run_dir={run}"),
+        "data.val_fraction=0.4",
     )
     summary = json.loads((run / "summary.json").read_text())
     assert 0 < summary["pf_nll"] < summary["nll"] + 0.5
