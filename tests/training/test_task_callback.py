@@ -18,7 +18,7 @@ from tests.inference.test_tasks import ROWS, TASKS, write_task
 from tests.training.jobs import Job, assert_same_weights, column, finish, history, rank_environments, train
 from tests.training.test_stock_trainer import assert_equal, corpus, fresh, trainer
 
-NAMES = ["complete", "write"]
+NAMES = ["complete", "read", "write"]
 # Both layouts in one job, since each process takes seconds to import the harness.
 BOTH_LAYOUTS = """
 import sys, freetf
@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def keys(folder):
-    return ["tasks.names=[complete,write]", f"tasks.task_dir={folder}", "tasks.batch_size=2"]
+    return ["tasks.names=[complete,read,write]", f"tasks.task_dir={folder}", "tasks.batch_size=2"]
 
 
 def assert_only_adds_results(run, reference, folder, steps):
@@ -47,9 +47,11 @@ def assert_only_adds_results(run, reference, folder, steps):
     assert without == history(reference)
     assert_same_weights(run, reference)
     assert [line["step"] for line in history(run) if "tasks/write/exact_match" in line] == steps
-    expected = run_tasks(*freetf.load(checkpoint_path(run, 20)), NAMES[:1], include_path=folder)
+    expected = run_tasks(*freetf.load(checkpoint_path(run, 20)), NAMES[:2], include_path=folder)
     found = column(run, "tasks/complete/perplexity")
     assert found[-1] == pytest.approx(expected["complete"]["perplexity"], rel=1e-4) and found[0] != found[-1]
+    bits = column(run, "tasks/read/bits_per_byte")[-1]
+    assert bits == pytest.approx(expected["read"]["bits_per_byte"], rel=1e-4)
 
 
 def test_tasks_may_join_a_run_when_it_resumes(job, run, keys, folder, unbroken):
