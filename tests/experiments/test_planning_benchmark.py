@@ -47,9 +47,9 @@ def test_the_checks_give_nats_a_sequence(benchmark, tmp_path):
 
 
 def test_on_text_all_models_are_scored_on_the_same_windows(benchmark, tmp_path):
-    (path := tmp_path / "text.txt").write_text("one two three four\n" * 200 + "five six\n" * 200)
+    (path := tmp_path / "text.txt").write_text("one two three four\n" * 200)
     data = ["data=files", f"data.path={path}", "data.val_fraction=0.2", "data.vocab_size=260"]
-    models = benchmark("text_plan", *data, "train.particle_tokens=128", "--seeds", "0")
+    models = benchmark("text_plan", *data, "train.val_tokens=256", "--seeds", "0")
     assert list(models["latent"]["measures"]) == ["nll", "pf_nll", "latent_gain", "far_reach"]
     stored = [json.loads((tmp_path / f"{name}-seed0/likelihood.json").read_text()) for name in models]
     assert len(stored) == 2 and stored[0]["text"] == stored[1]["text"]
