@@ -9,6 +9,7 @@ from typing import Any
 
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
+from freetf.runs.arguments import GROUPS
 from freetf.runs.folder import FORMAT_VERSION, RunFolder
 from freetf.runs.identity import is_hashed, short_name
 from freetf.runs.moved import relocated
@@ -35,7 +36,7 @@ def unfinished_runs(settings: RunConfig, choices: dict[str, Any]) -> list[Path]:
     run_dir = run_dir_of(settings, choices)
     if settings.run_dir or RunFolder(run_dir).holds_work():
         return []
-    given = [*choices["given"], *_STABLE]
+    given = [key for key in (*choices["given"], *_STABLE) if key not in GROUPS]
     if choices["optimizer"]:
         given.append("optimizer.name")
     found = []

@@ -33,7 +33,7 @@ def advice(*command):
 
 @pytest.mark.parametrize("place", [[], [f"run_dir={RUN}"]], ids=["default folder", "run_dir"])
 def test_the_old_command_prints_a_resume_that_keeps_the_stored_settings(place):
-    assert advice(*COMMAND, *place, "trainer.workers=0") == f"resume={RUN}"
+    assert advice(*COMMAND, *place, "optimizer=muon", "trainer.workers=0") == f"resume={RUN}"
     train(f"resume={RUN}")
     folder = RunFolder(RUN)
     assert folder.model_step() == 8 and folder.settings()["optimizer"]["lr"] == 0.02
