@@ -4,3 +4,4 @@ hub_name: Salesforce/wikitext
 hub_config: wikitext-103-raw-v1
 text_field: text
 vocab_size: 16384
+val_split: validation

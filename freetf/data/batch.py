@@ -18,8 +18,10 @@ class Batch(TypedDict):
     targets: "torch.Tensor"  # (B, T) int64, already shifted; IGNORE where unscored
     n_bytes: "torch.Tensor"  # (B,) int64, UTF-8 bytes of the text that the scored targets stand for
     mask: NotRequired["torch.Tensor"]  # (B, T) bool, False on padding; present only if a row is padded
-    documents: NotRequired["torch.Tensor"]  # (B, T) int64, non-decreasing; only with mask_documents
-    budgeted: NotRequired["torch.Tensor"]  # (B, T) bool, False where the KL gets no free bits; only if marked
+    documents: NotRequired["torch.Tensor"]  # (B, T) int64, non-decreasing; present only if a row is masked
+    budgeted: NotRequired[
+        "torch.Tensor"
+    ]  # (B, T) bool, True where the KL gets free bits; only for an earlier run
 
 
 class Windows(Protocol):
@@ -36,6 +38,7 @@ class Row(NamedTuple):
     ids: np.ndarray
     scored: np.ndarray
     opens: np.ndarray | None = None  # (n,) True where a document begins; only in a marked stream
+    examples: bool = False  # whether its documents are pairs or conversations, and not plain text
 
 
 class Collator(NamedTuple):
@@ -46,6 +49,7 @@ class Collator(NamedTuple):
     eos_id: int
     mask_documents: bool
     start_id: int | None = None
+    earlier: bool = False  # for a run of version 2 or earlier: no mask of its own, and free bits on prompts
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         import torch
@@ -66,14 +70,17 @@ class Collator(NamedTuple):
         )
         if not real.all():
             batch["mask"] = torch.from_numpy(real)
-        marked = {i: row.opens for i, row in enumerate(rows) if row.opens is not None}
-        if marked:
+        if self.earlier:
             batch["budgeted"] = torch.from_numpy(scored | np.array([[row.opens is None] for row in rows]))
-        if self.mask_documents:
+        masked = [self.mask_documents or (row.examples and not self.earlier) for row in rows]
+        if any(masked):
             # Padding stays in the last document, so that it has something to attend to.
             opens = (tokens == (self.eos_id if self.start_id is None else self.start_id)) & real
-            for i, flags in marked.items():
-                opens[i, : len(flags)] = flags
+            for i, row in enumerate(rows):
+                if row.opens is not None:
+                    opens[i, : len(row.opens)] = row.opens
             opens[:, 0] = False
-            batch["documents"] = torch.from_numpy(opens.cumsum(1, dtype=np.int64))
+            batch["documents"] = torch.from_numpy(
+                (opens & np.array(masked)[:, None]).cumsum(1, dtype=np.int64)
+            )
         return batch

@@ -21,7 +21,7 @@ _HUB_KEYS = ("hub_name", "hub_config", "hub_split", "hub_revision", "val_split")
 _SPLIT_KEYS = ("max_tokens", "val_fraction", "val_path")
 _KEYS_OF_SOURCE = {
     "stdlib": _SPLIT_KEYS,
-    "files": ("path", "encoding", *_FIELD_KEYS, *_SPLIT_KEYS),
+    "files": ("path", "encoding", "all_splits", *_FIELD_KEYS, *_SPLIT_KEYS),
     "hf": ("path", *_HUB_KEYS, *_FIELD_KEYS, *_SPLIT_KEYS),
     "synthetic": (),
     "mixture": (),
@@ -48,6 +48,13 @@ class SourceConfig:
     parse_markers: bool | None = None  # a special token that is written out becomes that token; None: no
     val_path: str | None = None  # a file, folder or glob to validate on; None: a part of the data is held out
     val_split: str | None = None  # hf: the split to validate on; None: a part of the data is held out
+    all_splits: bool | None = None  # files: train on a folder's test and validation files too; None: no
+
+    @property
+    def place(self) -> tuple:
+        """Where the documents lie, whichever of their fields are read and however they are split."""
+        path = self.path and Path(str(_absolute(self.path))).resolve()
+        return self.source, path, self.hub_name, self.hub_config, self.hub_split or "train"
 
     @property
     def pairs(self) -> bool:
@@ -61,7 +68,7 @@ class SourceConfig:
             f"{at}.{key} does not apply to the source '{self.source}'; it is for "
             + " or ".join(f"'{name}'" for name, keys in _KEYS_OF_SOURCE.items() if key in keys)
             + "."
-            for key in ("path", "encoding", *_FIELD_KEYS, *_HUB_KEYS, *_SPLIT_KEYS)
+            for key in ("path", "encoding", "all_splits", *_FIELD_KEYS, *_HUB_KEYS, *_SPLIT_KEYS)
             if getattr(self, key) is not None and key not in _KEYS_OF_SOURCE[self.source]
         ]
         if self.source == "files" and not self.path:
@@ -113,18 +120,21 @@ class DataConfig(SourceConfig):
     # Each is a MixtureSource, or its keys. Hydra cannot add to a dict of dataclasses from the command line.
     sources: dict[str, Any] = field(default_factory=dict)  # a mixture's parts, by name
     seq_len: int = 256  # tokens in a window
-    mask_documents: bool = False  # keep attention within each document
+    mask_documents: bool = False  # keep attention within each plain document, as it is in each pair
     tokenizer: str = "bpe"  # "bpe", "bytes", a tokenizer.json or a name on the hub
     vocab_size: int = 4096  # the size of the BPE to train
     eos_token: str | None = None  # the end-of-text marker; None: found among the special tokens
     cache_dir: str | None = None  # where prepared data is kept; None: freetf/ in the user's cache
     task: str = "paper"  # of the synthetic source: paper, checks, rules or rules_filler
+    # the window grows from seq_len to the longest pair or conversation, up to this; None: it does not grow
+    max_seq_len: int | None = None
 
     def __post_init__(self) -> None:
         self.sources = {name: _mixture_source(name, part) for name, part in self.sources.items()}
         found = self._problems("data") + self._mixture_problems()
-        if self.seq_len < 1:
-            found.append(f"data.seq_len must be positive, not {self.seq_len}.")
+        for key in ("seq_len", "max_seq_len"):
+            if (size := getattr(self, key)) is not None and size < 1:
+                found.append(f"data.{key} must be positive, not {size}.")
         if (length := SYNTHETIC_SEQ_LENS.get(self.task)) is None:
             found.append(f"data.task must be one of {', '.join(SYNTHETIC_SEQ_LENS)}, not {self.task!r}.")
         elif self.source == "synthetic" and self.seq_len != length:
@@ -137,6 +147,10 @@ class DataConfig(SourceConfig):
             found.append(f"data.vocab_size must be at most {MAX_VOCAB_SIZE:,}, not {self.vocab_size:,}.")
         if found:
             raise UserError("\n".join(found))
+
+    def parts(self) -> dict[str, SourceConfig]:
+        """The sources by name: sorted, since a stored config may have its keys in another order."""
+        return dict(sorted(self.sources.items())) or {self.source: self}
 
     def _mixture_problems(self) -> list[str]:
         if self.source != "mixture":

@@ -1,7 +1,8 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -13,21 +14,39 @@ from freetf.data.cache_folder import cache_root, digest, recording_entries
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.examples import Examples
+from freetf.data.held_out import Sides, split_fingerprint, split_sources, whole_sources
 from freetf.data.order import SampleOrder, spread
+from freetf.data.overlap import has_prompts
+from freetf.data.permissions import as_private_as, withhold
 from freetf.data.reading import NOUNS
-from freetf.data.resuming import documents_digest, stores_of_run
+from freetf.data.resuming import RULES, began_earlier
 from freetf.data.shards import TokenStream
-from freetf.data.split import Part, load_split
-from freetf.data.store import TextStore, describe_skips, load_store, title_of
-from freetf.data.summary import describe_fields, describe_markers, describe_sample, first_document
+from freetf.data.split import Part
+from freetf.data.store import TextStore, describe_skips, title_of
+from freetf.data.summary import (
+    describe_fields,
+    describe_markers,
+    describe_sample,
+    describe_tally,
+    first_document,
+)
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
 from freetf.data.tokenizing import Shards
 from freetf.data.uses import Lease, note_corpus, preparing
-from freetf.data.validation import load_validation
-from freetf.data.windows import PackedWindows, PairWindows, WindowBatches, WindowIndex, read_row
+from freetf.data.windows import (
+    PackedWindows,
+    PairWindows,
+    WindowBatches,
+    WindowIndex,
+    longest_example,
+    read_row,
+)
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
+
+_LEAST_WINDOWS = 8  # of examples in a validation: fewer give no standard error, and each may hold just one
+_WINDOW_STEP = 32  # A window that is fitted to the data grows in such steps.
 
 
 class Corpus(Protocol):
@@ -35,9 +54,10 @@ class Corpus(Protocol):
 
     tokenizer: Tokenizer
     eos_id: int | None
+    seq_len: int  # the config's, or more if `max_seq_len` let it grow
     chat: ChatTemplate | None  # that of its conversations, if it has any
     sample_prompt: str  # a short prompt that suits the data
-    sample_ids: list[int] | None  # the prompt's, if it has markers that its text would not give
+    sample_ids: list[int] | None  # the prompt's ids as in training; None for plain text
     train_tokens: int | None  # in one pass over every source; None if endless
     train_windows: int | None  # likewise
     source_windows: dict[str, int]  # of each source that has an end
@@ -62,8 +82,8 @@ class Corpus(Protocol):
     def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
         """Each source's held-out windows, which score every target once.
 
-        `max_tokens` keeps an evenly spread subset of each source's windows, at least one. With a
-        `stride` below seq_len the windows overlap, and the overlap is not scored again.
+        `max_tokens` keeps an evenly spread subset of each source's windows, at least one, or eight of
+        examples. With a `stride` below seq_len the windows overlap, and the overlap is not scored again.
         """
 
     def validation_text(self) -> Iterator[str]:
@@ -84,76 +104,90 @@ def prepare(
 
     A given `tokenizer` replaces the config's. With split="all", everything is validation data.
     Without `training`, only the held-out part is tokenized. `begun` is the fingerprint of a run that has
-    made steps on this data, and keeps the text and the markers that it began with. The `model` to be fed
-    brings the chat template, and decides `start_marker` unless that is given: whether documents begin
-    with the marker that the tokenizer adds, if it has one.
+    made steps on this data, and keeps the text, the split and the markers that it began with. The `model`
+    to be fed brings the start marker and the chat template.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
     if config.source == "synthetic":
-        return SyntheticCorpus(tokenizer, config.task)
+        return SyntheticCorpus(tokenizer, config.task, began_earlier(begun))
     root = cache_root(config.cache_dir)
     with preparing(root), recording_entries() as entries:
-        corpus = _prepare(config, root, tokenizer, eos_id, split, training, model, begun)
-        title = " + ".join(map(title_of, config.absolute().sources.values() or [config.absolute()]))
+        with as_private_as(config) as withheld:
+            parts = whole_sources(config) if split == "all" else split_sources(config, begun, training)
+            corpus = _tokenize(config, parts, tokenizer, eos_id, training, model, begun)
+        texts = [part.store.text for sides in parts.values() for part in sides if part]
+        withhold((segment.folder for text in texts for segment in text.segments), withheld)
+        withhold((root / f"{entry}{suffix}" for entry in entries for suffix in ("", ".json")), withheld)
+        title = " + ".join(map(title_of, config.absolute().parts().values()))
         corpus.lease = note_corpus(root, title, corpus.fingerprint, entries)
     return corpus
 
 
-def _prepare(
+def _tokenize(
     config: DataConfig,
-    root: Path,
+    parts: Mapping[str, Sides],
     tokenizer: Tokenizer | None,
     eos_id: int | None,
-    split: str,
     training: bool,
     model: FreeTransformerConfig | None,
     begun: Mapping[str, str] | None,
 ) -> "_TextCorpus":
-    # Sorted, since a config file may come back from storage with its keys in another order.
-    configs: dict[str, SourceConfig] = dict(sorted(config.sources.items())) or {config.source: config}
+    root, configs = cache_root(config.cache_dir), config.parts()
     total = sum(part.weight for part in config.sources.values())
     weights = {name: config.sources[name].weight / total if total else 1.0 for name in configs}
-
-    if begun and "documents" in begun:
-        stores = stores_of_run(configs, root, begun["documents"], required=training)
-    else:
-        stores = {name: load_store(name, source, root) for name, source in configs.items()}
-    parts: dict[str, tuple[Part | None, Part]] = {}
-    for name, store in stores.items():
-        source = configs[name]
-        if split == "all":
-            parts[name] = None, Part(store, [[0, store.size]], is_validation=True)
-        elif source.val_path or source.val_split:
-            parts[name] = load_validation(name, source, store, root)
-        else:
-            parts[name] = load_split(store, source.val_fraction, root)
     if tokenizer is None:
         samples = [train or held_out for train, held_out in parts.values()]
-        tokenizer = choose_tokenizer(config, samples, list(weights.values()), root)
+        tokenizer = choose_tokenizer(config, samples, list(weights.values()), root, begun)
     if eos_id is None:
         eos_id = find_eos(tokenizer, config.eos_token)
     elif eos_id < 0 or tokenizer.id_to_token(eos_id) is None:
         raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
 
-    model = model or FreeTransformerConfig()
+    model, earlier = model or FreeTransformerConfig(), began_earlier(begun)
+    templated = {name for name, sides in parts.items() if sides.store.kind == "chat"}
+    if (templated or model.chat_template) and not earlier:  # A chat model gets pairs as its turns.
+        templated |= {n for n, s in parts.items() if s.store.kind == "pair" and not configs[n].parse_markers}
     chat = None
-    if any(store.kind == "chat" for store in stores.values()):
+    if templated:
         ends = [eos_id, *model.end_ids]
-        chat = ChatTemplate(tokenizer, model.chat_template, model.chat_variables, ends, model.start_id)
-    start_id = model.start_id if (not begun or "start" in begun) else None
+        chat = ChatTemplate(
+            tokenizer, model.chat_template, model.chat_variables, ends, model.start_id, checked=not earlier
+        )
+    start_id = model.start_id if not earlier or "start" in (begun or ()) else None
     start_id = None if start_id == eos_id else start_id  # Then it stands before each document anyway.
-    shards = _ShardCache(root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id), chat)
+    shards = _ShardCache(
+        root, tokenizer, eos_id, start_id, tokenizer_digest(tokenizer, eos_id), chat, earlier
+    )
+    plain = {name: sides.store.kind for name, sides in parts.items() if name not in templated}
+    rendered_pairs = {name for name, kind in plain.items() if kind == "pair" and configs[name].parse_markers}
+    # Prompts get the marker that stands between the other documents, so rendered pairs get it too.
+    opened = (
+        not earlier and start_id is None and {plain[n] for n in plain.keys() - rendered_pairs} - {"labelled"}
+    )
     sources = {}
     for name, (train, held_out) in parts.items():
-        rendered, budget = bool(configs[name].parse_markers), configs[name].max_tokens
-        windows = None
-        if train is not None and training:
-            stream = shards.load(f"Tokenizing {name}", train, rendered, budget)
-            windows = _windows(stream, config.seq_len, None, pad=False)
-        stream = shards.load(f"Tokenizing {name}, held out", held_out, rendered, None if train else budget)
-        sources[name] = _Source(configs[name], train, held_out, windows, stream)
-    return _TextCorpus(config, sources, weights, shards)
+        source, template = configs[name], chat if name in templated else None
+        cache = replace(shards, start_id=eos_id) if opened and name in rendered_pairs else shards
+        load = partial(cache.load, rendered=bool(source.parse_markers), chat=template)
+        stream = load(f"Tokenizing {name}", train, source.max_tokens) if train and training else None
+        validation = load(f"Tokenizing {name}, held out", held_out, None if train else source.max_tokens)
+        sources[name] = _Source(source, train, held_out, template, stream, validation)
+    corpus = _TextCorpus(config, sources, weights, shards)
+    corpus.fingerprint |= split_fingerprint(config, parts)
+    if begun and "trained" in begun:
+        corpus.fingerprint["trained"] = begun["trained"]
+    return corpus
+
+
+def _fitted_window(config: DataConfig, streams: Iterable[TokenStream | None]) -> int:
+    """`seq_len`, or as much more as the longest example needs and `max_seq_len` allows."""
+    if config.max_seq_len is None:
+        return config.seq_len
+    longest = max((longest_example(stream) for stream in streams if stream and stream.pairs), default=0)
+    if longest <= config.seq_len:
+        return config.seq_len
+    return max(config.seq_len, min(-(-longest // _WINDOW_STEP) * _WINDOW_STEP, config.max_seq_len))
 
 
 @dataclass
@@ -164,14 +198,21 @@ class _ShardCache:
     start_id: int | None
     digest: str
     chat: ChatTemplate | None
+    earlier: bool
 
-    def load(self, title: str, part: Part, rendered: bool, budget: int | None) -> TokenStream:
+    def load(
+        self, title: str, part: Part, budget: int | None, rendered: bool, chat: ChatTemplate | None
+    ) -> TokenStream:
         kind = part.store.kind
         more: list[object] = [] if self.start_id is None else [self.start_id]
-        if rendered or kind not in ("text", "pair"):
-            more += [kind, rendered, self.chat.digest if self.chat and kind == "chat" else None]
+        if rendered or chat or kind not in ("text", "pair"):
+            more += [kind, rendered, chat.digest if chat else None]
+        if kind in ("pair", "chat") and not self.earlier:
+            more.append(RULES)
         folder = self.root / "shards" / digest(part.digest, self.digest, kind == "pair", budget, *more)
-        shards = Shards(folder, part, self.tokenizer, self.eos_id, budget, self.start_id, self.chat, rendered)
+        shards = Shards(
+            folder, part, self.tokenizer, self.eos_id, budget, self.start_id, chat, rendered, self.earlier
+        )
         return shards.open(title)
 
 
@@ -186,20 +227,16 @@ class _Source:
     config: SourceConfig
     kept: Part | None  # for training
     held_out: Part
-    train: WindowIndex | None
+    chat: ChatTemplate | None  # if its documents go through one
+    stream: TokenStream | None  # for training
     validation: TokenStream
+    train: WindowIndex | None = None
 
     @property
     def store(self) -> TextStore:
         return (self.kept or self.held_out).store
 
-    @property
-    def split(self) -> list[object]:
-        """What decides which text is held out, and which is trained on."""
-        separate = [] if self.held_out.store is self.store else [self.held_out.store.digest]
-        return [self.held_out.held_out, self.config.max_tokens, *separate]
-
-    def describe(self, seq_len: int, tokenizer: Tokenizer, chat: ChatTemplate | None) -> str:
+    def describe(self, seq_len: int, tokenizer: Tokenizer) -> str:
         store = self.store
         kind = NOUNS[store.kind]
         lines = [
@@ -214,10 +251,14 @@ class _Source:
             if self.config.max_tokens is not None:
                 lines[-1] += f" (max_tokens is {self.config.max_tokens:,})"
         lines.append(f"  validation: {len(self.validation) - 1:,} tokens, {self.held_out.size:,} bytes")
-        if self.kept and (own := self.held_out.store) is not store:
+        if (own := self.held_out.store) is not store:
             lines[-1] += f", from {self.config.val_path or self.config.val_split}{describe_skips(own.skips)}"
-            if copies := len(self.kept.held_out):
-                lines.append(f"  left out of training: {copies:,} copies of its {kind}s")
+        held_out = len(self.held_out.held_out) if own is store else 0
+        if self.kept and (copies := len(self.kept.held_out) - held_out):
+            likeness = "a prompt or their text" if has_prompts(store) else "their text"
+            lines.append(
+                f"  left out of training: {copies:,} {kind}s that share {likeness} with held-out data"
+            )
         sides = self.train, _windows(self.validation, seq_len, None, pad=True)
         if long := sum(windows.long_pairs for windows in sides if isinstance(windows, PairWindows)):
             part = "reply" if store.kind == "chat" else "completion"
@@ -226,15 +267,16 @@ class _Source:
                 f"all of each {part} is scored, with as much before it as fits"
             )
         stream = self.validation if self.train is None else self.train.stream
-        if chat and store.kind == "chat":
-            lines.append(f"  chat template: {chat.describe(bool(store.fields and store.fields.tools))}")
+        if self.chat:
+            lines.append(f"  chat template: {self.chat.describe(bool(store.fields and store.fields.tools))}")
+            lines += describe_tally(filter(None, [self.validation, self.stream]))
         elif store.kind in ("text", "pair") and not self.config.parse_markers:
             lines += describe_markers(stream, tokenizer)
         return "\n".join([*lines, describe_sample(stream, tokenizer)])
 
     def prompt_ids(self) -> list[int] | None:
         """What precedes the first reply that is held out, or else a few ids; None for plain text."""
-        if not self.validation.marked and self.held_out.store.kind != "ids":
+        if self.store.kind == "text":
             return None
         ids, edges = first_document(self.validation)
         return ids[: edges[0] if edges and edges[0] > 1 else min(8, len(ids) - 1)]
@@ -248,15 +290,27 @@ class _Source:
 
 class _TextCorpus:
     def __init__(
-        self, config: DataConfig, sources: dict[str, _Source], weights: dict[str, float], shards: _ShardCache
+        self,
+        config: DataConfig,
+        sources: dict[str, _Source],
+        weights: dict[str, float],
+        shards: _ShardCache,
     ) -> None:
+        earlier = shards.earlier
+        streams = (stream for source in sources.values() for stream in (source.stream, source.validation))
+        self.seq_len = config.seq_len if earlier else _fitted_window(config, streams)
+        self._grown = self.seq_len > config.seq_len
+        for source in sources.values():
+            if source.stream is not None:
+                source.train = _windows(source.stream, self.seq_len, None, pad=False)
         self.tokenizer = shards.tokenizer
         self.eos_id: int | None = shards.eos_id
         self.weights = weights
         self.chat = shards.chat
         largest = sources[max(weights, key=weights.__getitem__)]
         ids = self.sample_ids = largest.prompt_ids()
-        self.sample_prompt = largest.prompt() if ids is None else self.tokenizer.decode(ids, False)
+        typed = ids is None or (largest.store.kind == "pair" and not largest.validation.marked)
+        self.sample_prompt = largest.prompt() if typed else self.tokenizer.decode(ids, False)
         self._sources = sources
         self.lease = Lease()
         self._train = [source.train for source in sources.values() if source.train is not None]
@@ -265,15 +319,17 @@ class _TextCorpus:
         self.source_windows = {name: len(source.train) for name, source in sources.items() if source.train}
         sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
         sizes[shards.eos_id] = 0
-        self._collate = Collator(config.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id)
+        self._collate = Collator(
+            self.seq_len, sizes, shards.eos_id, config.mask_documents, shards.start_id, earlier
+        )
         self._order = SampleOrder([len(s.train or ()) for s in sources.values()], list(weights.values()))
         self.fingerprint = {
-            "documents": documents_digest(s.store for s in sources.values()),
             "tokenizer": shards.digest,
-            "split": digest([source.split for source in sources.values()]),
-            "windows": digest(config.seq_len, config.mask_documents),
+            "windows": digest(self.seq_len, config.mask_documents),
             "weights": digest([round(weight, 12) for weight in weights.values()]),
         }
+        if not earlier:
+            self.fingerprint["rules"] = RULES
         if shards.start_id is not None:
             self.fingerprint["start"] = str(shards.start_id)
         if shards.chat is not None:
@@ -283,21 +339,30 @@ class _TextCorpus:
 
     def describe(self) -> str:
         lines = [
-            f"{name}: {source.describe(self._collate.seq_len, self.tokenizer, self.chat)}"
+            f"{name}: {source.describe(self.seq_len, self.tokenizer)}"
             for name, source in self._sources.items()
         ]
         if len(lines) > 1:
             lines.append("mixture: " + ", ".join(f"{name} {w:.1%}" for name, w in self.weights.items()))
+        if self._grown:
+            lines.append(
+                f"windows: {self.seq_len:,} tokens, for the longest example; data.seq_len sets others"
+            )
         return "\n".join([*lines, f"vocabulary: {self.tokenizer.get_vocab_size():,} tokens"])
 
     def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
-        if any(not source.validation.marked for source in self._sources.values()):
-            start_id = self._collate.start_id
-            config = replace(config, bos_id=self.eos_id if start_id is None else start_id)
+        sources, start_id = self._sources.values(), self._collate.start_id
+        plain = [source for source in sources if source.chat is None]
+        if any(not source.validation.marked for source in plain):
+            config = replace(config, bos_id=self.eos_id if start_id is None else start_id, chat_prompts=False)
+        elif any(source.store.kind == "pair" for source in plain):  # rendered, so with no marker in between
+            config = replace(config, bos_id=start_id, chat_prompts=False)
+        if any(source.chat and source.store.kind == "pair" for source in sources):
+            config = replace(config, chat_prompts=True)
         return self.chat.kept_in(config) if self.chat else config
 
     def require_batch(self, batch_size: int) -> None:
-        seq_len = self._collate.seq_len
+        seq_len = self.seq_len
         count = sum(
             len(windows) if windows.stream.pairs or len(windows.stream) > seq_len else 0
             for windows in self._train
@@ -319,7 +384,7 @@ class _TextCorpus:
         return self._collate([read_row(self._train[source], window) for source, window in places])
 
     def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
-        seq_len = self._collate.seq_len
+        seq_len = self.seq_len
         if stride is not None and not 1 <= stride <= seq_len:
             raise UserError(f"The stride must be from 1 to data.seq_len={seq_len}, not {stride}.")
         batches: dict[str, Windows] = {}
@@ -328,14 +393,15 @@ class _TextCorpus:
             chosen = None
             if max_tokens is not None and max_tokens < len(source.validation) - 1:
                 step = seq_len if windows.stream.pairs else stride or seq_len
-                chosen = spread(len(windows), max(1, max_tokens // step))
+                least = _LEAST_WINDOWS if windows.stream.pairs and not self._collate.earlier else 1
+                chosen = spread(len(windows), max(least, max_tokens // step))
             batches[name] = WindowBatches(windows, self._collate, chosen)
         return batches
 
     def validation_text(self) -> Iterator[str]:
         for source in self._sources.values():
             store = source.held_out.store
-            examples = Examples(store.kind, self.tokenizer, self._collate.eos_id, None, self.chat)
+            examples = Examples(store.kind, self.tokenizer, self._collate.eos_id, None, source.chat)
             for span in source.held_out.spans():
                 stored = store.text.read(span.start, span.end)
                 if store.kind in ("text", "pair"):

@@ -1,17 +1,19 @@
-"""Tokenizing the documents that are encoded whole: conversations, rows of ids, and rendered pairs."""
+"""Tokenizing the documents that are encoded whole: conversations, rows of ids, and pairs with markers."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from freetf.data.chat import ChatTemplate
+from freetf.data.prompts import completion_ids
 from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
-from freetf.data.tokenizer import parsing_markers
+from freetf.data.tokenizer import encode_text, parsing_markers
 from freetf.errors import UserError
 
 # The bits of a token's flags. An example brings its own markers, so no id can tell where it begins.
@@ -21,13 +23,14 @@ _BLOCK_TOKENS = 1 << 16
 
 @dataclass
 class Examples:
-    """Encodes the documents of a store of this `kind`."""
+    """Encodes the documents of a store of this `kind`; with `chat`, through that template."""
 
     kind: str
     tokenizer: Tokenizer
     eos_id: int
     start_id: int | None
     chat: ChatTemplate | None
+    earlier: bool = False  # as in `Shards`
 
     @property
     def marked(self) -> bool:
@@ -56,14 +59,19 @@ class Examples:
     def encode(self, stored: bytes, prompt_bytes: int = 0) -> tuple[list[int], np.ndarray]:
         """(n,) ids, and (n,) flags that are True on those to score."""
         if self.kind == "pair":
-            return self._pair(stored[:prompt_bytes].decode(), stored.decode())
-        example = json.loads(stored)
-        if self.kind == "chat":
-            assert self.chat is not None
+            prompt, completion = stored[:prompt_bytes].decode(), stored[prompt_bytes:].decode()
+            if self.chat is None:
+                return self._pair(prompt, prompt + completion)
+            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            example: dict[str, Any] = {"messages": turns}
+        else:
+            example = json.loads(stored)
+        if self.chat is not None:
             try:
                 return self.chat.encode(**example)
             except UserError as error:
-                raise UserError(f"In the conversation {plain_text(stored)[:60]!r}, {error}") from error
+                text = plain_text(stored) if self.kind == "chat" else stored.decode()
+                raise UserError(f"In the conversation {text[:60]!r}, {error}") from error
         ids = example["ids"]
         if not self._vocabulary.issuperset(ids):
             raise UserError(
@@ -78,8 +86,15 @@ class Examples:
         return ids, np.ones(len(ids), dtype=bool)
 
     def _pair(self, prompt: str, text: str) -> tuple[list[int], np.ndarray]:
-        encoding = self._parser.encode(text, add_special_tokens=False)
-        ids, scored = encoding.ids, [end > len(prompt) for _, end in encoding.offsets]
+        if self.earlier:
+            encoding = self._parser.encode(text, add_special_tokens=False)
+            ids, scored = encoding.ids, [end > len(prompt) for _, end in encoding.offsets]
+        else:
+            (given,), rest = (
+                encode_text(self._parser, [prompt]),
+                completion_ids(self._parser, prompt, text[len(prompt) :]),
+            )
+            ids, scored = given + rest, [False] * len(given) + [True] * len(rest)
         opening = self._opening(ids, self.start_id) or [self.eos_id] * (not prompt and self.start_id is None)
         end_marker = str(self.tokenizer.id_to_token(self.eos_id))
         closing = [self.eos_id] * (not text.rstrip().endswith(end_marker))

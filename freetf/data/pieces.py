@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from freetf.data.prompts import completion_ids
 from freetf.data.readers.records import MAX_RECORD_CHARS
 from freetf.data.split import Part
 from freetf.data.tokenizer import encode_text, split_at_join, splits_at_word_ends
@@ -102,10 +103,11 @@ def encode_pieces(
     dtype: np.dtype,
     start_id: int | None = None,
     rendered: bool = False,
+    earlier: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """(n,) ids, with the markers around each document, and (n,) flags that are True on prompts.
 
-    A `rendered` text that has these markers itself does not get them twice.
+    A `rendered` text that has these markers itself does not get them twice. `earlier` is as in `Shards`.
     """
     # One call: a second would queue behind another thread's batch, and then both threads would be idle.
     texts = [piece.context + piece.text for piece in batch]
@@ -116,6 +118,8 @@ def encode_pieces(
             known = next(contexts)
             if encoded[i][: len(known)] == known:
                 del encoded[i][: len(known)]
+            elif not earlier:
+                encoded[i] = completion_ids(tokenizer, piece.context, piece.text)
             else:
                 prompt = encoded[i - 1] if i and batch[i - 1].is_prompt else []
                 encoded[i] = _after_prompt(tokenizer, piece.text, prompt, known, encoded[i])

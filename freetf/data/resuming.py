@@ -11,11 +11,13 @@ from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.readers import changes_in_reading
 from freetf.data.readers.fields import GuessError
 from freetf.data.reading import NOUNS
-from freetf.data.store import TextStore, earlier_store, is_cached, load_store
+from freetf.data.store import TextStore, cached_store, earlier_store, load_store, with_all_splits
 from freetf.errors import UserError
 
 log = logging.getLogger(__name__)
 
+RULES = "3"  # in a new run's fingerprint: the version of the rules that split, mark and mask its data
+_VERSION_2_READERS = 4  # their revision
 _PROBE_TOKENS = 1 << 14
 _NEW_RUN = "choose another run_dir; init_from starts a new run from this one's weights."
 
@@ -25,20 +27,36 @@ def documents_digest(stores: Iterable[TextStore]) -> str:
     return digest([(s.digest, {"text": False, "pair": True}.get(s.kind, s.kind)) for s in stores])
 
 
-def has_documents(config: DataConfig, documents: str) -> bool:
+def began_earlier(begun: Mapping[str, str] | None) -> bool:
+    """Whether the fingerprint is of a run of version 2 or earlier, which keeps that version's rules."""
+    return begun is not None and "documents" in begun and "rules" not in begun
+
+
+def has_documents(config: DataConfig, begun: Mapping[str, str]) -> bool:
     """Whether these are the documents that a fingerprint stands for, wherever their files now lie."""
-    configs = dict(sorted(config.sources.items())) or {config.source: config}
-    stores = stores_of_run(configs, cache_root(config.cache_dir), documents, required=False)
-    return documents_digest(stores.values()) == documents
+    stores = stores_of_run(config.parts(), cache_root(config.cache_dir), begun, required=False)
+    return documents_digest(stores.values()) == begun["documents"]
+
+
+def validation_store_of_run(name: str, config: SourceConfig, root: Path) -> TextStore:
+    """The validation files of an earlier run, as it read them if the cache still has that."""
+    return cached_store(name, config, root, _VERSION_2_READERS) or load_store(name, config, root)
 
 
 def stores_of_run(
-    configs: Mapping[str, SourceConfig], root: Path, documents: str, required: bool
+    configs: Mapping[str, SourceConfig], root: Path, begun: Mapping[str, str] | None, required: bool
 ) -> dict[str, TextStore]:
-    """The stores whose digest is `documents`, or else today's.
+    """The stores that an earlier run with the fingerprint `begun` read, or else today's.
 
-    If those documents are `required`, and a change in the readers may be why they are gone, that is an error.
+    If its documents are `required`, and a change in the readers may be why they are gone, that is an error.
     """
+    if not (begun and began_earlier(begun)):
+        return {name: load_store(name, config, root) for name, config in configs.items()}
+    configs = {name: with_all_splits(config) for name, config in configs.items()}
+    documents = begun["documents"]
+    cached = [cached_store(name, config, root, _VERSION_2_READERS) for name, config in configs.items()]
+    if all(cached) and documents_digest(filter(None, cached)) == documents:
+        return dict(zip(configs, filter(None, cached), strict=True))
     choices, changes = [], []
     for name, config in configs.items():
         stores, change = _readings(name, config, root)
@@ -70,7 +88,7 @@ def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextSto
     """The source's stores, today's first, and why today's may not be what earlier readers gave."""
     cached = [store] if (store := earlier_store(name, config, root)) else []
     # A hub dataset is fetched once, so only its first rows are looked at again.
-    probing = bool(cached and config.hub_name and not is_cached(config, root))
+    probing = bool(cached and config.hub_name and not cached_store(name, config, root))
     try:
         store = load_store(name, replace(config, max_tokens=_PROBE_TOKENS) if probing else config, root, True)
     except GuessError as error:
@@ -84,7 +102,10 @@ def _readings(name: str, config: SourceConfig, root: Path) -> tuple[list[TextSto
         return cached, None
     stores = cached if probing else [store, *(old for old in cached if old.digest != store.digest)]
     if store.kind != ("pair" if config.pairs else "text"):
-        return stores, f"Earlier versions did not recognise {NOUNS[store.kind]}s, and took a field for text."
+        return (
+            stores,
+            f"Earlier versions took a field of {NOUNS[store.kind]}s for text, or missed their flags.",
+        )
     if store.fields and store.fields.implied:
         return stores, f"The field {store.fields.implied!r} was left out, and is now part of the prompt."
     return stores, None

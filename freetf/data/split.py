@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from freetf.data.cache_folder import cached_note, digest
+from freetf.data.overlap import common_keys, group_key, has_prompts, key_chains
 from freetf.data.store import TextStore
 from freetf.data.text import INDEX
 from freetf.errors import UserError
@@ -35,6 +36,11 @@ class Part:
     store: TextStore
     held_out: list[list[int]]  # sorted [start, end) ranges: whole documents, or a document's tail
     is_validation: bool
+
+    @classmethod
+    def all_of(cls, store: TextStore) -> Self:
+        """The whole store as validation data."""
+        return cls(store, [[0, store.size]], is_validation=True)
 
     @property
     def digest(self) -> str:
@@ -87,27 +93,25 @@ class Part:
         return text.strip()[:32].rsplit(maxsplit=1)[0] if text.strip() else text[:1]
 
 
-def load_split(store: TextStore, fraction: float | None, root: Path) -> tuple[Part, Part]:
+def load_split(store: TextStore, fraction: float | None, root: Path, by_prompt: bool) -> tuple[Part, Part]:
     """The training part and the validation part; neither is empty."""
-    path = root / "splits" / f"{digest(_REVISION, store.digest, fraction, store.whole)}.json"
-    held_out = cached_note(path, lambda: _choose(store, fraction))
+    by_prompt = by_prompt and has_prompts(store)
+    key = digest(_REVISION, store.digest, fraction, "by prompt" if by_prompt else store.whole)
+    held_out = cached_note(root / "splits" / f"{key}.json", lambda: _choose(store, fraction, by_prompt))
     return Part(store, held_out, False), Part(store, held_out, True)
 
 
-def _choose(store: TextStore, fraction: float | None) -> list[list[int]]:
-    """Documents in the order of their hashes, while they fit the budget; failing that, a tail.
+def _choose(store: TextStore, fraction: float | None, by_prompt: bool) -> list[list[int]]:
+    """Groups of documents in the order of their hashes, while they fit the budget; failing that, a tail.
 
-    Copies of a document share a hash and go together, so none is on both sides.
+    A group is a document with its copies, or `by_prompt` all examples of one prompt.
     """
     store.text.require()
     if fraction is None:
         budget = min(DEFAULT_FRACTION * store.size, DEFAULT_MAX_BYTES)
     else:
         budget = fraction * store.size
-    # Only the lowest hashes can be chosen, so memory follows the held-out part and not the corpus.
-    share = 2 * budget / store.size + 1024 / store.documents
-    threshold = np.uint64(min(int(share * 2**64), 2**64 - 1))
-    rows = np.concatenate([block[block["hash"] <= threshold] for block in store.text.index()])
+    rows = _grouped_rows(store) if by_prompt else _lowest_rows(store, budget)
     hashes, group = np.unique(rows["hash"], return_inverse=True)
     sizes = np.bincount(group, rows["end"] - rows["start"], len(hashes))
 
@@ -131,6 +135,21 @@ def _choose(store: TextStore, fraction: float | None) -> list[list[int]]:
             "a part for validation. Add more, and different, documents."
         )
     return ranges
+
+
+def _grouped_rows(store: TextStore) -> np.ndarray:
+    """The index, with each example's group for its hash."""
+    common, blocks = common_keys(store), list(store.text.index())
+    for rows in blocks:
+        rows["hash"] = np.array([group_key(chain, common) for chain in key_chains(store, rows)], np.uint64)
+    return np.concatenate(blocks)
+
+
+def _lowest_rows(store: TextStore, budget: float) -> np.ndarray:
+    """The index rows whose hashes are low enough to be chosen, so that memory follows the held-out part."""
+    share = 2 * budget / store.size + 1024 / store.documents
+    threshold = np.uint64(min(int(share * 2**64), 2**64 - 1))
+    return np.concatenate([block[block["hash"] <= threshold] for block in store.text.index()])
 
 
 def _tail(store: TextStore, taken: list[list[int]], size: float) -> list[list[int]]:

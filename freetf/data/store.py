@@ -23,7 +23,7 @@ from freetf.data.cache_folder import (
 )
 from freetf.data.checksums import DamageError
 from freetf.data.config import SourceConfig
-from freetf.data.readers import Source, earlier_signature, open_source
+from freetf.data.readers import READERS_REVISION, Source, earlier_signature, open_source
 from freetf.data.readers.fields import GuessError
 from freetf.data.readers.hf_datasets import pin_revision
 from freetf.data.readers.hub import has_commits
@@ -66,8 +66,12 @@ def load_store(name: str, config: SourceConfig, root: Path, lenient: bool = Fals
     return store
 
 
-def is_cached(config: SourceConfig, root: Path) -> bool:
-    return read_note(_Origin.of("", config, root).note(open_source(config, root).signature)) is not None
+def cached_store(
+    name: str, config: SourceConfig, root: Path, revision: int = READERS_REVISION
+) -> TextStore | None:
+    """What that revision of the readers made of the same files, if the cache has it."""
+    origin = replace(_Origin.of(name, config, root), readers=revision)
+    return find(origin.note(open_source(config, root, revision).signature), origin.load)
 
 
 def earlier_store(name: str, config: SourceConfig, root: Path) -> TextStore | None:
@@ -99,6 +103,7 @@ class _Origin:
     root: Path
     revision: str | None = None
     digest: str | None = None  # of the store, once it has been read
+    readers: int = READERS_REVISION  # the revision that named its segments
 
     @classmethod
     def of(cls, name: str, config: SourceConfig, root: Path) -> "_Origin":
@@ -174,7 +179,7 @@ class _Origin:
 
     def restore(self, segments: Sequence[Segment], numbers: range, error: DamageError) -> Sequence[Segment]:
         try:
-            source = open_source(self.config, self.root)
+            source = open_source(self.config, self.root, self.readers)
             if not segments[0].checked:
                 log.warning(f"{error} Reading {self.name} again.")
                 if (store := self.read(source, lenient=True)).digest != self.digest:
@@ -206,6 +211,11 @@ def _discard_if_damaged(task: SegmentTask, segment: Segment, error: DamageError)
 def source_keys(config: SourceConfig) -> SourceConfig:
     """Without those of a mixture or a corpus."""
     return SourceConfig(**{key.name: getattr(config, key.name) for key in fields(SourceConfig)})
+
+
+def with_all_splits(config: SourceConfig) -> SourceConfig:
+    """The source with a folder's test and validation files too."""
+    return replace(source_keys(config), all_splits=True)
 
 
 def title_of(config: SourceConfig) -> str:

@@ -17,6 +17,7 @@ from freetf.data.chat import ChatTemplate
 from freetf.data.config import SYNTHETIC_SEQ_LENS
 from freetf.data.order import spread
 from freetf.data.planning import PLANNING_TASKS, SyntheticTask
+from freetf.data.resuming import RULES
 from freetf.data.tokenizer import tokenizer_digest
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
@@ -84,8 +85,10 @@ class _Sequences:
 class SyntheticCorpus:
     """Endless fresh training sequences and a fixed validation set; see `corpus.Corpus`."""
 
-    def __init__(self, tokenizer: Tokenizer | None = None, task: str = "paper") -> None:
-        self._task, self._seq_len, alphabet = TASKS[task], SYNTHETIC_SEQ_LENS[task], TASKS[task].alphabet
+    def __init__(
+        self, tokenizer: Tokenizer | None = None, task: str = "paper", earlier: bool = False
+    ) -> None:
+        self._task, self.seq_len, alphabet = TASKS[task], SYNTHETIC_SEQ_LENS[task], TASKS[task].alphabet
         self.tokenizer = tokenizer or synthetic_tokenizer(alphabet)
         ids = [self.tokenizer.token_to_id(char) for char in alphabet]
         if None in ids:
@@ -107,8 +110,8 @@ class SyntheticCorpus:
             ),
             "tokenizer": tokenizer_digest(self.tokenizer, None),
             "split": digest(VALIDATION_SEQUENCES),
-            "windows": digest(self._seq_len),
-        }
+            "windows": digest(self.seq_len),
+        } | ({} if earlier else {"rules": RULES})
 
     def describe(self) -> str:
         return (
@@ -126,14 +129,17 @@ class SyntheticCorpus:
         """No sample comes twice anyway."""
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
-        return _batch(self._ids[_sequences(self._task, f"train/{seed}", indices)], self._task, self._seq_len)
+        batch = _batch(self._ids[_sequences(self._task, f"train/{seed}", indices)], self._task, self.seq_len)
+        if "rules" not in self.fingerprint:  # A run of version 2 or earlier gives its prompts free bits.
+            batch["budgeted"] = batch["tokens"] >= 0
+        return batch
 
     def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
         """`stride` has no effect, since every sequence fits its window."""
         count = VALIDATION_SEQUENCES if max_tokens is None else max(1, max_tokens // self._task.scored)
         indices = spread(VALIDATION_SEQUENCES, count).tolist()
         ids = self._ids[_sequences(self._task, "validation", indices)]
-        return {"synthetic": _Sequences(ids, self._task, self._seq_len)}
+        return {"synthetic": _Sequences(ids, self._task, self.seq_len)}
 
     def validation_text(self) -> Iterator[str]:
         for row in _sequences(self._task, "validation", range(VALIDATION_SEQUENCES)):

@@ -49,6 +49,7 @@ class Shards:
     start_id: int | None
     chat: ChatTemplate | None
     rendered: bool
+    earlier: bool  # for a run of version 2 or earlier, in which a token may span a prompt's end
 
     def open(self, title: str) -> TokenStream:
         """Makes whatever is missing, together with any other process that needs it."""
@@ -103,7 +104,9 @@ class Shards:
 
         def work(batch: list[Piece]) -> _Encoded:
             return _Encoded(
-                *encode_pieces(tokenizer, batch, self.eos_id, dtype, self.start_id, self.rendered)
+                *encode_pieces(
+                    tokenizer, batch, self.eos_id, dtype, self.start_id, self.rendered, self.earlier
+                )
             )
 
         # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
@@ -120,7 +123,11 @@ class Shards:
     def _examples(self) -> Examples | None:
         kind = self.part.store.kind
         whole = kind != "text" and (kind != "pair" or self.rendered or self.chat is not None)
-        return Examples(kind, self.tokenizer, self.eos_id, self.start_id, self.chat) if whole else None
+        return (
+            Examples(kind, self.tokenizer, self.eos_id, self.start_id, self.chat, self.earlier)
+            if whole
+            else None
+        )
 
     def _plain_tokenizer(self) -> Tokenizer:
         return plain_copy(parsing_markers(self.tokenizer) if self.rendered else self.tokenizer)

@@ -1,5 +1,6 @@
 """Cuts a token stream into windows that score each target exactly once."""
 
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ def read_row(windows: WindowIndex, index: int) -> Row:
     ids = windows.stream.ids(start, end + 1)
     if windows.stream.start_id is not None:
         scored &= ids[1:] != windows.stream.start_id
-    return Row(ids, scored, windows.stream.opens(start, end) if windows.stream.marked else None)
+    opens = windows.stream.opens(start, end) if windows.stream.marked else None
+    return Row(ids, scored, opens, windows.stream.pairs)
 
 
 @dataclass
@@ -112,6 +114,24 @@ class PairWindows:
         self._open(self._path)
 
 
+def longest_example(stream: TokenStream) -> int:
+    """The positions that a window needs for the stream's longest pair. It is noted beside the shards."""
+
+    def longest() -> int:
+        gap = _gap(stream)
+        ends = itertools.chain([-gap], _markers(stream))
+        return max(end - before - gap for before, end in itertools.pairwise(ends))
+
+    path = in_version(stream.folder, FORMAT_VERSION) / "longest.json"
+    build_once(path, lambda: read_note(path) is not None, lambda: write_note(path, longest()))
+    return read_note(path)
+
+
+def _gap(stream: TokenStream) -> int:
+    """1 if a pair begins at a marker of its own, and 0 if at the last one's end."""
+    return int(stream.marked or stream.start_id is not None)
+
+
 def _markers(stream: TokenStream) -> Iterator[int]:
     """Where each document ends."""
     for at in range(1, len(stream), _SCAN_TOKENS):
@@ -127,8 +147,7 @@ def _markers(stream: TokenStream) -> Iterator[int]:
 
 def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tuple[list[Window], bool]]:
     """One window of whole pairs (False), or all windows of one long pair (True), at a time."""
-    # A pair begins at a marker of its own, or else at the last one's end.
-    gap = int(stream.marked or stream.start_id is not None)
+    gap = _gap(stream)
     opened = start = 0
     for end in _markers(stream):
         if end - opened > seq_len and start > opened:

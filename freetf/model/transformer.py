@@ -102,7 +102,7 @@ class FreeTransformer(Rebuildable):
                 the outputs then have B * draws rows, with a row's draws side by side.
             last: compute logits for only so many final positions.
             free_bits, kl_floor: to use in place of the config's.
-            budgeted: (B, T), false where a position gets no free bits, as in a conversation's questions.
+            budgeted: (B, T), the positions that get free bits. By default those with a target do.
             z_loss: the weight of the logits' squared log-sum-exp, which `loss` has and `ce` has not.
             draw_from: where latents come from, without `codes`. "prior" runs no encoder. "prompt" is for
                 a text that goes on: the encoder, but the prior for a last span that is unfinished.
@@ -139,7 +139,7 @@ class FreeTransformer(Rebuildable):
         total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss, z_loss)
         out.charged = charged_positions(targets, segments)
         if bits is not None:
-            budgeted = repeat_rows(budgeted, draws)
+            budgeted = targets != IGNORE if budgeted is None else repeat_rows(budgeted, draws)
             total = total + kl_penalty(bits, c, out.charged, segments, free_bits, budgeted, kl_floor)
         out.loss = total / (targets != IGNORE).sum().clamp(min=1)
         return out

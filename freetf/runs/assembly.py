@@ -43,6 +43,7 @@ _MODULE_KEYS = (
     "freeze_first_half",
     "lora_rank",
     "lora_alpha",
+    "lora_embeddings",
 )
 _TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node", "reduce_each_micro_batch")
 
@@ -77,7 +78,8 @@ class Parts:
             settings = replace(settings, data=data.config, train=train)
         elif data is not None and "max_seq_len" in settings.model:
             settings = replace(settings, data=replace(settings.data, seq_len=settings.model["max_seq_len"]))
-        self.settings, self.data, self.spec = settings, data, make_spec(settings, resumed)
+        self.data, self.spec = data, make_spec(settings, resumed)
+        self.settings = self.spec.settings
         self.model = model or find_class(settings.model.get(TARGET), FreeTransformer)
         self.module = module or partial(
             find_class(settings.module.get(TARGET), FreeTransformerModule),
@@ -124,6 +126,7 @@ class Parts:
                 raise UserError(f"{key} cannot be counted in a loader of your own: give train.steps.")
             return _OwnData(tokenizer or spec.tokenizer or _numbers(spec.model.vocab_size))
         data.setup("fit")
+        spec.fit_window(data.corpus.seq_len)
         spec.fit_length(data.corpus.train_windows)
         self.settings = spec.settings
         if data.seed != settings.seed:
@@ -148,9 +151,7 @@ class Parts:
             stock = all(inspect.isclass(maker) and maker.__init__ is base.__init__ for maker, base in makers)
             with torch.device("meta" if stock else "cpu"), seeded(settings.seed, ""):
                 model = model(self.spec.model)
-        # A subclass that lists the released arguments need not know of LoRA's.
-        keys = [key for key in _MODULE_KEYS if settings.train.lora_rank or not key.startswith("lora_")]
-        arguments = {key: getattr(settings.train, key) for key in keys} | {
+        arguments = {key: getattr(settings.train, key) for key in _MODULE_KEYS} | {
             "optimizer": settings.optimizer,
             "compile": gpu if settings.trainer.compile is None else settings.trainer.compile,
             "activation_checkpointing": settings.trainer.activation_checkpointing,
@@ -158,9 +159,6 @@ class Parts:
             "reduce_each_micro_batch": settings.trainer.reduce_each_micro_batch,
             "seed": settings.seed,
         }
-        for key in ("z_loss", "reduce_each_micro_batch"):  # a subclass may list the arguments that it knows
-            if not arguments[key]:
-                del arguments[key]
         arguments |= getattr(self.module, "keywords", {})
         if callable(arguments["optimizer"]):
             arguments.setdefault("clip", settings.optimizer.clip)

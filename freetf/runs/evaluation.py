@@ -4,12 +4,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric import Fabric
 
-from freetf.data.config import VALIDATION_KEYS, DataConfig
+from freetf.data.config import VALIDATION_KEYS, DataConfig, SourceConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.data.resuming import has_documents
 from freetf.errors import UserError
@@ -22,8 +23,8 @@ from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.progress import counting
 from freetf.runs.folder import RunFolder
+from freetf.runs.held_out import avoiding_trained, stored_data
 from freetf.runs.launch import Cluster, failing_together, find_cluster, on_first_rank, process_group
-from freetf.runs.moved import relocated
 from freetf.runs.overrides import find_class
 from freetf.settings import EvalConfig, LoggerConfig
 from freetf.weights.checkpoint import list_checkpoints
@@ -34,7 +35,15 @@ from freetf.weights.pretrained import describe_pretrained
 
 log = logging.getLogger(__name__)
 
+_LONGEST_WINDOW = 2048  # unless the user or the run names a longer one
 _MODEL_CURE = "the model itself does not fit, so choose another trainer.accelerator or machine"
+
+
+class _Text(NamedTuple):
+    corpus: Corpus
+    cap: int | None  # on each source's tokens
+    split: str
+    held_out: bool  # whether the model is known not to have been trained on it
 
 
 class Evaluation:
@@ -52,8 +61,8 @@ class Evaluation:
     def default_data(self, other: bool = False) -> DataConfig:
         """The run's data; or, for `other` data, no more than its windows and cache."""
         if self.run is None or not self.has_data:
-            return DataConfig(seq_len=min(self.config.max_seq_len, 2048))
-        own = _stored_data(self.run)
+            return DataConfig(seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
+        own = stored_data(self.run)
         shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
         # Its validation source comes back in `_as_own`, unless the overrides lead to other data.
         return shared if other else replace(own, val_path=None, val_split=None)
@@ -91,55 +100,39 @@ class Evaluation:
                     autocast(device, cluster.precision, cache=False),
                     explaining_memory(_memory_cure(settings)),
                 ):
-                    metrics = _score(model, *text[:2], settings) if text else {}
+                    metrics = _score(model, text.corpus, text.cap, settings) if text else {}
                     tasks = {"tasks": suite.run(model, tokenizer)} if suite else {}
                 del model  # before the next one is loaded
                 logged = scalars("eval", metrics | tasks)
                 if dashboard:
                     numbers = {k: v for k, v in logged.items() if isinstance(v, int | float)}
                     dashboard.log_metrics(numbers, result["step"])
-                yield result | metrics | tasks | ({"split": text[2]} if text else {})
+                scored = {"split": text.split, "held_out": text.held_out} if text else {}
+                yield result | metrics | tasks | scored
 
-    def _choose_text(self, settings: EvalConfig) -> tuple[Corpus, int | None, str]:
-        """The corpus, the cap on its tokens, and the split."""
+    def _choose_text(self, settings: EvalConfig) -> _Text:
         data, split, cap = settings.data, settings.split, settings.max_tokens
         if data.seq_len > self.config.max_seq_len:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
             )
-        if self.run is None or not self.has_data or (own := self._as_own(data, self.run)) is None:
-            meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
+        run, begun = self.run if self.has_data else None, {}
+        if run and (own := _as_own(data, run)):
+            data, begun = own, run.record()["fingerprint"]
             if split == "auto":
+                split, cap = "val", cap or run.settings()["train"]["val_tokens"]
+        else:
+            if split == "auto":
+                meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
                 split = "all" if meant_for_testing and not (data.val_path or data.val_split) else "val"
-            return self._prepare(data, split), cap, split
-        if split == "auto":
-            split, cap = "val", cap or self.run.settings()["train"]["val_tokens"]
-        trained_on = self.run.record()["fingerprint"]
-        corpus = self._prepare(own, split, trained_on)
-        if split == "val" and any(
-            corpus.fingerprint.get(k) != trained_on.get(k) for k in ("documents", "split")
-        ):
-            log.warning(
-                "the data or its split is not as in training: the held-out text may include training text."
-            )
-        return corpus, cap, split
-
-    def _as_own(self, data: DataConfig, run: RunFolder) -> DataConfig | None:
-        """`data` with the run's split, if it is the run's own: any other would hold out training text."""
-        own = _stored_data(run)
-        if own.source != data.source and {own.source, data.source} & {"synthetic", "mixture"}:
-            return None
-        unset = ["max_tokens"] * (data.max_tokens is None)
-        if all(getattr(data, key) is None for key in VALIDATION_KEYS):
-            if own.val_split and (data.source != "hf" or (data.hub_split or "train") == own.val_split):
-                return None
-            unset += VALIDATION_KEYS
-        data = replace(data, **{key: getattr(own, key) for key in unset})
-        same_place = _origin(own) == _origin(data.absolute())
-        return data if same_place or has_documents(data, run.record()["fingerprint"]["documents"]) else None
-
-    def _prepare(self, data: DataConfig, split: str, begun: dict[str, str] | None = None) -> Corpus:
-        return prepare(
+            if run and split == "val":
+                data = next(filter(None, map(partial(_with_split, data), _alike(data, run))), data)
+            if data.max_seq_len is None and data.seq_len == self.default_data().seq_len:
+                data = replace(data, max_seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
+        held_out = False
+        if run and split == "val":
+            begun, held_out = avoiding_trained(run, data, begun)
+        corpus = prepare(
             data,
             tokenizer=self.tokenizer,
             eos_id=self.config.eos_id,
@@ -148,14 +141,33 @@ class Evaluation:
             model=self.config,
             begun=begun,
         )
+        return _Text(corpus, cap, split, held_out)
 
 
-def _stored_data(run: RunFolder) -> DataConfig:
-    return relocated(DataConfig(**run.settings()["data"]), run.path)
+def _as_own(data: DataConfig, run: RunFolder) -> DataConfig | None:
+    """`data` with the run's split, if it is the run's own."""
+    own = stored_data(run)
+    if own.source != data.source and {own.source, data.source} & {"synthetic", "mixture"}:
+        return None
+    if (split := _with_split(data, own)) is None:
+        return None
+    places = [[source.place for source in one.parts().values()] for one in (own, split)]
+    return split if places[0] == places[1] or has_documents(split, run.record()["fingerprint"]) else None
 
 
-def _origin(data: DataConfig) -> tuple:
-    return data.source, data.path, data.hub_name, data.hub_config, data.hub_split, data.sources
+def _alike(data: DataConfig, run: RunFolder) -> list[SourceConfig]:
+    """The sources of the run's mixture that lie where `data` does."""
+    return [source for source in stored_data(run).sources.values() if source.place == data.place]
+
+
+def _with_split(data: DataConfig, own: SourceConfig) -> DataConfig | None:
+    """`data` with those keys of a run's split that it leaves open; None if it is that split's other side."""
+    unset = ["max_tokens"] if data.max_tokens is None else []
+    if all(getattr(data, key) is None for key in VALIDATION_KEYS):
+        if own.val_split and (data.source != "hf" or (data.hub_split or "train") == own.val_split):
+            return None
+        unset += VALIDATION_KEYS
+    return replace(data, **{key: getattr(own, key) for key in unset})
 
 
 def _launch(cluster: Cluster) -> torch.device:
@@ -182,5 +194,7 @@ def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: Ev
 
 
 def _memory_cure(settings: EvalConfig) -> str:
-    keys = [key for key in ("batch_size", "particles", "draws", "samples") if getattr(settings, key) > 1]
+    keys = [
+        key for key in ("batch_size", "particles", "draws", "samples") if (getattr(settings, key) or 1) > 1
+    ]
     return "lower " + " or ".join([*keys, "max_length"] if settings.tasks else keys or ["data.seq_len"])

@@ -3,6 +3,7 @@
 The fork takes the checkpoint into its own folder, and from then on is a run that resumes.
 """
 
+import logging
 import os
 import shutil
 import uuid
@@ -14,6 +15,7 @@ from typing import Any, Self
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder
 from freetf.errors import UserError
+from freetf.ranks import is_first_rank
 from freetf.runs.folder import RECORD, RunFolder, RunState, read_state
 from freetf.runs.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
 from freetf.runs.moved import relocated
@@ -22,6 +24,8 @@ from freetf.settings import RunConfig
 from freetf.storage import sync, writing
 from freetf.weights import checkpoint
 from freetf.weights.locating import find_run, resolve, stored_step
+
+log = logging.getLogger(__name__)
 
 # The weights and the optimizer's state depend on the first, but for the second.
 _KEPT = ("model.", "init_from", "optimizer.name", "train.freeze_first_half", "train.lora_")
@@ -116,9 +120,17 @@ class Parent:
             self._require_steps(train["steps"])
 
     def begun(self, data: DataConfig) -> dict[str, str]:
-        """What the fork's data must keep of the parent's fingerprint: on the same sources, the text too."""
-        same = list(map(_place, _sources(data).values())) == list(map(_place, self._sources().values()))
-        return {key: value for key, value in self.record["fingerprint"].items() if same or key != "documents"}
+        """What the fork's data keeps of the parent's fingerprint, and the text that it must not hold out."""
+        from freetf.runs.held_out import avoiding_trained  # here, as it loads the readers
+
+        if not self.folder.names_its_data():
+            return {}
+        places = [[source.place for source in one.parts().values()] for one in (data, self._data())]
+        kept = self.record["fingerprint"] if places[0] == places[1] else {}
+        begun, certain = avoiding_trained(self.folder, data, kept)
+        if not certain and is_first_rank():
+            log.warning(f"the fork's validation text may include text that {self.folder.path} trained on.")
+        return begun
 
     def hand_over(
         self, folder: RunFolder, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int
@@ -180,9 +192,6 @@ class Parent:
     def _moved(self) -> dict[str, Any]:
         return self.settings | {"data": asdict(self._data())}
 
-    def _sources(self) -> dict[str, SourceConfig]:
-        return _sources(self._data())
-
     def _order(self, data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, list[int]]:
         """Lets each source go on where the parent left it, and a new one begin at its start."""
         before, samples = self.record["fingerprint"], self.state.samples or 0
@@ -190,14 +199,14 @@ class Parent:
             return self.state.order
         if "weights" not in fingerprint:  # endless data, or the caller's own
             return {}
-        old, new = self._sources() if "weights" in before else {}, _sources(data)
+        old, new = self._data().parts() if "weights" in before else {}, data.parts()
         reached = {}
         for number, (name, supplied) in enumerate(_supplied(old, samples).items()):
             shuffle, offset = self.state.order.get(name, (number, 0))
             reached[name] = shuffle, supplied + offset
         order = {}
         for number, (name, supplied) in enumerate(_supplied(new, samples).items()):
-            alike = [other for other in old if _place(old[other]) == _place(new[name])]
+            alike = [other for other in old if old[other].place == new[name].place]
             if not alike and fingerprint["documents"] == before.get("documents"):  # it has moved
                 alike = list(old)[number : number + 1]
             shuffle, position = reached[name if name in alike else alike[0]] if alike else (number, 0)
@@ -247,17 +256,6 @@ def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
 
 def _short(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _sources(data: DataConfig) -> dict[str, SourceConfig]:
-    """In the corpus's order."""
-    data = data.absolute()
-    return dict(sorted(data.sources.items())) or {data.source: data}
-
-
-def _place(source: SourceConfig) -> tuple:
-    path = source.path and Path(source.path).resolve()
-    return source.source, path, source.hub_name, source.hub_config, source.hub_split
 
 
 def _supplied(sources: Mapping[str, SourceConfig], samples: int) -> dict[str, int]:

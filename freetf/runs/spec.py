@@ -38,8 +38,14 @@ class RunSpec:
     def prepare_data(self, begun: Mapping[str, str] | None = None) -> Corpus:
         corpus = prepare(self.settings.data, **self.data_options, begun=begun)
         self.fit_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
+        self.fit_window(corpus.seq_len)
         self.fit_length(corpus.train_windows)
         return corpus
+
+    def fit_window(self, seq_len: int) -> None:
+        """Takes the window that the data has grown to, which a new model's context follows."""
+        self.settings = replace(self.settings, data=replace(self.settings.data, seq_len=seq_len))
+        self.model = replace(self.model, max_seq_len=max(self.model.max_seq_len, seq_len))
 
     def fit_length(self, windows: int | None) -> None:
         """Works out `train.steps` from epochs or tokens, for data of so many training windows."""
@@ -90,6 +96,9 @@ def make_spec(settings: RunConfig, resumed: Path | None = None) -> RunSpec:
             f"data.seq_len ({settings.data.seq_len}) exceeds model.max_seq_len ({spec.model.max_seq_len}): "
             "lower the first or raise the second."
         )
+    fixed_context = "max_seq_len" in settings.model or (settings.init_from and not settings.fork)
+    if fixed_context and (settings.data.max_seq_len or 0) > spec.model.max_seq_len:
+        spec.settings = replace(settings, data=replace(settings.data, max_seq_len=spec.model.max_seq_len))
     for problem in spec.model.delay_problems("train.latent_delay", settings.train.latent_delay):
         raise UserError(f"{problem}.")
     return spec

@@ -210,7 +210,6 @@ def test_windows_score_each_reply_once_and_keep_conversations_apart(load, jsonl,
     windows = corpus.validation()["files"]
     batch = windows.batch(range(len(windows)))
     assert (batch["targets"] != -100).any(1).all()
-    assert torch.equal(batch["budgeted"], batch["targets"] != -100)
     if seq_len == 256:
         real = batch.get("mask", torch.ones(1, dtype=torch.bool))
         rows = zip(batch["tokens"], batch["documents"], real, strict=True)

@@ -107,6 +107,9 @@ def test_training_resumes_on_the_cached_text(folder, caplog):
         *("data.seq_len=16", f"data.path={folder}/files/chat.jsonl", f"run_dir={folder}/run"),
     ]
     train(*settings, "data.text_field=system", f"data.cache_dir={folder}/other", "train.stop_at=1")
+    record = json.loads((folder / "run/run.json").read_text())
+    del record["fingerprint"]["rules"]  # as an earlier version wrote it
+    (folder / "run/run.json").write_text(json.dumps(record))
     with pytest.raises(UserError, match="reads it differently"):
         train(*settings, f"data.cache_dir={folder}/other")
     train(*settings, f"data.cache_dir={folder}/cache")

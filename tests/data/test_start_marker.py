@@ -10,11 +10,11 @@ from freetf.data import shards, tokenizing
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer
-from freetf.inference.steering import encode_prompt
 from freetf.runs import spec
-from freetf.runs.evaluation import Evaluation
 from freetf.runs.folder import RunFolder
+from freetf.runs.held_out import run_corpus
 from freetf.runs.overrides import as_settings
+from freetf.weights.description import find_start
 from tests.tiny import tiny_model
 
 END, START = 256, 257
@@ -33,14 +33,16 @@ def marking(template="<s> $A"):
 def marked(tmp_path, jsonl):
     def marked(rows, template="<s> $A", begun=None, **keys):
         config = DataConfig("files", str(jsonl(rows)), seq_len=8, cache_dir=str(tmp_path / "cache"), **keys)
-        return prepare(config, tokenizer=marking(template), split="all", start_marker=True, begun=begun)
+        tokenizer = marking(template)
+        model = freetf.FreeTransformerConfig(bos_id=find_start(tokenizer))
+        return prepare(config, tokenizer=tokenizer, split="all", model=model, begun=begun)
 
     return marked
 
 
 def test_each_pair_begins_with_the_marker_which_is_not_scored(marked, scored):
     pairs = [("a", "b"), ("", "cd"), ("efg", "hij"), ("kl", "mnopqrstu"), ("v", "w")]
-    corpus = marked([{"q": q, "a": a} for q, a in pairs], mask_documents=True, **PAIRS)
+    corpus = marked([{"q": q, "a": a} for q, a in pairs], **PAIRS)
     (windows,) = corpus.validation().values()
     batch = windows.batch(range(len(windows)))
     assert batch["tokens"][0, :7].tolist() == [START, *b"ab", END, START, *b"cd"]
@@ -66,11 +68,9 @@ def test_other_tokenizers_get_no_further_marker(marked, template):
     assert corpus.validation()["files"].batch([0])["tokens"][0, :5].tolist() == [END, *b"ab", END, *b"c"]
 
 
-@pytest.mark.parametrize("earlier", [False, True])
-def test_a_run_trains_and_is_scored_with_the_markers_that_it_began_with(
-    tmp_path, jsonl, monkeypatch, earlier
-):
-    model, tokenizer = tiny_model(vocab_size=258, latent_init="gated", eos_id=END), marking()
+@pytest.mark.parametrize("bos_id", [START, None])
+def test_a_run_is_trained_scored_and_prompted_behind_one_marker(tmp_path, jsonl, bos_id):
+    model, tokenizer = tiny_model(vocab_size=258, bos_id=bos_id, eos_id=END), marking()
     freetf.save(model, tokenizer, tmp_path / "base")
     path, run = jsonl([{"q": f"{i}?", "a": "yes"} for i in range(8)]), tmp_path / "run"
     settings = [
@@ -78,14 +78,11 @@ def test_a_run_trains_and_is_scored_with_the_markers_that_it_began_with(
         *("data.prompt_field=q", "data.completion_field=a", "train.steps=2", "train.batch_size=1"),
         *("train.sample_tokens=0", "trainer.accelerator=cpu"),
     ]
-    with monkeypatch.context() as patch:
-        if earlier:
-            patch.setattr("freetf.data.corpus.find_start", lambda _: None)
-        freetf.train([*settings, "train.stop_at=1"], run)
+    freetf.train([*settings, "train.stop_at=1"], run)
     assert freetf.train(settings, run).step == 2
-    begun, evaluation = RunFolder(run).begun(), Evaluation(str(run))
-    trained = spec.make_spec(as_settings(settings)).prepare_data(begun)
+    trained = spec.make_spec(as_settings(settings)).prepare_data(RunFolder(run).begun())
     assert trained.fingerprint == json.loads((run / "run.json").read_text())["fingerprint"]
-    first = END if earlier else encode_prompt(model, tokenizer, "1?")[0]
-    scoring = evaluation._prepare(evaluation.default_data(), "val").validation()["files"]
-    assert trained.train_batch([0], 0)["tokens"][0, 0] == scoring.batch([0])["tokens"][0, 0] == first
+    config = freetf.load(run)[0].config
+    scoring = run_corpus(RunFolder(run), config, tokenizer).validation()["files"]
+    assert trained.train_batch([0], 0)["tokens"][0, 0] == scoring.batch([0])["tokens"][0, 0] == config.bos_id
+    assert config.bos_id == (bos_id or END)

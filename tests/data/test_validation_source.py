@@ -23,7 +23,7 @@ def test_validation_documents_are_left_out_of_training(load, jsonl, texts, tmp_p
     jsonl(texts[:160], "all/train.jsonl")
     held_out = jsonl(texts[150:], "all/val.jsonl")
     corpus = load(tmp_path / "all", val_path=str(held_out))
-    assert corpus.train_tokens == tokens(texts[:150]) and "60 copies" in corpus.describe()
+    assert corpus.train_tokens == tokens(texts[:150]) and "10 documents that share" in corpus.describe()
     with pytest.raises(UserError, match="nothing is left"):
         load(held_out, val_path=str(held_out))
 

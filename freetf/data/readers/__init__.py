@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from freetf.data.cache_folder import digest
 from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import without_other_splits
-from freetf.data.readers.files import ARROW, find_files, find_files_with_repeats, read_files
+from freetf.data.readers.files import ARROW, find_files, find_files_with_repeats, held_out_files, read_files
 from freetf.data.readers.hf_datasets import dataset_sections, looks_like_glob
 from freetf.data.readers.notebooks import NOTEBOOK
 from freetf.data.readers.records import Document, Record, Section, Skip
@@ -29,7 +29,7 @@ from freetf.errors import UserError
 HASHED_BYTES = 64 << 20
 SECTION_BYTES = 4 << 20  # Smaller files are read together.
 _MAX_SECTIONS = 1 << 14
-_READERS_REVISION = 4  # Raise it when some file comes to be read differently.
+READERS_REVISION = 5  # Raise it when some file comes to be read differently.
 _NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
@@ -39,7 +39,7 @@ class Source(NamedTuple):
     sections: Callable[[str | None], AbstractContextManager[list[Section]]]  # at this commit of the hub
 
 
-def open_source(config: SourceConfig, cache: Path) -> Source:
+def open_source(config: SourceConfig, cache: Path, revision: int = READERS_REVISION) -> Source:
     """`cache` is left out, should it lie inside a folder of data."""
     if config.source == "stdlib":
         modules = _stdlib_files()
@@ -48,11 +48,14 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
     config = config.absolute()
     files, hidden = find_files(config.path, cache) if config.path else ([], 0)
     described = _describe(config, files, hidden)
-    signature = [_READERS_REVISION, config.prompt_template, *described]
+    signature = [revision, config.prompt_template, *described]
     sizes = {file: file.stat().st_size for file in files}
     if config.source == "files" or files == [Path(config.path or "")]:
         kept, splits = without_other_splits(files)
         skips = [Skip("hidden file or folder")] * hidden + [Skip("split other than 'train'")] * splits
+        if held_out := [] if config.all_splits else held_out_files(kept):
+            kept = sorted(set(kept) - set(held_out))
+            skips += [Skip("test or validation file, which data.val_path can name")] * len(held_out)
         signature.append(None if kept == files else [file.parts[-2:] for file in kept])
         settings, signatures = signature[:3], dict(zip(files, described[-1], strict=True))
         sections, alone = [], len(kept) == 1
@@ -60,7 +63,7 @@ def open_source(config: SourceConfig, cache: Path) -> Source:
             own = [
                 settings,
                 alone,
-                None if number else [hidden, splits],
+                None if number else [hidden, splits + len(held_out)],
                 [signatures[file] for file in group],
             ]
             sections.append(Section(own, partial(read_files, group, [] if number else skips, config, alone)))

@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -26,6 +27,9 @@ _TABLE_READERS = {
     ".parquet": read_parquet,
     **dict.fromkeys(ARROW, read_arrow),
 }
+_SPLIT_SUFFIXES = {*_TABLE_READERS, ".txt", ".md", ".raw", ".tokens", ""}  # Source code has tests of its own.
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
+_TRAIN_NAME = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
 
 
 def find_files(pattern: str, cache: Path) -> tuple[list[Path], int]:
@@ -37,6 +41,32 @@ def find_files(pattern: str, cache: Path) -> tuple[list[Path], int]:
     # With its suffix: a download's link is read as a table, and the bare file behind it is not.
     first_names = {(file.resolve(), format_suffix(file)): file for file in reversed(files)}
     return sorted(first_names.values()), hidden
+
+
+def held_out_files(files: Sequence[Path]) -> list[Path]:
+    """The files that their names, or their folders' names, mark as test or validation data beside others.
+
+    Prose may be called "the-test.txt". So a text needs a training file beside it, or a name of one word.
+    """
+    base = os.path.commonpath([file.parent for file in files]) if files else ""
+    names = {file: str(file.relative_to(base)).lower() for file in files}
+    training = {file for file, name in names.items() if _TRAIN_NAME.search(name)}
+    found = {
+        file
+        for file, name in names.items()
+        if file not in training
+        and (suffix := format_suffix(file)) in _SPLIT_SUFFIXES
+        and _HELD_OUT_NAME.search(name)
+        and (training or suffix in _TABLE_READERS or _HELD_OUT_NAME.fullmatch(name.partition(".")[0]))
+    }
+    others = {format_suffix(file) for file in files if file not in found}
+    return sorted(file for file in found if training or format_suffix(file) in others)
+
+
+def _is_output(folder: Path, cache: Path) -> bool:
+    """Whether freetf writes the folder, which a job may do inside its own data."""
+    is_run = (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
+    return is_run or folder.parts[-2:] == ("runs", "sweep-logs") or folder.resolve() == cache.resolve()
 
 
 def find_files_with_repeats(pattern: str, cache: Path) -> tuple[list[Path], int]:
@@ -65,13 +95,13 @@ def _glob(base: Path, parts: Sequence[str], cache: Path, seen: set[tuple[Path, i
         if deep := parts[0] == "**":
             yield from _glob(base, parts[1:], cache, seen)
         for name in sorted(glob.glob("*/" if deep else parts[0], root_dir=base)):  # noqa: PTH207
-            if not (deep and (base / name).resolve() == cache.resolve()):
+            if not (deep and _is_output(base / name, cache)):
                 yield from _glob(base / name, parts if deep else parts[1:], cache, seen)
 
 
 def _files_within(matches: Iterable[Path], cache: Path) -> tuple[list[Path], int]:
     files: set[Path] = set()
-    seen, hidden = {cache.resolve()}, 0
+    seen, hidden = set[Path](), 0
     pending = sorted(matches, reverse=True)
     try:
         while pending:
@@ -80,7 +110,7 @@ def _files_within(matches: Iterable[Path], cache: Path) -> tuple[list[Path], int
                 files.add(entry)
             elif not entry.is_dir():
                 raise UserError(f"{entry} is a broken link or not a regular file. Save its data to a file.")
-            elif entry.resolve() not in seen:  # Links can form a loop.
+            elif entry.resolve() not in seen and not _is_output(entry, cache):  # Links can form a loop.
                 seen.add(entry.resolve())
                 children = sorted(entry.iterdir(), reverse=True)
                 visible = [child for child in children if not child.name.startswith((".", "__MACOSX"))]

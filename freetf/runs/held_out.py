@@ -1,0 +1,114 @@
+"""A run's own data, and which text of other data the run has trained on. Importing this loads no torch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from freetf.data.cache_folder import cache_root
+from freetf.data.config import DataConfig
+from freetf.data.corpus import Corpus, prepare
+from freetf.data.held_out import (
+    Sides,
+    format_keys,
+    parse_keys,
+    split_fingerprint,
+    split_sources,
+    trained_keys,
+)
+from freetf.data.overlap import has_prompts
+from freetf.data.permissions import as_private_as
+from freetf.data.resuming import began_earlier
+from freetf.data.store import cached_store
+from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
+from freetf.runs.folder import RECORD, RunFolder
+from freetf.runs.moved import relocated
+
+
+def stored_data(run: RunFolder) -> DataConfig:
+    """The run's data keys, with the places that its files have now and the window that it trained with."""
+    return replace(relocated(DataConfig(**run.settings()["data"]), run.path), max_seq_len=None)
+
+
+def run_corpus(run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenizer) -> Corpus:
+    """The run's own validation data. If the files have changed, any split of them may hold training text."""
+    if not run.names_its_data():
+        raise UserError("it came from a loader of your own.")
+    begun = run.record()["fingerprint"]
+    corpus = prepare(
+        stored_data(run), tokenizer=tokenizer, eos_id=model.eos_id, training=False, model=model, begun=begun
+    )
+    if not same_split(corpus.fingerprint, begun):
+        raise UserError("its data has changed since it was trained.")
+    return corpus
+
+
+def same_split(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    return all(first.get(key) == second.get(key) for key in ("documents", "split"))
+
+
+def avoiding_trained(
+    run: RunFolder, data: DataConfig, begun: Mapping[str, str]
+) -> tuple[dict[str, str], bool]:
+    """`begun`, with the keys of what `data` would hold out although the run or its parents trained on it.
+
+    The flag says whether the rest is known to be held out, which needs the data of those runs.
+    """
+    if data.source == "synthetic":
+        return dict(begun), True
+    sources, fingerprint = _split(data, begun), run.record()["fingerprint"]
+    if same_split(split_fingerprint(data, sources), fingerprint):
+        # Earlier versions split each source by itself, and kept only exact copies together.
+        doubtful = len(sources) > 1 or any(has_prompts(sides.store) for sides in sources.values())
+        return dict(begun), not (began_earlier(begun) and doubtful and trained_keys(sources, sources))
+    keys, certain, seen = parse_keys(begun.get("trained", "")), True, set()
+    while run.path not in seen:
+        seen.add(run.path)
+        if (earlier := _sources_of(run)) is None:
+            _refuse_if_edited(run, data)
+            certain = False
+        else:
+            keys |= trained_keys(sources, earlier)
+        if parent := run.record().get("parent"):
+            if (Path(parent["run"]) / RECORD).is_file():
+                run = RunFolder(Path(parent["run"]))
+            else:
+                certain = False
+    return dict(begun) | ({"trained": format_keys(keys)} if keys else {}), certain
+
+
+def _split(data: DataConfig, begun: Mapping[str, str]) -> dict[str, Sides]:
+    with as_private_as(data):
+        return split_sources(data, begun, required=False)
+
+
+def _sources_of(run: RunFolder) -> dict[str, Sides] | None:
+    """The run's split; None if its data is gone, has changed, or would have to be downloaded again."""
+    if not run.names_its_data():
+        return None
+    data, begun = stored_data(run), run.record()["fingerprint"]
+    if data.source == "synthetic":
+        return {}
+    root = cache_root(data.cache_dir)
+    try:
+        if any(
+            source.hub_name and not cached_store(name, source, root) for name, source in data.parts().items()
+        ):
+            return None
+        sources = _split(data, begun)
+    except UserError:
+        return None
+    return sources if same_split(split_fingerprint(data, sources), begun) else None
+
+
+def _refuse_if_edited(run: RunFolder, data: DataConfig) -> None:
+    """A new split of the run's own, edited files would hold out much of what it trained on."""
+    own = {source.place for source in stored_data(run).parts().values()} if run.names_its_data() else set()
+    for name, source in data.parts().items():
+        if source.place in own and not (source.val_path or source.val_split):
+            raise UserError(
+                f"the data of {name} is no longer what {run.path} trained on, so a part that is held out of "
+                "it may be training text. Restore the data, or give new text as data.val_path."
+            )
