@@ -14,7 +14,7 @@ train:
   val_every: 1000
   checkpoint_every: 1000
 optimizer:
-  lr: ${rate:0.012,{adamw:3e-3}}
+  lr: ${rate:0.012,{adamw:1e-3}}
   schedule: constant
   decay: 0.3
   final_lr: 0.02
