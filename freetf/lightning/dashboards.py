@@ -101,13 +101,14 @@ def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[st
 
 def _start_wandb(settings: Mapping[str, Any], online: bool) -> Any:
     """Online if that was asked for, wandb has a key and its server answers; else offline. Says which."""
+    asked = online or os.environ.get("WANDB_MODE") or os.environ.get("WANDB_SWEEP_ID")
+    if not asked:  # wandb would report its own errors even from an offline run
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
     mode: Any = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
     why = "as its settings say"
-    if mode != "disabled" and not (
-        online or os.environ.get("WANDB_MODE") or os.environ.get("WANDB_SWEEP_ID")
-    ):
+    if not asked and mode != "disabled":
         mode, why = "offline", "in the run's folder (logger=wandb goes online)"
     try:
         if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):

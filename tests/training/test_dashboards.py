@@ -9,8 +9,10 @@ from unittest import mock
 import pytest
 import wandb
 import yaml
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import freetf
 from freetf.cli import evaluation
 from freetf.lightning.dashboards import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
@@ -88,6 +90,16 @@ def test_a_key_alone_sends_nothing_at_a_start_a_resume_or_an_evaluation(server, 
     train(f"resume={run}")
     evaluation.run([str(run), "all_checkpoints=true", "trainer.accelerator=cpu"])
     assert server.requests == 0 and list(run.glob("wandb/offline-run-*"))
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_text_reaches_wandb_and_mlflow_only_on_request(tiny, run, asked):
+    own = [mock.MagicMock(spec=kind) for kind in (WandbLogger, MLFlowLogger)]
+    keys = ["logger=wandb", f"logger.samples={asked}", "train.steps=2", "train.particles=0"]
+    assert freetf.train([*tiny, *keys], run, loggers=own).sample
+    assert bool(list(run.glob("wandb/**/*.html"))) == asked
+    assert any("sample" in str(call) for call in own[0].log_metrics.call_args_list) == asked
+    assert own[1].experiment.log_text.called == asked
 
 
 @pytest.mark.parametrize(("name", "value"), [("WANDB_MODE", "online"), ("WANDB_SWEEP_ID", "sweep")])
