@@ -10,8 +10,11 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
 
 from freetf.data.chat import PLAIN_TEMPLATE, ChatTemplate
+from freetf.data.config import DataConfig
+from freetf.data.corpus import prepare
 from freetf.data.tokenizer import encode_text, train_bpe
 from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
 
 TEMPLATES = {
     "plain": PLAIN_TEMPLATE,
@@ -296,3 +299,12 @@ def test_the_work_is_linear_in_the_turns(name, role, monkeypatch):
         assert [reply.partition("<")[0] for reply in replies] == [f"A{i}" for i in range(count)]
         work.append(len(rendered))
     assert work[1] < 11 * work[0]
+
+
+def test_the_summary_counts_the_reasoning_that_a_template_leaves_out(jsonl, tmp_path, monkeypatch):
+    monkeypatch.setattr("freetf.data.tokenizing.SHARD_BYTES", 1000)
+    rows = [{"messages": [said("user", f"Q{i}"), THOUGHTS[1]] * 2} for i in range(30)]
+    config = DataConfig("files", str(jsonl(rows)), tokenizer="bytes", cache_dir=str(tmp_path / "cache"))
+    model = FreeTransformerConfig(chat_template=each_turn("{{ m.reasoning_content if loop.last }}" + CONTENT))
+    for _ in ("tokenized", "from the cache"):
+        assert "whose reasoning the template leaves out: 30\n" in prepare(config, model=model).describe()
