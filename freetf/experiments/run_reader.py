@@ -9,8 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from freetf.data.batch import IGNORE, Batch
-from freetf.data.config import DataConfig
-from freetf.data.corpus import Corpus, prepare
+from freetf.data.corpus import Corpus
 from freetf.data.order import spread
 from freetf.errors import UserError
 from freetf.experiments.report.paths import short_names
@@ -28,8 +27,8 @@ from freetf.inference.steering import Steering
 from freetf.model.transformer import FreeTransformer
 from freetf.progress import track
 from freetf.runs.folder import RECORD, RunFolder
+from freetf.runs.held_out import run_corpus
 from freetf.runs.lost_lines import checked_metrics
-from freetf.runs.moved import relocated
 from freetf.runs.ranking import read_likelihood
 from freetf.weights.loading import load_for_sampling
 from freetf.weights.locating import RUN_CONFIG, holding, stored_step
@@ -80,8 +79,8 @@ def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findi
         found.step = stored_step(source)
     if model is None:
         return found
-    with noting("No held-out text, as the run's data cannot be read"):
-        corpus = _corpus(RunFolder(path), model, tokenizer, found.notes)
+    with noting("No held-out text, as the run's data cannot be read, or has changed"):
+        corpus = run_corpus(RunFolder(path), model.config, tokenizer)
     if corpus:
         with noting("Some probes are left out"):
             _probe(found, model, tokenizer, corpus, probe_tokens)
@@ -118,21 +117,3 @@ def _probe(
         found.bits = describe_bits(model, tokenizer, batches)
     if tokens:
         found.sample_scores = diversity_and_quality(model, tokenizer, held_out(REFERENCE_TOKENS))
-
-
-def _corpus(folder: RunFolder, model: FreeTransformer, tokenizer: Tokenizer, notes: list[str]) -> Corpus:
-    if not folder.names_its_data():
-        raise UserError("it came from a loader of your own.")
-    data = relocated(DataConfig(**folder.settings()["data"]), folder.path)
-    begun = folder.record()["fingerprint"]
-    corpus = prepare(
-        data,
-        tokenizer=tokenizer,
-        eos_id=model.config.eos_id,
-        training=False,
-        model=model.config,
-        begun=begun,
-    )
-    if corpus.fingerprint.get("documents") != begun.get("documents"):
-        notes.append("The data has changed: the text shown may have been trained on.")
-    return corpus
