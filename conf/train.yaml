@@ -10,6 +10,9 @@ defaults:
   - experiment: null
   - override hydra/job_logging: none
 
+data:
+  max_seq_len: 1024  # null if the user gives data.seq_len
+
 hydra:
   sweep:
     dir: runs/sweep-logs/${now:%Y-%m-%d_%H-%M-%S}

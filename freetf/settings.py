@@ -232,7 +232,7 @@ class TaskOptions:
     task_dir: str | None = None  # a folder of your own task files
     num_fewshot: int | None = None  # examples before each question; None: each task's own
     limit: float | None = None  # examples per task, or their share if below 1
-    draws: int = 1  # latent draws per continuation
+    draws: int | None = None  # latent draws to average, in place of the particle filter
     particles: int = 0  # of the particle filter; 0: 16 for tasks, and none for a text
     batch_size: int = 8  # rows per forward pass and device
     seed: int = 0  # decides the latent draws
@@ -256,7 +256,7 @@ class TaskOptions:
             + _within(self, at, 0, math.inf, "particles", "temperature", "think_tokens")
             + _at_most(self, at, MAX_DRAWS, "draws", "particles", "repeats")
             + ["particles take the place of draws: give only one of the two"]
-            * (self.particles > 0 and self.draws > 1)
+            * (self.particles > 0 and (self.draws or 1) > 1)
         )
 
 

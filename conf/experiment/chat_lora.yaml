@@ -12,6 +12,7 @@ model:
   free_bits: 0.1
 data:
   seq_len: 96
+  max_seq_len: 2048
 train:
   steps: 300
   batch_size: 1

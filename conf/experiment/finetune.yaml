@@ -12,6 +12,7 @@ model:
   free_bits: 0.02
 data:
   seq_len: 64
+  max_seq_len: 2048
 train:
   steps: 180
   batch_size: 2

@@ -290,6 +290,11 @@ def compose_run(
     node, choices = compose_settings("train", TrainKeys, overrides, values)
     if node.init_from is not None and not chooses(overrides, "model"):
         node, choices = compose_settings("train", TrainKeys, [*overrides, "model=inherited"], values)
+    _choose_validation(node, recipe.typed)
+    layers = ([*map(key_of, own), *(values or ())], recipe.typed)
+    deciding = next((keys for keys in layers if {"data.seq_len", "data.max_seq_len"} & {*keys}), None)
+    if deciding and "data.max_seq_len" not in deciding:  # a window that the user gives does not grow
+        node.data.max_seq_len = None
     return node, choices, recipe
 
 
@@ -305,7 +310,6 @@ def read_run_config(
     typed = [*map(key_of, plain_arguments(overrides)), *(values or ())]
     given = [*recipe.typed, *typed]
     choices |= {"recipe": recipe, "given": given}
-    _choose_validation(node, recipe.typed)
     model = plain_values(node)["model"]
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
     settings = RunConfig(

@@ -109,6 +109,23 @@ def test_a_key_is_added_to_a_mapping_that_a_stored_run_left_empty():
     assert as_settings(f"fork={OLD} {keys}").model["rope_scaling"] == {"rope_type": "linear", "factor": 2}
 
 
+@pytest.mark.parametrize(
+    ("command", "most"),
+    [
+        ("", 1024),
+        ("experiment=chat_lora data=stdlib", 2048),
+        ("data.seq_len=32", None),
+        ({"data": {"seq_len": 32}}, None),
+        ("--config mine.yaml", None),
+        ("--config mine.yaml data.max_seq_len=64", 64),
+        ([f"resume={OLD}"], None),
+    ],
+)
+def test_a_window_grows_unless_the_user_or_a_stored_run_gives_it(command, most):
+    Path("mine.yaml").write_text("data.seq_len: 32\n")
+    assert as_settings(command).data.max_seq_len == most
+
+
 def test_a_way_to_validate_replaces_that_of_a_preset():
     Path("conf/data").mkdir(parents=True)
     Path("conf/data/mine.yaml").write_text("source: hf\nhub_name: a/b\nval_split: validation\n")
