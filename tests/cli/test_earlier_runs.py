@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from freetf.errors import UserError
-from freetf.runs.folder import RunFolder
+from freetf.runs.folder import FORMAT_VERSION, RunFolder
 from tests.test_stored_formats import FIXTURES, PAIRS, PAIRS_RUN
 from tests.training.jobs import column, contents, edit_json, names_in, train
 
@@ -47,7 +47,7 @@ def test_another_command_starts_a_run_of_its_own(other):
 
 
 def test_a_run_of_this_release_is_in_nobodys_way():
-    edit_json(RUN / "run.json", format_version=3)
+    edit_json(RUN / "run.json", format_version=FORMAT_VERSION)
     train(*COMMAND, "train.stop_at=1")
     assert len(names_in(Path("runs"))) == 3
 
@@ -60,3 +60,10 @@ def test_a_tuning_run_on_the_default_data_is_named_in_the_refusal(place):
     stored = RunFolder(run).settings() | {"init_from": "base", "data": {"source": "stdlib"}}
     (run / "config.yaml").write_text(yaml.safe_dump(stored))
     assert advice("init_from=base", *place) == f"resume={run}"
+
+
+def test_a_run_of_version_3_resumes_and_is_found_by_a_later_release(monkeypatch):
+    run = shutil.copytree(FIXTURES / "unfinished_run_v3", Path("runs/free_tiny-synthetic-abcdef"))
+    monkeypatch.setattr("freetf.runs.naming.FORMAT_VERSION", 4)
+    train(advice("model=free_tiny", "data=synthetic", "optimizer=adamw", "train.steps=4"))
+    assert column(run, "train/loss") == pytest.approx([4.47169, 4.19406, 3.81895, 3.98009], abs=1e-4)
