@@ -66,7 +66,7 @@ class ChatTemplate:
 
     Its ids are those of transformers' `apply_chat_template`, but a marker within a message stays text, the
     last reply follows the prompt that generation gives it, and a turn that would be lost is an error.
-    Without `checked`, `encode` takes the template's text as it comes, as the runs of version 0.1 did.
+    Without `checked`, `encode` takes the template's text as it comes, as runs of version 2 did.
     """
 
     def __init__(
@@ -112,15 +112,16 @@ class ChatTemplate:
         """Stands for all that decides a conversation's ids, but for the tokenizer."""
         return digest(self.source, self.variables, sorted(self.end_ids))
 
-    def describe(self, tools: bool) -> str:
-        """For the summary of data, which may come with `tools`."""
-        whose = "freetf's plain default" if self.source == PLAIN_TEMPLATE else "the model's own"
+    def describe(self) -> str:
+        return "freetf's plain default" if self.source == PLAIN_TEMPLATE else "the model's own"
+
+    @cached_property
+    def _drops_tools(self) -> bool:
         function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
         offered = [{"type": "function", "function": function, **function}]
         with suppress(UserError):  # A template that refuses these tools does read them.
-            if tools and _PROBE not in self._render([{"role": "user", "content": "?"}], True, tools=offered):
-                return f"{whose}, which leaves out the rows' tools"
-        return whose
+            return _PROBE not in self._render([{"role": "user", "content": "?"}], True, tools=offered)
+        return False
 
     def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
         """The config of a model that is trained with this template, and so must answer and stop by it."""
@@ -210,6 +211,8 @@ class ChatTemplate:
         self, messages: Messages, tools: Any, variables: Mapping[str, Any] | None
     ) -> tuple[Render, Messages]:
         """The function that renders turns of this conversation, and its turns as that takes them."""
+        if tools and self.checked and self._drops_tools:
+            raise left_out("the row's tools")
         turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
         return partial(
             self._render, tools=self._escape(tools), variables=self._escape(variables)

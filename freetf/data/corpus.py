@@ -268,7 +268,7 @@ class _Source:
             )
         stream = self.validation if self.train is None else self.train.stream
         if self.chat:
-            lines.append(f"  chat template: {self.chat.describe(bool(store.fields and store.fields.tools))}")
+            lines.append(f"  chat template: {self.chat.describe()}")
             lines += describe_tally(filter(None, [self.validation, self.stream]))
         elif store.kind in ("text", "pair") and not self.config.parse_markers:
             lines += describe_markers(stream, tokenizer)
@@ -309,8 +309,10 @@ class _TextCorpus:
         self.chat = shards.chat
         largest = sources[max(weights, key=weights.__getitem__)]
         ids = self.sample_ids = largest.prompt_ids()
-        typed = ids is None or (largest.store.kind == "pair" and not largest.validation.marked)
-        self.sample_prompt = largest.prompt() if typed else self.tokenizer.decode(ids, False)
+        plain_pairs = largest.store.kind == "pair" and not largest.validation.marked
+        self.sample_prompt = (
+            largest.prompt() if ids is None or plain_pairs else self.tokenizer.decode(ids, False)
+        )
         self._sources = sources
         self.lease = Lease()
         self._train = [source.train for source in sources.values() if source.train is not None]

@@ -39,8 +39,12 @@ class FieldUse:
     unread: dict[str, int] = field(default_factory=dict)  # likewise, of the fields with the most text
     implied: str | None = None  # a filled field that joined the prompt without being named
     objection: str | None = None  # to a guess that only a run which began on it may keep
-    tools: bool = False  # whether a conversation comes with tools
     unknown: list[str] = field(default_factory=list)  # keys beside a reply or in a turn that were not used
+
+    @classmethod
+    def from_note(cls, note: Note) -> "FieldUse":
+        """Notes of version 2 also said whether there were tools."""
+        return cls(**{key: value for key, value in note.items() if key != "tools"})
 
     def add(self, fields: Fields | None, lenient: bool) -> None:
         """Takes in a table that has been read, unless its field was a bad guess."""
@@ -49,16 +53,9 @@ class FieldUse:
         if (objection := fields.objection()) and not (lenient and fields.is_plausible()):
             raise GuessError(objection)
         implied = fields.implied if fields.implied_rows else None
-        tools = fields.beside.get("tools") in fields.filled
         self.join(
             FieldUse(
-                [fields.describe()],
-                fields.read,
-                fields.unread,
-                implied,
-                objection,
-                tools,
-                fields.unused_keys(),
+                [fields.describe()], fields.read, fields.unread, implied, objection, fields.unused_keys()
             )
         )
 
@@ -68,7 +65,6 @@ class FieldUse:
         self.unread = dict((Counter(self.unread) + Counter(other.unread)).most_common(_FIELDS_SHOWN))
         self.implied = other.implied or self.implied
         self.objection = other.objection or self.objection
-        self.tools |= other.tools
         self.unknown = sorted({*self.unknown, *other.unknown})[:_UNKNOWN_SHOWN]
 
 

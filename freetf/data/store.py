@@ -123,7 +123,7 @@ class _Origin:
         folder = note.parents[1] / "text"
         segments = [Segment(folder / found.pop("key"), **found) for found in facts.get("segments", [whole])]
         origin = replace(self, revision=facts.get("revision"), digest=facts["digest"])
-        facts["fields"] = FieldUse(**facts["fields"]) if facts.get("fields") else None
+        facts["fields"] = FieldUse.from_note(facts["fields"]) if facts.get("fields") else None
         known = {key.name: facts[key.name] for key in fields(TextStore) if key.name in facts}
         return TextStore(Text(segments, origin.restore), **known)
 
@@ -155,7 +155,7 @@ class _Origin:
         """The source's note, from those of its segments."""
         use, skips, kind = FieldUse(), Counter[str](), ""
         for facts in notes:
-            use.join(FieldUse(**facts["fields"]))
+            use.join(FieldUse.from_note(facts["fields"]))
             skips.update(facts["skips"])
             kind = one_kind(self.name, kind, facts["kind"])
         if not (documents := sum(segment.documents for segment in segments)):

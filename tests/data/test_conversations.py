@@ -205,7 +205,7 @@ def test_rows_with_no_reply_are_counted_and_unread_text_still_objects(stored):
 
 @pytest.mark.parametrize("seq_len", [8, 32, 256])
 def test_windows_score_each_reply_once_and_keep_conversations_apart(load, jsonl, scored, seq_len):
-    corpus = load(jsonl([{"messages": chat} for chat in CHATS]), "all", seq_len=seq_len, mask_documents=True)
+    corpus = load(jsonl([{"messages": chat} for chat in CHATS]), "all", seq_len=seq_len)
     assert scored(corpus) == scored(corpus, stride=3) == replies(CHATS)
     windows = corpus.validation()["files"]
     batch = windows.batch(range(len(windows)))
@@ -232,7 +232,7 @@ def test_a_bpe_learns_from_what_is_said(load, jsonl):
 
 
 def test_the_models_template_decides_the_tokens_and_the_fingerprint(jsonl, tmp_path):
-    path = jsonl([{"messages": chat, "tools": [{"name": "add"}]} for chat in CHATS[:2]])
+    path = jsonl([{"messages": chat} for chat in CHATS[:2]])
     config = DataConfig("files", str(path), tokenizer="bytes", cache_dir=str(tmp_path / "cache"))
     source = (
         "{% for m in messages %}<{{ m.content }}{{ eos_token }}{% endfor %}{{ '<' if add_generation_prompt }}"
@@ -241,7 +241,9 @@ def test_the_models_template_decides_the_tokens_and_the_fingerprint(jsonl, tmp_p
     plain, own = (prepare(config, model=m, split="all") for m in (None, model))
     assert own.fingerprint["template"] != plain.fingerprint["template"]
     assert f"sample: '<Q0?{END}<', then scored: 'A0{END}', then '<And{END}<'" in own.describe()
-    assert "the model's own, which leaves out the rows' tools" in own.describe()
+    assert "the model's own" in own.describe()
+    with pytest.raises(UserError, match="would leave out the row's tools"):
+        own.chat.encode(CHATS[0], tools=[{"name": "add"}])
     trained = plain.chat.kept_in(FreeTransformerConfig(eos_id=256))
     assert prepare(config, model=trained, split="all").fingerprint == plain.fingerprint
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}

@@ -15,11 +15,11 @@ def test_the_loss_and_its_gradient_follow_the_definition(scope, tied, monkeypatc
     model = tiny_model(free_bits_scope=scope, tie_embeddings=tied)
     tokens, targets = torch.randint(40, (2, 4, 10))
     mask, documents = torch.ones(4, 10, dtype=torch.bool), torch.zeros(4, 10).long()
-    targets[0, :6] = -100  # a prompt
+    targets[0, :6] = -100  # a prompt, which gets no free bits
     mask[1, 7:] = False
     targets[2] = -100  # nothing to leak
     documents[3, 4:], targets[3, :4] = 1, -100
-    paying = [(0, slice(0, 10)), (1, slice(0, 7)), (3, slice(4, 10))]
+    paying = [(0, slice(6, 10)), (1, slice(0, 7)), (3, slice(4, 10))]
     inputs = {"mask": mask, "documents": documents, "noise": torch.rand(4, 10, 6)}
 
     out = model(tokens, **inputs)
@@ -29,7 +29,7 @@ def test_the_loss_and_its_gradient_follow_the_definition(scope, tied, monkeypatc
         ((part if scope == "token" else part.mean().expand_as(part)) - kappa).relu().sum() for part in parts
     )
     ce = F.cross_entropy(out.logits.mT, targets.masked_fill(~mask, -100), reduction="none")
-    expected = (ce.sum() + hinge) / (4 + 7 + 6)
+    expected = (ce.sum() + out.kl[0, :6].sum() + hinge) / (4 + 7 + 6)
 
     found = model(tokens, targets, **inputs, free_bits=kappa / math.log(2))
     assert hinge > 0
