@@ -100,9 +100,8 @@ def test_eval_holds_out_what_training_did_however_the_data_is_named(run, tmp_pat
     assert call("train", *own, "data.val_fraction=0.01", f"run_dir={tmp_path}/run") == 0
     named = f"checkpoint={tmp_path}/run", *own[1:3], "split=val"
     assert evaluate(tmp_path / "a.json", *named)["scored_bytes"] == pytest.approx(len(TEXT) / 100, abs=2)
-    assert "may include training text" not in capsys.readouterr().err
-    evaluate(tmp_path / "a.json", *named, "data.val_fraction=0.5")
-    assert "may include training text" in capsys.readouterr().err
+    assert call("eval", *named, "data.val_fraction=0.5", "trainer.accelerator=cpu") == 1
+    assert "was trained on all that would be held out" in capsys.readouterr().err
 
 
 def test_eval_of_every_checkpoint_passes_over_a_damaged_one(run, tmp_path, capsys):
