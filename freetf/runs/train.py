@@ -77,9 +77,8 @@ def train(
         if job.finished:
             job.export()
         estimating = job.finished and not stop.signal
-        still_open = (
-            job.dashboards.pop_all() if estimating else ExitStack()
-        )  # a sweep reads the estimate there
+        # A sweep reads the estimate on the dashboard.
+        still_open = job.dashboards.pop_all() if estimating else ExitStack()
     # Only now, with the folder unlocked and signals as they were, so that one can end this at no cost.
     with still_open:
         if estimating and not stop.signal:
