@@ -204,6 +204,7 @@ def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", 
         model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
     if not model.config.latent_bits and (steering != Steering() or options.save_latents):
         raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
+    model.config = steering.prompt_config(model.config, tokenizer)
     seed = options.latent_seed or 0
     encode = partial(encode_latents, model, tokenizer, seed=seed, mode=options.posterior_mode)
     if options.latents_from is not None:
@@ -212,10 +213,11 @@ def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", 
         target, mix = encode(options.toward), 0.5 if options.mix is None else options.mix
         steering.codes = [interpolate_latents(row, target, mix, seed) for row in steering.codes or ()]
     if spans := options.keep_positions:
-        steering.codes = [
-            [code if any(place in span for span in spans) else None for place, code in enumerate(row)]
-            for row in steering.codes or ()
-        ]
+        for row in steering.codes or ():
+            assert isinstance(row, list)  # changed in place, since its class tells the file's format
+            row[:] = [
+                code if any(place in span for span in spans) else None for place, code in enumerate(row)
+            ]
     if spans := options.keep_bits:  # cut short, so that a vast range gets its error at once
         steering.keep_bits = [bit for span in spans for bit in span[: model.config.latent_bits + 1]]
     return model, tokenizer, steering

@@ -13,7 +13,7 @@ from freetf.errors import UserError
 from freetf.inference.decoding import Decoder
 from freetf.inference.footprint import require_room
 from freetf.inference.sampling import Sampler
-from freetf.inference.steering import Steering
+from freetf.inference.steering import Steering, UnmarkedCodes
 from freetf.inference.text_stream import TextStream
 from freetf.model.noise import stream_key, uniform
 from freetf.model.precision import widen
@@ -58,7 +58,8 @@ def generate(
     With a `seed`, a prompt's result does not depend on the other prompts; repeats of a prompt differ.
     A completion ends before the first of the `stop` strings. `on_text(row, piece)` streams the text.
     """
-    given, config = [prompts] if isinstance(prompts, str) else prompts, model.config
+    given = [prompts] if isinstance(prompts, str) else prompts
+    config = steering.prompt_config(model.config, tokenizer) if steering else model.config
     encoder = PromptEncoder(config, tokenizer, raw, parse_markers)
     ids = [encoder.encode(prompt, config.max_seq_len) for prompt in given]
     sampler, ends = (
@@ -136,8 +137,9 @@ class Writer:
             if all(row.completion.finish for row in rows):
                 break
             logits = decoder.step(tokens)
+        kind = UnmarkedCodes if steering.unmarked else list
         for row, length, codes in zip(rows, lengths, decoder.codes.tolist(), strict=True):
-            row.completion.codes = codes[longest - length : longest + row.drawn - 1]
+            row.completion.codes = kind(codes[longest - length : longest + row.drawn - 1])
         return [row.completion for row in rows]
 
     def _name(self, prompt: tuple[int, ...]) -> int:

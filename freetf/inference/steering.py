@@ -1,7 +1,7 @@
 """Choosing the latents that generation uses."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
@@ -13,19 +13,25 @@ from torch import Tensor
 
 from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
-from freetf.model.config import MAX_BITS
+from freetf.model.config import MAX_BITS, FreeTransformerConfig
 from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 from freetf.storage import check_output, read_json, write_json
+from freetf.weights.description import find_start
 
-FORMAT_VERSION = 2  # adds null, for a position that is left open; a file without one is written as version 1
+# 2 added null, for a position that is left open. From 3 on, position 0 is any model's `bos_id`.
+FORMAT_VERSION, _UNMARKED_VERSION = 3, 2
 
 # Noise outside [0, 1] decides a bit whatever its probability.
 _ON, _OFF = -1.0, 2.0
 _MODE = 0.5  # noise that gives each bit its likelier value
 
 Codes = Sequence[int | None]
+
+
+class UnmarkedCodes(list):
+    """The codes of a file in format 1 or 2, where only an import's prompt begins with a marker."""
 
 
 @dataclass
@@ -52,6 +58,16 @@ class Steering:
     after_prompt: bool = False
     keep_bits: Collection[int] | None = None
     mode: bool = False
+
+    @property
+    def unmarked(self) -> bool:
+        return _are_unmarked(self.codes)
+
+    def prompt_config(self, config: FreeTransformerConfig, tokenizer: Tokenizer) -> FreeTransformerConfig:
+        """The config by which a prompt has the positions that `codes` were drawn for."""
+        if not self.unmarked:
+            return config
+        return replace(config, bos_id=find_start(tokenizer) if config.latent_init == "gated" else None)
 
     def noise(
         self, seed: int, names: Sequence[int], length: int, bits: int, prompts: Sequence[int] | None = None
@@ -136,6 +152,10 @@ def _rows(codes: Any) -> list[list[int | None]]:
     return [_row(row) for row in _listed(codes)]
 
 
+def _are_unmarked(rows: Any) -> bool:
+    return isinstance(rows, Sequence) and any(isinstance(row, UnmarkedCodes) for row in rows)
+
+
 @torch.no_grad()
 def encode_latents(
     model: FreeTransformer, tokenizer: Tokenizer, text: str, seed: int = 0, *, mode: bool = False
@@ -162,27 +182,29 @@ def interpolate_latents(first: Codes, second: Codes, weight: float, seed: int = 
         raise UserError(f"the weight of an interpolation must be from 0 to 1, not {weight}.")
     pairs = list(zip_longest(_row(first), _row(second)))
     masks = pack_bits(uniform([stream_key(seed, "interpolation")], len(pairs), MAX_BITS)[0] < weight)
-    return [
+    mixed = [
         (b if mask & 1 else a) if a is None or b is None else a & ~mask | b & mask
         for (a, b), mask in zip(pairs, masks.tolist(), strict=True)
     ]
+    return UnmarkedCodes(mixed) if _are_unmarked([first, second]) else mixed
 
 
 def save_latents(path: str | PathLike, codes: Sequence[Codes]) -> None:
     rows = _rows(codes)
-    version = FORMAT_VERSION if any(None in row for row in rows) else 1
+    version = _UNMARKED_VERSION if _are_unmarked(codes) else FORMAT_VERSION
     check_output(path := Path(path).expanduser(), "format_version", "codes")
     write_json(path, {"format_version": version, "codes": rows})
 
 
 def load_latents(path: str | PathLike) -> list[list[int | None]]:
-    codes = read_json(Path(path).expanduser(), FORMAT_VERSION).get("codes")
-    rows = codes if isinstance(codes, list) else []
+    stored = read_json(Path(path).expanduser(), FORMAT_VERSION)
+    rows = codes if isinstance(codes := stored.get("codes"), list) else []
     if not rows or not all(isinstance(row, list) and all(map(_is_stored_code, row)) for row in rows):
         raise UserError(
             f"{path} has no `codes`, a list of lists of whole numbers or nulls: write it with --save-latents."
         )
-    return _rows(rows)
+    kind = UnmarkedCodes if stored["format_version"] <= _UNMARKED_VERSION else list
+    return [kind(row) for row in _rows(rows)]
 
 
 def _is_stored_code(code: object) -> bool:

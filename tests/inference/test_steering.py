@@ -105,12 +105,32 @@ def test_the_model_refuses_float_codes(model):
         model(torch.tensor([[1]]), codes=torch.tensor([[1.0]]))
 
 
-def test_only_a_file_with_open_positions_has_version_2(tmp_path):
-    assert load_latents(ROOT / "tests/fixtures/latents_v2.json") == [[11, None, None, 10, 3]]
-    for name in ("latents_v1.json", "latents_v2.json"):
-        stored = ROOT / "tests/fixtures" / name
-        save_latents(tmp_path / name, load_latents(stored))
-        assert json.loads((tmp_path / name).read_text()) == json.loads(stored.read_text())
+@pytest.mark.parametrize(
+    ("version", "row", "saved_as"),
+    [(1, [11, 1, 7, 10, 3, 12, 7, 6], 2), (2, [11, None, None, 10, 3], 2), (3, [5, 11, None, 10], 3)],
+)
+def test_a_stored_file_replays_on_the_positions_that_it_was_saved_for(
+    version, row, saved_as, model, tmp_path, capsys
+):
+    model.config.bos_id = model.config.eos_id
+    freetf.save(model.float(), TOKENIZER, tmp_path / "model")
+    stored, again = ROOT / f"tests/fixtures/latents_v{version}.json", tmp_path / "z.json"
+    assert load_latents(stored) == [row]
+
+    def replay(prompt, codes):
+        steering = Steering(codes=codes)
+        return freetf.generate(model, TOKENIZER, [prompt], max_new_tokens=9, seed=0, steering=steering)[0]
+
+    expected = replay([256, *b"ab"] if version == 3 else [*b"ab"], [row])
+    assert replay("ab", load_latents(stored)[:1]) == expected
+    assert replay("ab", [interpolate_latents(*load_latents(stored) * 2, 0.5)]) == expected
+    flags = (
+        f"--prompt=ab --seed=0 --max-new-tokens=9 --json --device=cpu --keep-positions=0-9 --latents={stored}"
+    )
+    assert command.run([str(tmp_path / "model"), *flags.split(), f"--save-latents={again}"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == expected.tokens
+    assert json.loads(again.read_text()) == {"format_version": saved_as, "codes": [expected.codes]}
+    assert replay("ab", load_latents(again)) == expected
 
 
 def test_log_probabilities_equal_a_full_pass(model):
