@@ -1,5 +1,5 @@
 # @package _global_
-# The default run's bits per byte in half its time: a smaller model, smaller steps, and fewer wasted bits.
+# Close to the default run's likelihood in under half its time: a smaller model, smaller steps, and fewer wasted bits.
 defaults:
   - override /model: free_small
 model:

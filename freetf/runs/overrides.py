@@ -29,7 +29,7 @@ from freetf.runs.arguments import CONFIG_FLAG, GROUPS, SEARCH_PATH, escaped, key
 from freetf.runs.folder import RunFolder, resume_argument
 from freetf.runs.keys import NO_KEYS
 from freetf.runs.naming import run_dir_of, unfinished_runs
-from freetf.runs.recipes import STARTING_KEYS, Recipe, make_recipe
+from freetf.runs.recipes import STARTING_KEYS, Recipe, make_recipe, way_to_train
 from freetf.settings import TARGET, OptimizerConfig, RunConfig, flatten
 
 _PACKAGE = Path(__file__).parent.parent
@@ -327,12 +327,12 @@ def read_run_config(
             FreeTransformerConfig(**settings.model_fields)
         except UserError as error:
             problems.append(str(error))
-    switched = recipe.optimizer not in (None, settings.optimizer.name) and {*typed} & {
-        "optimizer",
-        "optimizer.name",
-    }
-    if switched and "optimizer.lr" not in typed:
-        problems.append(f"the rate in {recipe.sources[0]} is for {recipe.optimizer}: give optimizer.lr too")
+    way = way_to_train(settings.optimizer.name, settings.train.lora_rank)
+    switched = {*typed} & {"optimizer", "optimizer.name", "train.lora_rank"}
+    if switched and recipe.rate_for not in (None, way) and "optimizer.lr" not in typed:
+        problems.append(
+            f"the rate in {recipe.sources[0]} is for {recipe.rate_for}, not {way}: give optimizer.lr too"
+        )
     if problems:
         raise UserError("; ".join(problems) + ".")
     if settings.init_from and not (own_data or settings.resume or settings.fork or settings.dry_run):

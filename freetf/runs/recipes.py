@@ -41,7 +41,12 @@ class Recipe:
     typed: list[str] = field(default_factory=list)  # the keys that the file sets
     sources: list[Path] = field(default_factory=list)  # the files that `values` come from
     ignored_run_dir: str | None = None
-    optimizer: str | None = None  # the one whose rates these are, if the file is a run's config.yaml
+    rate_for: str | None = None  # the `way_to_train` that its rate suits, if the file is a run's config.yaml
+
+
+def way_to_train(optimizer: str, lora_rank: int | None) -> str:
+    """What a learning rate is chosen for, in words. The rate of one way ruins a run of another."""
+    return optimizer if lora_rank is None else f"{optimizer} with LoRA"
 
 
 def make_recipe(
@@ -60,7 +65,8 @@ def make_recipe(
         recipe = Recipe(file.stem, *read_recipe(file), sources=[file])
         if "eos_id" in recipe.values.get("model", ()):  # which only a run's config.yaml has
             recipe.ignored_run_dir = None if "run_dir" in starting else recipe.values.get("run_dir")
-            recipe.optimizer = flatten(recipe.values).get("optimizer.name")
+            if optimizer := (flat := flatten(recipe.values)).get("optimizer.name"):
+                recipe.rate_for = way_to_train(optimizer, flat.get("train.lora_rank"))
             _start_again(recipe.values, file.parent, starting, keys)
             recipe.values = escaped(recipe.values)
         else:

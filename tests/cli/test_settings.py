@@ -70,9 +70,21 @@ def test_a_rate_from_a_file_or_a_dictionary_wins_too():
 
 
 def test_a_stored_rate_is_not_handed_to_another_optimizer():
-    with pytest.raises(UserError, match=r"is for muon: give optimizer\.lr"):
+    with pytest.raises(UserError, match=r"is for muon, not adamw: give optimizer\.lr"):
         rates(f"--config {OLD}/config.yaml optimizer=adamw")
     assert rates(f"--config {OLD}/config.yaml optimizer=adamw optimizer.lr=1e-3")[0] == 1e-3
+
+
+@pytest.mark.parametrize(("stored", "given"), [(None, "4"), (4, "null")])
+def test_a_stored_rate_is_not_handed_from_full_tuning_to_lora_or_back(stored, given):
+    config = RunFolder(OLD).settings() | {"init_from": "a"}
+    config["train"]["lora_rank"] = stored
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    with pytest.raises(UserError, match=r"with LoRA.*: give optimizer\.lr"):
+        rates(f"--config config.yaml train.lora_rank={given}")
+    assert rates(f"--config config.yaml train.lora_rank={given} optimizer.lr=1e-3")[0] == 1e-3
+    same_way = "null" if stored is None else 8
+    assert rates(f"--config config.yaml train.lora_rank={same_way}")[0] == config["optimizer"]["lr"]
 
 
 def test_the_modules_default_rate_is_that_of_the_command():
