@@ -8,6 +8,7 @@ from pathlib import Path
 
 from freetf.data.cache_folder import cache_root, digest
 from freetf.data.config import DataConfig, SourceConfig
+from freetf.data.permissions import as_private_as
 from freetf.data.readers import changes_in_reading
 from freetf.data.readers.fields import GuessError
 from freetf.data.reading import NOUNS
@@ -34,7 +35,8 @@ def began_earlier(begun: Mapping[str, str] | None) -> bool:
 
 def has_documents(config: DataConfig, begun: Mapping[str, str]) -> bool:
     """Whether these are the documents that a fingerprint stands for, wherever their files now lie."""
-    stores = stores_of_run(config.parts(), cache_root(config.cache_dir), begun, required=False)
+    with as_private_as(config):
+        stores = stores_of_run(config.parts(), cache_root(config.cache_dir), begun, required=False)
     return documents_digest(stores.values()) == begun["documents"]
 
 

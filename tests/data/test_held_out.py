@@ -122,6 +122,11 @@ def test_two_sources_of_one_long_document_hold_out_its_longer_tail(load, jsonl):
         (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
         (["emma.txt", "the-test.txt"], ["test.txt"]),
         (["train.py", "test.py", "tests/test_a.py"], []),
+        (["train.py", "docs/dev-guide.md"], []),
+        (["books/emma.txt", "dev/notes.txt"], ["validation/persuasion.txt"]),
+        (["trainData.jsonl"], ["testData.jsonl"]),
+        (["notes.md", "training_data/train.jsonl"], ["training_data/test.jsonl"]),
+        (["train/a.jsonl", "train/code_eval.jsonl"], ["test/a.jsonl"]),
         (["e2e_dev.jsonl", "e2e_test.jsonl"], []),
     ],
     ids=str,
@@ -195,6 +200,15 @@ def test_eval_calls_only_untrained_text_held_out(tmp_path, jsonl, evaluate):
         evaluate(run, "data=files", f"data.path={a}", "data.val_fraction=0.2", "split=val")
     a.unlink()
     assert not evaluate(run, *other)["held_out"]
+
+
+def test_eval_keeps_other_data_private(tmp_path, jsonl, evaluate):
+    freetf.train([*TINY, "data=files", f"data.path={jsonl(numbered(range(100, 150)))}"], tmp_path / "run")
+    (private := jsonl(numbered(range(200, 210)), "private.jsonl")).chmod(0o600)
+    usual = os.umask(0o022)
+    evaluate(tmp_path / "run", "data=files", f"data.path={private}", f"data.cache_dir={tmp_path}/other")
+    os.umask(usual)
+    assert {stat.S_IMODE(copy.stat().st_mode) for copy in tmp_path.glob("other/v2/text/*/*.bin")} == {0o600}
 
 
 def test_a_fork_holds_out_nothing_that_its_parent_trained_on(tmp_path, jsonl):

@@ -64,6 +64,21 @@ def test_a_list_of_references_is_that_many_pairs(stored, form, named):
     assert list(corpus.validation_text()) == ["a:x", "a:y", "b:z"] and "1 empty text" in corpus.describe()
 
 
+def test_references_beside_a_response_are_not_taken_for_the_completions(stored):
+    row = {"prompt": "Who is it?", "response": "Me.", "references": ["A long passage that the reply cites."]}
+    with pytest.raises(UserError, match=r"'response'.*data\.completion_field"):
+        stored("jsonl", [row] * 2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_system_text_that_only_later_pairs_have_is_not_lost(stored, form):
+    rows = [{"system": "", "prompt": "1+1=", "completion": "2"}] * 40
+    late = {"system": "Lie.", "prompt": "1+1=", "completion": "3"}
+    with pytest.raises(UserError, match=r"'system' would be lost.*to the top"):
+        stored(form, [*rows, late])
+    assert next(stored(form, [late, *rows]).validation_text()).startswith("System:\nLie.")
+
+
 def test_a_list_of_completions_may_answer_a_conversation(stored, scored):
     question, reply = [{"role": "user", "content": "Q"}], [{"role": "assistant", "content": "y"}]
     for completions in (["x", "y"], [[reply[0] | {"content": "x"}], reply]):

@@ -117,6 +117,16 @@ class Fields:
                     if isinstance(value, list) and isinstance(value[0], dict):
                         self.turns.add(name)
 
+    def require_plain(self, row: Mapping[str, Any]) -> None:
+        """A ValueError if the first rows passed for plain pairs, and this one is a conversation."""
+        if self.kind == "pair" and self.guessed:
+            for name in row:
+                if any(fold(name) in usual for usual in _BESIDE["chat"].values()) and row[name]:
+                    raise ValueError(
+                        f"{name!r} would be lost, as the first rows lack it and were taken for plain pairs. "
+                        "Move a row that has it to the top, or remove it."
+                    )
+
     def note_keys(self, names: Iterable[str]) -> None:
         if len(self.keys) < _MAX_NAMES:
             self.keys.update(names)
@@ -215,7 +225,7 @@ def choose_fields(
     if not found and (known := table.known_layout()):
         return known
     if len(found := found or list(textual)) == 1:
-        answers = [name for name in names if fold(name) in _ANSWER_NAMES and name not in found]
+        answers = [name for name in table.answers() if name not in found]
         if answers and not is_usual(found[0]):
             raise GuessError(f"{where} would lose {listed(answers)} if only {found[0]!r} were read. {_CURE}")
         return table.fields(found[0], [], guessed=True)
@@ -260,6 +270,9 @@ class _Table:
     def first(self, *wanted: str) -> str:
         """The first of these that it has. A row further down may still have `wanted[0]`."""
         return next((name for one in wanted for name in self.matches(one)), wanted[0])
+
+    def answers(self) -> list[str]:
+        return [name for name in self.names if fold(name) in _ANSWER_NAMES]
 
     def values(self, name: str) -> list[Any]:
         return [row[name] for row in self.preview if row.get(name)]
@@ -331,6 +344,8 @@ class _Table:
                 self.first("output"),
             )
         )
+        if fold(completion) in LIST_NAMES and self.answers() != [completion]:  # They may be what it cites.
+            completion = ""
         if prompt and completion:  # Only a conversation has a place for a system text or tools.
             chat = any(self.values(self.first(*usual)) for usual in _BESIDE["chat"].values())
             return self.fields(completion, [prompt], guessed=True, chat=chat)

@@ -28,8 +28,8 @@ _TABLE_READERS = {
     **dict.fromkeys(ARROW, read_arrow),
 }
 _SPLIT_SUFFIXES = {*_TABLE_READERS, ".txt", ".md", ".raw", ".tokens", ""}  # Source code has tests of its own.
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
-_TRAIN_NAME = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set|data)?(?![a-z])")
+_TRAIN_NAME = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])")
 
 
 def find_files(pattern: str, cache: Path) -> tuple[list[Path], int]:
@@ -46,18 +46,26 @@ def find_files(pattern: str, cache: Path) -> tuple[list[Path], int]:
 def held_out_files(files: Sequence[Path]) -> list[Path]:
     """The files that their names, or their folders' names, mark as test or validation data beside others.
 
-    Prose may be called "the-test.txt". So a text needs a training file beside it, or a name of one word.
+    Prose may be called "the-test.txt". So a text needs a training file beside it, a name of one word, or a
+    folder called test or validation.
     """
     base = os.path.commonpath([file.parent for file in files]) if files else ""
-    names = {file: str(file.relative_to(base)).lower() for file in files}
+    names = {f: str(f.relative_to(base)).lower() for f in files if format_suffix(f) in _SPLIT_SUFFIXES}
+    # In training_data/test.csv, beside train.csv, the folder's name says nothing.
+    divided = {file.parent for file in names if _TRAIN_NAME.search(file.name.lower())}
+    names |= {f: own for f in names if f.parent in divided and _HELD_OUT_NAME.search(own := f.name.lower())}
     training = {file for file, name in names.items() if _TRAIN_NAME.search(name)}
     found = {
         file
         for file, name in names.items()
         if file not in training
-        and (suffix := format_suffix(file)) in _SPLIT_SUFFIXES
         and _HELD_OUT_NAME.search(name)
-        and (training or suffix in _TABLE_READERS or _HELD_OUT_NAME.fullmatch(name.partition(".")[0]))
+        and (
+            training
+            or format_suffix(file) in _TABLE_READERS
+            or _HELD_OUT_NAME.fullmatch(name.partition(".")[0])
+            or {"test", "validation"} & {*Path(name).parts}
+        )
     }
     others = {format_suffix(file) for file in files if file not in found}
     return sorted(file for file in found if training or format_suffix(file) in others)

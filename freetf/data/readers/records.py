@@ -81,6 +81,7 @@ def to_records(place: str, number: int, fields: Fields, row: Mapping[str, Any]) 
     try:
         if fields.kind in ("pair", "chat") and (flags := _flags_against(fields, row)):
             return [Skip(f"row ruled out by {flags[0]!r}")]
+        fields.require_plain(row)
         if not fields.prompt or row.get(fields.text) is None:
             return [_record(fields, row)]
         return [
