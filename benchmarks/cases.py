@@ -21,18 +21,18 @@ from benchmarks.measure import CUDA, DEVICE, SMALL, Result, peak_memory, peak_te
 from benchmarks.processes import Skipped, paused, wait_for_turn
 from benchmarks.script import Script
 from benchmarks.workloads import WORKLOADS, Workload
+from freetf.config.schema import RunConfig, TrainConfig
 from freetf.data.config import DataConfig
+from freetf.devices import is_out_of_memory
 from freetf.inference.decoding import Decoder
-from freetf.inference.sampling import Sampler
-from freetf.memory import is_out_of_memory
+from freetf.inference.generation import Sampler
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.cost import flops_per_token, peak_flops
 from freetf.model.latent import BinaryMapper, LatentTable
 from freetf.model.ops import linear_cross_entropy
 from freetf.model.precision import autocast, resolve_precision
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.estimate import estimate_memory
-from freetf.settings import RunConfig, TrainConfig
+from freetf.runs.capacity import estimate_memory
 
 GROUPED = replace(SMALL, latent_groups=4)
 LARGE = WORKLOADS["1.5B"]

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import freetf
-from freetf.terminal import echo
+from freetf.console import echo
 
 LIMIT = 48  # tokens in a reply
 CONVERSATIONS = [

@@ -3,8 +3,8 @@
 import gzip
 import sys
 
+from freetf.config.loading import read_run_config
 from freetf.data.corpus import prepare
-from freetf.runs.overrides import read_run_config
 
 if __name__ == "__main__":
     settings, _ = read_run_config(sys.argv[1:])

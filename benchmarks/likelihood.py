@@ -11,7 +11,7 @@ from freetf.cli.output import print_table
 from freetf.data.corpus import prepare
 from freetf.inference.likelihood import Scorer
 from freetf.model.precision import autocast
-from freetf.runs.evaluation import Evaluation
+from freetf.runs.evaluate import Evaluation
 from freetf.weights.loading import load
 
 # On one thread, CPU time leaves out what other processes take.

@@ -23,9 +23,9 @@ from benchmarks.prepare import DOCUMENT_CHARS, documents
 _READ = """
 import os, sys, time
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[3])])
-from freetf.data.cache_folder import cache_root
+from freetf.data.cache import cache_root
 from freetf.data.config import SourceConfig
-from freetf.data.store import load_store
+from freetf.data.documents import load_store
 start = time.monotonic()
 store = load_store("files", SourceConfig(path=sys.argv[1]), cache_root(sys.argv[2]))
 print(time.monotonic() - start, store.digest)

@@ -1,4 +1,4 @@
-# The keys and their defaults are in freetf/settings.py; `freetf eval --help` lists them.
+# The keys and their defaults are in freetf/config/schema.py; `freetf eval --help` lists them.
 defaults:
   - eval_schema
   - _self_

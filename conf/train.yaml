@@ -1,4 +1,4 @@
-# The keys and their defaults are in freetf/settings.py; `freetf train --help` lists them.
+# The keys and their defaults are in freetf/config/schema.py; `freetf train --help` lists them.
 defaults:
   - train_schema
   - _self_

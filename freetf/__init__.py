@@ -13,7 +13,7 @@ _EXPORTS = {
     "FreeTransformer": "freetf.model.transformer",
     "FreeTransformerConfig": "freetf.model.config",
     "FreeTransformerModule": "freetf.lightning.module",
-    "OptimizerConfig": "freetf.settings",
+    "OptimizerConfig": "freetf.config.schema",
     "from_pretrained": "freetf.weights.pretrained",
     "generate": "freetf.inference.generation",
     "load": "freetf.weights.loading",

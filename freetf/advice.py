@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any, TypeGuard
 
-from freetf.schedules import ramp
+from freetf.config.schema import ramp
 
 # In nats per token.
 IGNORED_GAIN = 0.02

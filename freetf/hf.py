@@ -21,7 +21,7 @@ from freetf.model.latent import unpack_bits
 from freetf.model.losses import IGNORE, charged_positions, kl_penalty
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.weights import tensor_file
+from freetf.weights import tensors
 from freetf.weights.description import COMPANIONS, FORMAT_VERSION, TOKENIZER, config_entries, read_description
 from freetf.weights.folder import CONFIG, WEIGHTS, custom_class_error
 
@@ -151,7 +151,7 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     @classmethod
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if path := _fetch(name, WEIGHTS, kwargs):
-            tensor_file.verify(path)
+            tensors.verify(path)
         wants_info = kwargs.pop("output_loading_info", False)
         loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
         model, info = loaded

@@ -22,7 +22,7 @@ def private_cache(tmp_path_factory):
 def seeded(request):
     import torch
 
-    from freetf.gpus import count_gpus
+    from freetf.devices import count_gpus
 
     if request.node.get_closest_marker("gpu") and not count_gpus():
         pytest.skip("needs a CUDA device")

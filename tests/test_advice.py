@@ -3,8 +3,8 @@ from dataclasses import asdict
 import pytest
 
 from freetf.advice import Course, non_finite_cure
+from freetf.config.schema import RunConfig, flatten
 from freetf.model.config import FreeTransformerConfig
-from freetf.settings import RunConfig, flatten
 
 DEFAULTS = flatten(asdict(RunConfig()) | {"model": asdict(FreeTransformerConfig())})
 

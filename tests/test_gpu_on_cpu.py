@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 import freetf
 from freetf.cli import generate, train
 from freetf.data.tokenizer import byte_tokenizer
+from freetf.devices import count_gpus
 from freetf.errors import UserError
-from freetf.gpus import count_gpus
-from freetf.inference import footprint
+from freetf.inference import batches
 from freetf.inference.continuations import ContinuationScorer
 from freetf.lightning.parallel import compile_block, wrap_blocks
 from freetf.model import ops
@@ -81,7 +81,7 @@ def test_repeated_keys_give_what_the_cpus_fused_kernel_does(monkeypatch):
 
 
 def test_a_mask_that_cannot_fit_is_refused_and_max_length_cures_it(monkeypatch):
-    monkeypatch.setattr(footprint, "device_memory", lambda accelerator: 3e6)
+    monkeypatch.setattr(batches, "device_memory", lambda accelerator: 3e6)
     model, pairs = tiny_model(max_seq_len=1000), [([1], [2] * 600), ([1], [2])]
     with pytest.raises(MemoryError):
         ContinuationScorer(model).bounds(pairs)

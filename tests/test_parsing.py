@@ -1,8 +1,7 @@
 import pytest
 
 from freetf.errors import UserError
-from freetf.parsing import MAX_DEPTH, parse_json, parse_yaml
-from freetf.storage import read_json
+from freetf.io import MAX_DEPTH, parse_json, parse_yaml, read_json
 
 
 @pytest.mark.parametrize("parse", [parse_json, parse_yaml])

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import freetf
-from freetf.data.batch import IGNORE
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.prompts import PromptEncoder
 from freetf.data.tokenizer import END_OF_TEXT, encode_text, train_bpe
+from freetf.data.windows import IGNORE
 from freetf.errors import UserError
 from freetf.inference.diagnostics import sample_prompt
 from tests.tiny import tiny_model

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from freetf.runs.arguments import GROUPS
+from freetf.config.arguments import GROUPS
 from tests.surface import surface
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.gpu import report
 from benchmarks.gpu.jobs import Part, Schedule
 from benchmarks.gpu.part import PASSED, SKIPPED
-from freetf.terminal import echo
+from freetf.console import echo
 
 SECONDS, MOST_SECONDS = 460, 86400  # the rest of 8 minutes is for killing what still runs
 MACHINE_SECONDS = 120  # torch's first import from a network file system is slow

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from freetf.memory import device_memory
+from freetf.devices import device_memory
 from freetf.model.precision import resolve_precision
 
 PACKAGES = ("triton", "lightning", "transformers", "tokenizers", "datasets", "hydra-core", "numpy", "pytest")

@@ -11,7 +11,7 @@ import traceback
 from pkgutil import resolve_name
 
 from benchmarks.processes import Skipped
-from freetf.memory import is_out_of_memory
+from freetf.devices import is_out_of_memory
 
 MARK = "outcome: "
 PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"

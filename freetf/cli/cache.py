@@ -6,12 +6,11 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from freetf.cli.flags import Parser
-from freetf.data.cache_folder import cache_root
-from freetf.data.inventory import Entry, Inventory, size_of
-from freetf.data.uses import excluding_jobs
+from freetf.console import echo
+from freetf.data.cache import cache_root
+from freetf.data.inventory import Entry, Inventory, excluding_jobs, size_of
 from freetf.errors import UserError
-from freetf.storage import writing
-from freetf.terminal import echo
+from freetf.io import writing
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from freetf.cli.prompts import Prompt
+from freetf.console import echo
 from freetf.data.prompts import PromptEncoder
+from freetf.devices import explaining_memory
 from freetf.errors import UserError
-from freetf.inference.generation import Completion, Writer
-from freetf.inference.sampling import Sampler
+from freetf.inference.generation import Completion, Sampler, Writer
 from freetf.inference.steering import Steering, save_latents
-from freetf.memory import explaining_memory
 from freetf.model.transformer import FreeTransformer
-from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
 

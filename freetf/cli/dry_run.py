@@ -3,16 +3,14 @@
 import logging
 
 from freetf.cli.output import print_table
+from freetf.config.schema import RunConfig
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer
-from freetf.gpus import count_gpus
-from freetf.memory import device_memory
+from freetf.devices import count_gpus, device_memory
 from freetf.model.cost import count_parameters, flops_per_token
-from freetf.runs.capacity import Capacity
-from freetf.runs.estimate import estimate_host_memory
+from freetf.runs.capacity import Capacity, estimate_host_memory
 from freetf.runs.spec import RunSpec, make_spec
-from freetf.settings import RunConfig
 
 log = logging.getLogger(__name__)
 

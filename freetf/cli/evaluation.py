@@ -9,15 +9,15 @@ from typing import Any
 from freetf.cli.help import print_eval_help, wants_help
 from freetf.cli.imports import heavy_imports
 from freetf.cli.output import print_metrics, print_table, quiet_lightning
+from freetf.config.arguments import without_dashes
+from freetf.config.loading import chooses, compose_settings, plain_values, to_object
+from freetf.config.schema import EvalConfig
+from freetf.console import echo
+from freetf.distributed import is_first_rank
 from freetf.errors import SharedError, UserError
-from freetf.ranks import is_first_rank
-from freetf.runs.arguments import without_dashes
+from freetf.io import check_output, write_json
 from freetf.runs.folder import finite
-from freetf.runs.overrides import chooses, compose_settings, plain_values, to_object
 from freetf.runs.preflight import check_data, check_name
-from freetf.settings import EvalConfig
-from freetf.storage import check_output, write_json
-from freetf.terminal import echo
 from freetf.weights.locating import holding
 
 USAGE = """usage: freetf eval RUN [KEY=VALUE ...]
@@ -61,7 +61,7 @@ def run(arguments: list[str]) -> int:
 def _evaluate(settings: EvalConfig, source: Path, arguments: list[str]) -> list[dict[str, Any]]:
     """Prints each result as it comes."""
     with heavy_imports():
-        from freetf.runs.evaluation import Evaluation
+        from freetf.runs.evaluate import Evaluation
 
     quiet_lightning()
     evaluation = Evaluation(str(source), settings.all_checkpoints)

@@ -1,7 +1,8 @@
-"""`freetf report`, `compare` and `reproduce`. Heavy imports come after parsing, so that --help is quick."""
+"""`freetf report`, `compare`, `study` and `reproduce`. Heavy imports come after parsing."""
 
 import argparse
 import logging
+import math
 import re
 import shlex
 import shutil
@@ -10,19 +11,22 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from signal import Signals
 from typing import TYPE_CHECKING, Any
 
 from freetf.cli.flags import Parser, positive
-from freetf.cli.output import print_table
+from freetf.cli.output import print_table, quiet_lightning
+from freetf.console import echo
 from freetf.errors import UserError
+from freetf.io import check_output, replacing, write_json
 from freetf.runs.listing import find_runs, named_weights
-from freetf.storage import check_output, replacing, write_json
-from freetf.terminal import echo
+from freetf.runs.ranking import with_error
+
+log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from freetf.experiments.report.comparison import Group
 
-log = logging.getLogger(__name__)
 
 PROBE_TOKENS = 2048
 
@@ -75,7 +79,7 @@ def compare(arguments: list[str]) -> int:
     from freetf.experiments.report.comparison import caveats, group_runs, summarise
     from freetf.experiments.report.paths import without_folders
     from freetf.experiments.run_reader import read_run
-    from freetf.experiments.variants import train_variants
+    from freetf.experiments.runner import train_variants
 
     out = Path(options.out).expanduser()
     check_folder(out / "report")
@@ -96,9 +100,7 @@ def compare(arguments: list[str]) -> int:
 def reproduce(arguments: list[str]) -> int:
     chosen = [word.partition("=")[2] for word in arguments if word.startswith("experiment=")]
     if chosen and chosen[-1] != "synthetic":
-        from freetf.cli.planning import run
-
-        return run(arguments, chosen[-1])
+        return _benchmark(arguments, chosen[-1])
     options = _sweep_parser(
         "reproduce",
         "runs/synthetic",
@@ -108,7 +110,7 @@ def reproduce(arguments: list[str]) -> int:
     ).parse_intermixed_args(arguments)
     from freetf.experiments.report.plots import MARK
     from freetf.experiments.reproduce import draw_picture, measure, synthetic_variants
-    from freetf.experiments.variants import train_variants
+    from freetf.experiments.runner import train_variants
     from freetf.inference.probes import task_entropy
 
     out = Path(options.out).expanduser()
@@ -173,8 +175,7 @@ def _add_probe_tokens(parser: Parser) -> None:
 def _report(groups: Sequence["Group"], out: Path, probe_tokens: int = PROBE_TOKENS) -> None:
     """Prints the tables and their caveats, and writes the page."""
     from freetf.experiments.report import PAGE, write_report
-    from freetf.experiments.report.comparison import caveats, summarise
-    from freetf.experiments.report.tables import tables
+    from freetf.experiments.report.comparison import caveats, summarise, tables
     from freetf.experiments.run_reader import examine
 
     for table in tables(summarise(groups)):
@@ -219,3 +220,144 @@ def _print_synthetic(rows: list[dict[str, Any]], entropy: float) -> None:
         "ce is no likelihood, and nll a loose bound with a latent: `freetf runs` ranks the runs.\n"
         "position and noise: agreement between samples with the same / different latents."
     )
+
+
+_COLUMNS = ("pf_nll", "nll", "latent_gain")
+
+
+def study(arguments: list[str]) -> int:
+    parser = Parser(
+        "study",
+        "Asks whether the latent beats the baseline. On each corpus it tunes the learning rates of both, and "
+        "trains several KL budgets, the baseline, one with a further block and one given the same time; then "
+        "those two controls, the model, and the model with no budget at four times the steps. "
+        "The same command resumes.",
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="for every run; see `freetf train --help`")
+    add(
+        "--corpus", action="append", metavar="PATH", help="files, or stdlib (the default); repeat it for more"
+    )
+    add("--out", default="runs/study", metavar="FOLDER", help="default: %(default)s")
+    add("--seeds", nargs="+", default=list("01234"), metavar="SEED", help="default: 0 1 2 3 4")
+    add(
+        "--budget",
+        type=_budget,
+        action="append",
+        metavar="BITS",
+        help="a KL budget to try besides model.free_bits; repeat it for more. Default: 0.125 and 2",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    overrides, seeds = overrides_and_seeds(options)
+    from freetf.experiments.runner import Stopped
+    from freetf.experiments.study import run_study
+    from freetf.runs.allocator import keep_freed_memory
+
+    quiet_lightning()
+    keep_freed_memory()
+    out = Path(options.out).expanduser()
+    check_output(path := out / "study.json", "overrides", "seeds", "corpora", "best_free_bits")
+    try:
+        results = run_study(out, options.corpus or ["stdlib"], seeds, options.budget or [0.125, 2], overrides)
+    except Stopped as stop:
+        log.info(f"Stopped on {Signals(stop.signal).name}. The same command resumes.")
+        return 128 + stop.signal
+    write_json(path, results)
+    for name, found in results["corpora"].items():
+        _print_corpus(name, found)
+    if (best := results["best_free_bits"]) is None:
+        echo("At the shorter length, no budget is clearly the best on every corpus.")
+    else:
+        echo(f"At the shorter length, model.free_bits={best:g} is clearly the best budget on every corpus.")
+    echo(f"Wrote {path}")
+    return 0
+
+
+def _budget(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of bits, such as 0.25, not {text!r}")
+
+
+def _print_corpus(name: str, found: dict[str, Any]) -> None:
+    rows = [
+        [
+            row["name"],
+            str(row["steps"]),
+            f"{row['lr']:g}",
+            *(with_error({"mean": row[k], "stderr": row["stderr"].get(k)}, ".3f") for k in _COLUMNS),
+        ]
+        for row in found["models"]
+    ]
+    print_table(f"{name}: means over seeds, in nats per token", ["model", "steps", "lr", *_COLUMNS], rows)
+    steps = {(row["name"], row["long"]): row["steps"] for row in found["models"]}
+    rows = [
+        [
+            row["model"],
+            str(steps[row["model"], row["long"]]),
+            row["minus"],
+            with_error(row, "+.3f"),
+            f"{sum(value < 0 for value in row['values'])} of {len(row['values'])}",
+        ]
+        for row in found["differences"]
+    ]
+    title = f"{name}: paired differences in pf_nll ± their standard error; below 0, the model is better"
+    print_table(title, ["model", "steps", "minus", "difference", "seeds won"], rows)
+
+
+def _benchmark(arguments: list[str], experiment: str) -> int:
+    parser = Parser(
+        "reproduce",
+        "Trains a model beside its controls, over several seeds, and draws the result. "
+        "The same command resumes.",
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="for every run; see `freetf train --help`")
+    add("--out", default=f"runs/{Path(experiment).name}", metavar="FOLDER", help="default: %(default)s")
+    add("--seeds", nargs="+", default=list("01234"), metavar="SEED", help="default: 0 1 2 3 4")
+    options = parser.parse_intermixed_args(arguments)
+    overrides, seeds = overrides_and_seeds(options)
+    from freetf.experiments.planning import draw_benchmark, run_benchmark
+    from freetf.experiments.report.plots import MARK
+    from freetf.experiments.runner import Stopped
+    from freetf.runs.allocator import keep_freed_memory
+
+    quiet_lightning()
+    keep_freed_memory()
+    out = Path(options.out).expanduser()
+    check_output(picture := out / "benchmark.png", MARK.encode())
+    check_output(path := out / "benchmark.json", "task", "overrides", "seeds", "tuning", "models")
+    try:
+        results = run_benchmark(out, seeds, overrides)
+    except Stopped as stop:
+        log.info(f"Stopped on {Signals(stop.signal).name}. The same command resumes.")
+        return 128 + stop.signal
+    write_json(path, results)
+    check_output(picture, MARK.encode())  # training took a while
+    with replacing(picture) as partial:
+        partial.write_bytes(draw_benchmark(results))
+    _print(results)
+    echo(f"Wrote {path} and {picture}")
+    return 0
+
+
+def _print(results: dict[str, Any]) -> None:
+    rows = [
+        [
+            model["name"],
+            str(model["steps"]),
+            f"{model['lr']:g}",
+            name,
+            f"{found['mean']:.3f}" + ("" if found["stderr"] is None else f" ± {found['stderr']:.3f}"),
+            "" if found["temperature"] is None else f"{found['temperature']:g}",
+        ]
+        for model in results["models"]
+        for name, found in model["measures"].items()
+    ]
+    print_table(results["task"], ["model", "steps", "lr", "measure", "mean", "temperature"], rows)
+    unit = "token" if results["task"] == "text" else "sequence"
+    echo(f"nll and pf_nll are in nats a {unit}. The errors are standard errors over the seeds.")
+    echo("A baseline's nll is exact: compare it with the model's pf_nll, which is on the same text.")

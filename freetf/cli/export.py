@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from freetf.cli.flags import Parser
+from freetf.console import echo
 from freetf.errors import UserError
-from freetf.storage import writing
-from freetf.terminal import echo
+from freetf.io import writing
 from freetf.weights import checkpoint
 from freetf.weights.description import read_description
 from freetf.weights.locating import BEST, RUN_CONFIG, find_run, holding, stored_step
@@ -33,7 +33,7 @@ def _export(source: Path, target: Path) -> int:
     summary = checkpoint.read_manifest(_checkpoint(source))["state"].get("summary", {})
     figures = summary if summary.get("step") == step else {"step": step}  # else they are of earlier weights
     from freetf.weights import folder
-    from freetf.weights.reading import open_weights
+    from freetf.weights.loading import open_weights
 
     weights, model_class = open_weights(source), folder.stored_class(source)
     with writing(target):

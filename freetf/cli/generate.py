@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from freetf.cli.flags import Parser, positive
 from freetf.cli.imports import heavy_imports
 from freetf.cli.prompts import Prompt, read_prompts, stdin_state
+from freetf.config.schema import MAX_DRAWS
+from freetf.devices import explaining_memory
 from freetf.errors import UserError
-from freetf.memory import explaining_memory
 from freetf.runs.preflight import check_name
-from freetf.settings import MAX_DRAWS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -176,9 +176,9 @@ def _piped() -> list[Prompt]:
 
 
 def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", "Steering"]:
-    from freetf.gpus import count_gpus
+    from freetf.devices import count_gpus
     from freetf.inference.steering import Steering, encode_latents, interpolate_latents, load_latents
-    from freetf.storage import check_output
+    from freetf.io import check_output
     from freetf.weights.loading import load_for_sampling
 
     if options.device == "cuda" and not count_gpus("cuda"):
@@ -196,8 +196,8 @@ def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", 
     )
     model_class = None
     if options.model_class:
+        from freetf.config.loading import find_class
         from freetf.model.transformer import FreeTransformer
-        from freetf.runs.overrides import find_class
 
         model_class = find_class(options.model_class, FreeTransformer)
     with explaining_memory("the model itself does not fit, so choose another --device or machine"):

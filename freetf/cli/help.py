@@ -7,12 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from freetf.config.arguments import plain_arguments
+from freetf.config.loading import CONF, compose_run, compose_settings, plain_values, read_run_config
+from freetf.config.schema import TARGET, EvalConfig, RunConfig, list_keys
+from freetf.console import echo
 from freetf.model.config import FreeTransformerConfig
-from freetf.runs.arguments import plain_arguments
-from freetf.runs.keys import list_keys
-from freetf.runs.overrides import CONF, compose_run, compose_settings, plain_values, read_run_config
-from freetf.settings import TARGET, EvalConfig, RunConfig
-from freetf.terminal import echo
 
 FLAGS = """
   --config FILE        takes keys and presets from a YAML file, such as a run's config.yaml

@@ -6,9 +6,9 @@ import sys
 from pkgutil import resolve_name
 from typing import NoReturn
 
+from freetf.console import echo
+from freetf.distributed import die_with_parent, exit_status, is_first_rank
 from freetf.errors import SharedError, UserError
-from freetf.ranks import die_with_parent, exit_status, is_first_rank
-from freetf.terminal import echo
 
 COMMANDS = {
     "train": "train a model, or resume a run",
@@ -23,7 +23,9 @@ COMMANDS = {
     "study": "tune a Free Transformer and its baselines, and ask whether the latent wins",
     "reproduce": "run the paper's synthetic experiment, and draw its picture",
 }
-_FUNCTIONS = {"eval": "evaluation:run"} | {c: f"experiments:{c}" for c in ("report", "compare", "reproduce")}
+_FUNCTIONS = {"eval": "evaluation:run"} | {
+    c: f"experiments:{c}" for c in ("report", "compare", "study", "reproduce")
+}
 
 USAGE = "\n".join(
     [

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from freetf.ranks import LOST_RANK, is_first_rank
-from freetf.terminal import echo, shown
+from freetf.console import echo, shown
+from freetf.distributed import LOST_RANK, is_first_rank
 
 
 class _Handler(logging.Handler):
@@ -79,7 +79,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 
 def print_metrics(title: str, metrics: Mapping[str, Any]) -> None:
-    from freetf.weights.card import MEANINGS
+    from freetf.weights.folder import MEANINGS
 
     def cell(source: Mapping[str, Any], name: str) -> str:
         value, error = source[name], source["stderr"].get(name)

@@ -1,10 +1,10 @@
 """`freetf prepare`."""
 
 from freetf.cli.help import print_train_help, wants_help
-from freetf.ranks import is_first_rank
-from freetf.runs.overrides import read_run_config
+from freetf.config.loading import read_run_config
+from freetf.console import echo
+from freetf.distributed import is_first_rank
 from freetf.runs.preflight import check_paths
-from freetf.terminal import echo
 
 USAGE = """usage: freetf prepare [--config FILE] [KEY=VALUE ...]
 

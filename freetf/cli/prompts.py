@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from freetf.errors import UserError
-from freetf.parsing import parse_json
+from freetf.io import parse_json
 
 if TYPE_CHECKING:
     from freetf.data.readers.conversations import Conversation

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from freetf.cli.flags import Parser
+from freetf.console import echo
 from freetf.runs.listing import Standing, differing_settings, find_runs, rank_by_text, read_standing
 from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, UNSCORED_NOTE, estimate, with_error
-from freetf.terminal import echo
 
 KEYS_IN_FULL = 6  # with more differing keys than this, a run shows only those in which it stands out
 

@@ -18,14 +18,14 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from freetf.cli.runs import print_runs
+from freetf.config.arguments import CONFIG_FLAG, SEARCH_PATH, plain_arguments, quoted
+from freetf.config.loading import CONF, forced, quote_literals, read_run_config, with_recipe
+from freetf.console import echo
 from freetf.errors import UserError
-from freetf.experiments.jobs import run_job
-from freetf.runs.arguments import CONFIG_FLAG, SEARCH_PATH, plain_arguments, quoted
+from freetf.experiments.runner import run_job
+from freetf.io import read_json, write_json
 from freetf.runs.folder import RECORD
 from freetf.runs.naming import run_dir_of
-from freetf.runs.overrides import CONF, forced, quote_literals, read_run_config, with_recipe
-from freetf.storage import read_json, write_json
-from freetf.terminal import echo
 
 MAX_JOBS = 10_000
 

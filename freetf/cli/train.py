@@ -10,16 +10,16 @@ from freetf.advice import Course
 from freetf.cli.help import print_train_help, wants_help
 from freetf.cli.imports import heavy_imports
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
+from freetf.config.arguments import GROUPS
+from freetf.config.loading import read_run_config
+from freetf.config.schema import TARGET, RunConfig
+from freetf.console import echo
+from freetf.devices import count_gpus
+from freetf.distributed import STOP_SIGNALS, exit_status, has_peers, is_first_rank
 from freetf.errors import SharedError, UserError
-from freetf.gpus import count_gpus
-from freetf.ranks import STOP_SIGNALS, exit_status, has_peers, is_first_rank
-from freetf.runs.arguments import GROUPS
 from freetf.runs.folder import RunFolder, resume_argument
 from freetf.runs.naming import run_dir_of, unfinished_runs
-from freetf.runs.overrides import read_run_config
 from freetf.runs.preflight import check_run
-from freetf.settings import TARGET, RunConfig
-from freetf.terminal import echo
 from freetf.weights.locating import BEST
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers, pre_tokenizers
 
-from freetf.data.cache_folder import digest
+from freetf.data.cache import digest
 from freetf.data.rendering import (
     END_THINK,
     REASONING,

@@ -1,5 +1,7 @@
 """`prepare` turns a data config into a corpus of batches, by way of the cache."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,41 +11,90 @@ from typing import Protocol
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.batch import Batch, Collator, Windows
-from freetf.data.cache_folder import cache_root, digest, recording_entries
+from freetf.data.cache import cache_root, digest, read_note, recording_entries
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig, SourceConfig
-from freetf.data.examples import Examples
+from freetf.data.documents import NOUNS, FieldUse, TextStore, describe_skips, title_of
+from freetf.data.encoding import Examples
 from freetf.data.held_out import Sides, split_fingerprint, split_sources, whole_sources
+from freetf.data.inventory import Lease, note_corpus, preparing
 from freetf.data.order import SampleOrder, spread
-from freetf.data.overlap import has_prompts
 from freetf.data.permissions import as_private_as, withhold
-from freetf.data.reading import NOUNS
-from freetf.data.resuming import RULES, began_earlier
-from freetf.data.shards import TokenStream
-from freetf.data.split import Part
-from freetf.data.store import TextStore, describe_skips, title_of
-from freetf.data.summary import (
-    describe_fields,
-    describe_markers,
-    describe_sample,
-    describe_tally,
-    first_document,
-)
+from freetf.data.readers.fields import listed
+from freetf.data.shards import MANIFEST, Shards, TokenStream
+from freetf.data.split import Part, has_prompts
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
-from freetf.data.tokenizing import Shards
-from freetf.data.uses import Lease, note_corpus, preparing
 from freetf.data.windows import (
+    Batch,
+    Collator,
     PackedWindows,
     PairWindows,
     WindowBatches,
     WindowIndex,
+    Windows,
     longest_example,
     read_row,
 )
 from freetf.errors import UserError
+from freetf.legacy.data import RULES_VERSION, began_earlier
 from freetf.model.config import FreeTransformerConfig
+
+_SAMPLE_TOKENS = 1 << 16
+_SAMPLE_PARTS = 6
+_END_CHARS = 48
+
+
+def describe_fields(use: FieldUse, pairs: bool) -> list[str]:
+    lines = [f"  fields: {used}" for used in use.used] or ["  fields: none, as each file is one document"]
+    if unread := sum(use.unread.values()):
+        share = unread / (unread + use.read)
+        lines.append(f"  not read: {listed(use.unread)}, with {max(share, 0.01):.0%} of the text")
+        lines[-1] += "; data.prompt_field may list several fields, with commas" if pairs else ""
+    if use.unknown:
+        lines.append("  unknown keys: " + ", ".join(repr(name[:40]) for name in use.unknown))
+    return lines
+
+
+def describe_tally(streams: Iterable[TokenStream]) -> list[str]:
+    """What the chat template did to the conversations of these streams, as `ChatTemplate.tally` has it."""
+    tallies = (Counter(read_note(stream.folder / MANIFEST).get("tally")) for stream in streams)
+    return [f"  {what}: {count:,}" for what, count in sorted(sum(tallies, Counter[str]()).items())]
+
+
+def first_document(stream: TokenStream) -> tuple[list[int], list[int]]:
+    """Its ids, and the positions at which scoring goes on and off in turn."""
+    stop = min(len(stream), _SAMPLE_TOKENS)
+    ids, scored = stream.ids(0, stop), ~stream.is_prompt(0, stop)
+    scored[0] = False
+    ends = np.flatnonzero((stream.opens(0, stop) if stream.marked else ids == stream.eos_id)[1:])
+    end = int(ends[0]) + (1 if stream.marked else 2) if len(ends) else stop
+    return ids[:end].tolist(), np.flatnonzero(np.diff(scored[:end], prepend=False)).tolist()
+
+
+def describe_sample(stream: TokenStream, tokenizer: Tokenizer) -> str:
+    """The first document, decoded from the tokens that the model will see."""
+    ids, edges = first_document(stream)
+    cuts = [0, *edges, len(ids)][: _SAMPLE_PARTS + 1]
+    texts = [tokenizer.decode(ids[:cut], skip_special_tokens=False) for cut in cuts]
+    parts = [_excerpt(text[len(before) :]) for before, text in itertools.pairwise(texts)]
+    parts = [f"scored: {part}" if i % 2 else part for i, part in enumerate(parts)]
+    return "  sample: " + ", then ".join(parts + ["more"] * (cuts[-1] < len(ids)))
+
+
+def describe_markers(stream: TokenStream, tokenizer: Tokenizer) -> list[str]:
+    """A notice if the first documents have markers written out, as a rendered conversation has."""
+    text = tokenizer.decode(stream.ids(0, min(len(stream), _SAMPLE_TOKENS)).tolist())
+    special = (token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special)
+    if not (found := [name for name in special if name in text]):
+        return []
+    return [f"  read as plain text: {listed(found)}; set data.parse_markers=true to read them as markers"]
+
+
+def _excerpt(text: str) -> str:
+    """Quoted, so that white space shows and control characters do nothing."""
+    return repr(text) if len(text) <= 3 * _END_CHARS else f"{text[:_END_CHARS]!r} ... {text[-_END_CHARS:]!r}"
+
 
 _LEAST_WINDOWS = 8  # of examples in a validation: fewer give no standard error, and each may hold just one
 _WINDOW_STEP = 32  # A window that is fitted to the data grows in such steps.
@@ -208,7 +259,7 @@ class _ShardCache:
         if rendered or chat or kind not in ("text", "pair"):
             more += [kind, rendered, chat.digest if chat else None]
         if kind in ("pair", "chat") and not self.earlier:
-            more.append(RULES)
+            more.append(RULES_VERSION)
         folder = self.root / "shards" / digest(part.digest, self.digest, kind == "pair", budget, *more)
         shards = Shards(
             folder, part, self.tokenizer, self.eos_id, budget, self.start_id, chat, rendered, self.earlier
@@ -331,7 +382,7 @@ class _TextCorpus:
             "weights": digest([round(weight, 12) for weight in weights.values()]),
         }
         if not earlier:
-            self.fingerprint["rules"] = RULES
+            self.fingerprint["rules"] = RULES_VERSION
         if shards.start_id is not None:
             self.fingerprint["start"] = str(shards.start_id)
         if shards.chat is not None:

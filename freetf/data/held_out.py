@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freetf.data.cache_folder import cache_root, cached_note, digest
+from freetf.data.cache import cache_root, cached_note, digest
 from freetf.data.config import DataConfig, SourceConfig
-from freetf.data.overlap import common_keys, find_keys, group_key, has_prompts, key_chains
-from freetf.data.reading import NOUNS
-from freetf.data.resuming import began_earlier, documents_digest, stores_of_run, validation_store_of_run
-from freetf.data.split import Part, load_split
-from freetf.data.store import TextStore, load_store, with_all_splits
+from freetf.data.documents import NOUNS, TextStore, load_store, with_all_splits
+from freetf.data.split import Part, common_keys, find_keys, group_key, has_prompts, key_chains, load_split
 from freetf.errors import UserError
+from freetf.legacy.data import began_earlier, documents_digest, stores_of_run, validation_store_of_run
 
 
 class Sides(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from freetf.data.cache_folder import cache_root
+from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.readers.files import find_files
 from freetf.errors import UserError

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from freetf.errors import UserError
-from freetf.parsing import parse_json
+from freetf.io import parse_json
 
 Turn = Mapping[str, Any]
 Messages = Sequence[Turn]

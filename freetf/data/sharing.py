@@ -15,10 +15,10 @@ from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from freetf.data.cache_folder import read_note, write_note, writing_cache
+from freetf.console import progress
+from freetf.data.cache import read_note, write_note, writing_cache
+from freetf.distributed import is_first_rank
 from freetf.errors import UserError
-from freetf.progress import progress
-from freetf.ranks import is_first_rank
 
 Note = dict[str, Any]
 Show = Callable[[int], None]  # is told how much of a piece is done

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from freetf.data.cache_folder import cached_note, digest
+from freetf.console import progress
+from freetf.data.cache import cached_note, digest
 from freetf.data.config import DataConfig
 from freetf.data.order import spread
 from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
 from freetf.errors import UserError
 from freetf.hub import as_in_transformers, explaining_hub
-from freetf.progress import progress
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")

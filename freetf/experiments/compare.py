@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from freetf.config.loading import read_run_config
 from freetf.errors import UserError
-from freetf.experiments.variants import Variant, make_variant, refuse_keys
-from freetf.runs.overrides import read_run_config
+from freetf.experiments.runner import Variant, make_variant, refuse_keys
 from freetf.runs.spec import make_spec
 
 log = logging.getLogger(__name__)

@@ -2,18 +2,137 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from freetf.data.planning import PREFIX
-from freetf.data.synthetic import TASKS
+import torch
+
+from freetf.data.corpus import Corpus
+from freetf.data.synthetic import MARK, PLANNING_TASKS, PREFIX, PREFIX_LETTERS, RULES, TASKS, SyntheticCorpus
 from freetf.errors import UserError
-from freetf.experiments.planning_measures import Measures, measure_task, measure_text
 from freetf.experiments.report.paths import without_folders
-from freetf.experiments.trials import BASELINE, Trials, refuse_tuning_seed
+from freetf.experiments.report.plots import BLUE, INK, MUTED, drawing, png
+from freetf.experiments.runner import BASELINE, Trials, refuse_tuning_seed
+from freetf.inference.diagnostics import latent_reach
+from freetf.inference.probes import MEASURES, complete, rules_covered, synthetic_agreement, validity
+from freetf.inference.steering import Steering
+from freetf.runs.folder import MODEL
+from freetf.weights.loading import load
+
+TEMPERATURES = (0, 0.3, 0.6, 1)
+SAMPLES, PROMPTS = 256, 64  # of the checks; of the rules, each with eight tries
+REACH_TOKENS, REACH_DRAWS, FAR = 8192, 8, 8  # the far reach is summed from this distance on
+
+# A value for each measure, by its name and by the temperature of its samples, if there is a choice.
+Measures = dict[tuple[str, float | None], float]
+
+
+def measure_text(folder: Path, corpus: Corpus, summary: dict[str, Any]) -> Measures:
+    """In nats a token."""
+    if summary.get("pf_nll") is None:
+        raise UserError(f"{folder} has no pf_nll. Once the cause is gone, the same command resumes.")
+    model, tokenizer = load(folder / MODEL)
+    found: Measures = {("nll", None): summary["nll"]}
+    if not model.config.latent_bits:
+        return found
+    batches = [windows.batch(range(len(windows))) for windows in corpus.validation(REACH_TOKENS).values()]
+    rise = latent_reach(model, tokenizer, batches, draws=REACH_DRAWS).rise
+    return found | {
+        ("pf_nll", None): summary["pf_nll"],
+        ("latent_gain", None): summary["latent_gain"],
+        ("far_reach", None): sum(filter(None, rise[FAR - 1 :])),
+    }
+
+
+def measure_task(folder: Path, task: str, summary: dict[str, Any]) -> Measures:
+    """Likelihoods are in nats a sequence."""
+    model, tokenizer = load(folder / MODEL)
+    found: Measures = {("nll", None): summary["nll"] * TASKS[task].scored}
+    if model.config.latent_bits:
+        found["latent_gain", None] = summary["latent_gain"]
+        if summary.get("pf_nll") is not None:
+            found["pf_nll", None] = summary["pf_nll"] * TASKS[task].scored
+    if task not in PLANNING_TASKS:
+        agreement = synthetic_agreement(model, tokenizer)
+        return found | {(name, None): agreement[name] or 0.0 for name in MEASURES}
+
+    def samples(prompts: list[str], temperature: float, steering: Steering | None = None) -> list[str]:
+        return complete(model, tokenizer, task, prompts, temperature=temperature, steering=steering, seed=0)
+
+    if task == "checks":
+        for heat in TEMPERATURES:
+            found |= {(name, heat): x for name, x in validity(samples([MARK] * SAMPLES, heat)).items()}
+        return found
+    prompts = _rule_prompts(task)
+    found |= {
+        ("pass@8, sampled", heat): rules_covered(prompts, samples(prompts, heat)) for heat in TEMPERATURES
+    }
+    if 2**model.config.latent_bits == RULES:
+        each = Steering(codes=[[row % RULES] * model.config.max_seq_len for row in range(len(prompts))])
+        found["pass@8, each latent", None] = rules_covered(prompts, samples(prompts, 0, each))
+    elif not (model.config.latent_bits or task.endswith("_prefix")):
+        found["pass@8, beam search", None] = rules_covered(prompts, _beams(folder, task, prompts[::RULES]))
+    return found
+
+
+def _rule_prompts(task: str) -> list[str]:
+    """Held-out prompts, each eight times. Where there is a prefix, each of the eight has another."""
+    texts = islice(SyntheticCorpus(task=task).validation_text(), PROMPTS)
+    prompts = [text[: TASKS[task].prompt] for text in texts]
+    if not task.endswith("_prefix"):
+        return [prompt for prompt in prompts for _ in range(RULES)]
+    return [letter * PREFIX + prompt[PREFIX:] for prompt in prompts for letter in PREFIX_LETTERS]
+
+
+def _beams(folder: Path, task: str, prompts: list[str]) -> list[str]:
+    from freetf.hf import FreetfForCausalLM, FreetfTokenizer
+
+    model, tokenizer = (kind.from_pretrained(folder / MODEL) for kind in (FreetfForCausalLM, FreetfTokenizer))
+    ids = torch.tensor(tokenizer(prompts)["input_ids"])
+    beams = {"num_beams": RULES, "num_return_sequences": RULES, "do_sample": False}
+    found = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=TASKS[task].scored, **beams
+    )
+    return tokenizer.batch_decode(found)
+
+
+_LIKELIHOODS = ("nll", "pf_nll")
+
+
+def draw_benchmark(results: Mapping[str, Any]) -> bytes:
+    """For what `run_benchmark` returns."""
+    text = results["task"] == TEXT
+    left_out = () if text else ("latent_gain", "valid")  # no share; one that counts repeats
+    units = ("Nats a token", "Nats") if text else ("Nats a sequence", "Share")
+    bars = [
+        (model["name"], name, found)
+        for model in results["models"]
+        for name, found in model["measures"].items()
+        if name not in left_out
+    ]
+    panels = {
+        f"{units[0]} (lower is better)": [bar for bar in bars if bar[1] in _LIKELIHOODS],
+        units[1]: [bar for bar in bars if bar[1] not in _LIKELIHOODS],
+    }
+    with drawing(7, 1.3 + 0.32 * len(bars)) as figure:
+        figure.suptitle(f"{results['task']}: means of {len(results['seeds'])} seeds, and each seed", size=11)
+        grid = figure.subplots(2, height_ratios=[len(panel) for panel in panels.values()])
+        for axes, (unit, panel) in zip(grid, panels.items(), strict=True):
+            for place, (model, _, found) in enumerate(panel):
+                axes.barh(place, found["mean"], color=BLUE if model == LATENT else MUTED, alpha=0.8)
+                axes.plot(found["seeds"], [place] * len(found["seeds"]), ".", color=INK, markersize=4)
+                axes.annotate(
+                    f"{found['mean']:.2f}", (max(found["seeds"]), place), (6, -3), textcoords="offset points"
+                )
+            axes.set_yticks(range(len(panel)), [f"{model}: {name}" for model, name, _ in panel])
+            axes.invert_yaxis()
+            axes.set(xlabel=unit, xlim=(0, 1.1 if unit == "Share" else None))
+        return png(figure)
+
 
 LATENT, PLAIN, PREFIXED = "latent", "baseline", "baseline-prefix"
 TEXT = "text"  # the task of any data that is not synthetic

@@ -12,7 +12,7 @@ from freetf.data.synthetic import LENGTH
 from freetf.errors import UserError
 from freetf.experiments.report.plots import BLUE, FAINT, INK, MUTED, ORANGE, RED, drawing, png
 from freetf.experiments.run_reader import read_run
-from freetf.experiments.variants import Variant, make_variant, refuse_keys
+from freetf.experiments.runner import Variant, make_variant, refuse_keys
 from freetf.inference.probes import run_starts, synthetic_agreement
 from freetf.weights.loading import load_for_sampling
 

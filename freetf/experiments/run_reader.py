@@ -8,9 +8,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from freetf.data.batch import IGNORE, Batch
+from freetf.console import track
 from freetf.data.corpus import Corpus
 from freetf.data.order import spread
+from freetf.data.windows import IGNORE, Batch
 from freetf.errors import UserError
 from freetf.experiments.report.paths import short_names
 from freetf.experiments.report.runs import Findings, History, Run
@@ -25,10 +26,8 @@ from freetf.inference.diagnostics import (
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import track
-from freetf.runs.folder import RECORD, RunFolder
+from freetf.runs.folder import RECORD, RunFolder, checked_metrics
 from freetf.runs.held_out import run_corpus
-from freetf.runs.lost_lines import checked_metrics
 from freetf.runs.ranking import read_likelihood
 from freetf.weights.loading import load_for_sampling
 from freetf.weights.locating import RUN_CONFIG, holding, stored_step

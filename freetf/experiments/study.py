@@ -10,8 +10,7 @@ from typing import Any
 
 from freetf.errors import UserError
 from freetf.experiments.report.paths import without_folders
-from freetf.experiments.trials import BASELINE, Trials, refuse_tuning_seed
-from freetf.experiments.variants import refuse_keys
+from freetf.experiments.runner import BASELINE, Trials, refuse_keys, refuse_tuning_seed
 from freetf.runs.ranking import Seeds, difference, estimate, rank, read_likelihood
 
 # Small enough for a hundred runs in an hour on one core. Overrides may replace any of it.

@@ -11,11 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from freetf.errors import UserError
-from freetf.inference.batches import prior_inputs, prompt_inputs
+from freetf.inference.batches import prior_inputs, prompt_inputs, require_room
 from freetf.inference.decoding import align_noise, left_pad
-from freetf.inference.footprint import require_room
-from freetf.inference.particles import particle_filter
-from freetf.inference.resampling import Particles
+from freetf.inference.particles import Particles, particle_filter
 from freetf.model.cache import KVCache
 from freetf.model.losses import IGNORE
 from freetf.model.noise import stream_key, uniform

@@ -17,13 +17,13 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from freetf.data.batch import IGNORE
+from freetf.console import track
 from freetf.data.prompts import PromptEncoder
+from freetf.data.windows import IGNORE
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.inference.generation import generate
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.progress import track
 
 DISTANCES = 32
 FAINT_RISE = 0.01  # nats over all distances, below which a latent has no reach to speak of

@@ -13,17 +13,16 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
 
+from freetf.console import counting
 from freetf.data.chat import PLAIN_TEMPLATE
 from freetf.data.prompts import PromptEncoder
 from freetf.data.tokenizer import split_at_join
+from freetf.distributed import is_first_rank, rank_and_size
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
-from freetf.inference.generation import Writer
-from freetf.inference.sampling import Sampler
+from freetf.inference.generation import Sampler, Writer
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import counting
-from freetf.ranks import is_first_rank, rank_and_size
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from freetf.data.batch import Windows
-from freetf.inference.batches import model_inputs, prior_inputs, sample_noise
+from freetf.data.windows import Windows
+from freetf.distributed import rank_and_size
+from freetf.inference.batches import model_inputs, prior_inputs, require_room, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
-from freetf.inference.footprint import require_room
 from freetf.inference.particles import particle_filter
 from freetf.model.latent import bit_kl
 from freetf.model.losses import IGNORE
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.ranks import rank_and_size
 
 HEADLINE = ("nll", "bits_per_byte", "ce", "kl_bits", "prior_ce", "latent_gain")
 LIVE_BIT = 0.005  # bits of information per latent, from which a bit counts as live

@@ -1,4 +1,4 @@
-"""What the latent fixes in samples of the synthetic task."""
+"""Probes of the synthetic tasks: what the latent fixes in samples, and how well they solve the task."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,24 @@ from itertools import combinations, permutations
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.synthetic import BLANK, LENGTH, LETTERS, NOISE, NOISE_RATE, RUN_LENGTH, SEPARATOR
+from freetf.data.synthetic import (
+    BLANK,
+    DIGITS,
+    LENGTH,
+    LETTERS,
+    MARK,
+    NOISE,
+    NOISE_RATE,
+    PLANNING_TASKS,
+    RULES,
+    RUN_LENGTH,
+    SEPARATOR,
+    apply_rules,
+    passes_checks,
+)
 from freetf.errors import UserError
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering
@@ -135,3 +150,27 @@ def task_entropy() -> float:
         for right, b in enumerate(shifts(STARTS - 1 - start))
     )
     return noise + math.log(STARTS) - left_open / STARTS
+
+
+def complete(
+    model: FreeTransformer, tokenizer: Tokenizer, task: str, prompts: Sequence[str], **options: Any
+) -> list[str]:
+    """The characters that the task scores after each prompt. `options` are `generate`'s."""
+    found = generate(model, tokenizer, prompts, max_new_tokens=PLANNING_TASKS[task].scored, **options)
+    return [completion.text for completion in found]
+
+
+def validity(samples: Sequence[str]) -> dict[str, float]:
+    """The share of samples that pass their checks, and that share with repeats counted once."""
+    valid = [sample for sample in samples if passes_checks(sample)]
+    return {"valid": len(valid) / len(samples), "distinct_valid": len(set(valid)) / len(samples)}
+
+
+def rules_covered(prompts: Sequence[str], samples: Sequence[str]) -> float:
+    """pass@8: the share of the eight rules' results that a prompt's eight consecutive samples end in."""
+    shares = []
+    for first in range(0, len(prompts), RULES):
+        digits = np.array([[int(digit) for digit in prompts[first].removesuffix(MARK)[-DIGITS:]]])
+        tried = {sample[-DIGITS:] for sample in samples[first : first + RULES]}
+        shares.append(fmean("".join(map(str, result)) in tried for result in apply_rules(digits)[0]))
+    return fmean(shares)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
+from freetf.io import check_output, read_json, write_json
 from freetf.model.config import MAX_BITS, FreeTransformerConfig
 from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
-from freetf.storage import check_output, read_json, write_json
 from freetf.weights.description import find_start
 
 # 2 added null, for a position that is left open. From 3 on, position 0 is any model's `bos_id`.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from freetf.distributed import rank_and_size
 from freetf.errors import SharedError, UserError
-from freetf.ranks import rank_and_size
 
 T = TypeVar("T")
 

@@ -3,10 +3,13 @@
 import itertools
 import logging
 import math
+import signal
 import sys
+import threading
 import time
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, is_dataclass
 from datetime import timedelta
 from typing import Any
@@ -14,19 +17,127 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from tokenizers import Tokenizer
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from freetf.advice import Course
+from freetf.config.schema import flatten
+from freetf.console import LINE_EVERY, echo, progress
+from freetf.distributed import STOP_SIGNALS
 from freetf.inference.batches import as_batch
 from freetf.inference.diagnostics import FULL_DISTRIBUTION, sample_prompt
 from freetf.inference.generation import generate
-from freetf.lightning.loggers import log_exactly, log_sample, scalars
+from freetf.lightning.loggers import log_exactly, log_sample, scalars, tolerated
+from freetf.lightning.parallel import gather, sum_over_ranks
 from freetf.model.cost import flops_per_token, peak_flops
-from freetf.progress import LINE_EVERY, progress
-from freetf.settings import flatten
-from freetf.terminal import echo
 
 log = logging.getLogger(__name__)
+
+
+class BlockNorms(Callback):
+    """Logs `grad_norm/PART` and `weight_norm/PART` every so many steps.
+
+    A part is a block, such as `blocks.3`, or another child of the model, such as `embedding`.
+    """
+
+    def __init__(self, every: int = 1) -> None:
+        self.every, self.due = every, False
+        self.gradients: dict[str, Tensor] = {}
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.due = (trainer.global_step + 1) % self.every == 0
+
+    def on_after_backward(self, trainer: Trainer, module: Any) -> None:
+        """The last micro-batch's figures stand. Any later hook would see a clipped or dropped gradient."""
+        if self.due:
+            self.gradients = _norms({name: p.grad for name, p in module.model.named_parameters()})
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if not self.due:
+            return
+        found = {"grad_norm": self.gradients, "weight_norm": _norms(dict(module.model.named_parameters()))}
+        metrics = {f"{kind}/{part}": gather(x).item() for kind in found for part, x in found[kind].items()}
+        for logger in trainer.loggers:  # `module.log` would repeat them at every step until the next time
+            with tolerated():
+                logger.log_metrics(metrics, trainer.global_step)
+
+
+def _norms(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    parts = defaultdict(list)
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            depth = 2 if name.startswith("blocks.") else 1
+            parts[".".join(name.split(".")[:depth])].append(tensor)
+    return {part: torch.nn.utils.get_total_norm(members) for part, members in parts.items()}
+
+
+# A scheduler sends its warning to all of a job's processes, such as Inductor's compile workers, which would
+# die of it. So those stay blocked between votes, and whatever starts in a fit inherits that.
+_WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
+
+
+@contextmanager
+def blocked_signals() -> Iterator[None]:
+    """Holds the stop signals back. Processes that start meanwhile inherit that, and so survive them."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+class GracefulStop(Callback):
+    """Stops after a signal, at the step `stop_at`, or after `max_minutes`. Fit within `listening`.
+
+    Lightning's own SIGTERM handler saves nothing, and makes a collective call that can hang the job.
+    """
+
+    def __init__(self, stop_at: int | None = None, max_minutes: float | None = None) -> None:
+        self.stop_at = stop_at
+        self.deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
+        self.wanted = False  # by this rank, for a reason of its own
+        self.signal: signal.Signals | None = None  # the first that this rank got, or heard of
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """A signal only sets a flag, however often it comes: torchrun and SLURM repeat theirs.
+
+        They are blocked until training starts, for the sake of ranks and workers that have no handler yet.
+        """
+        previous = self._listen()
+        try:
+            with blocked_signals():
+                yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _listen(self) -> dict[signal.Signals, Any]:
+        def note(number: int, frame: object) -> None:
+            self.signal = self.signal or signal.Signals(number)
+
+        allowed = threading.current_thread() is threading.main_thread()
+        return {number: signal.signal(number, note) for number in STOP_SIGNALS if allowed}
+
+    def on_train_start(self, *_: Any) -> None:
+        self._listen()  # again, since Lightning has just set its own handler
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _WARNINGS)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)  # one that has come arrives now
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        step, late = trainer.global_step, self.deadline is not None and time.monotonic() > self.deadline
+        ballot = [late or self.wanted, *(self.signal == number for number in STOP_SIGNALS)]
+        votes = sum_over_ranks(torch.tensor(ballot, dtype=torch.int32, device=module.device)).tolist()
+        self.signal = (
+            next((n for n, vote in zip(STOP_SIGNALS, votes[1:], strict=True) if vote), None) or self.signal
+        )
+        if any(votes) or step in (self.stop_at, trainer.max_steps):
+            # Lightning validates whenever it is told to stop, which is wanted only at the last step.
+            trainer.should_stop = True
+            if step != trainer.max_steps and step % trainer.val_check_batch:  # type: ignore[operator]
+                trainer.limit_val_batches = 0
+
 
 PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
 

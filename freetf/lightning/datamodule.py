@@ -11,12 +11,12 @@ from lightning.pytorch import LightningDataModule
 from tokenizers import Tokenizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from freetf.data.batch import IGNORE, Windows
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
+from freetf.data.windows import IGNORE, Windows
+from freetf.distributed import STOP_SIGNALS, rank_and_size
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-from freetf.ranks import STOP_SIGNALS, rank_and_size
 
 
 class CorpusDataModule(LightningDataModule):

@@ -1,12 +1,14 @@
 """The LightningModule: the objective, and the update."""
 
+import gc
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -16,24 +18,58 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from freetf.config.schema import OptimizerConfig, ramp
+from freetf.devices import is_out_of_memory
+from freetf.distributed import rank_and_size
 from freetf.errors import UserError
-from freetf.inference.batches import as_batch, model_inputs, sample_noise
+from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
 from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summarise
 from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
-from freetf.lightning.markers import refuse_untrained_marker
-from freetf.lightning.micro_batches import MicroBatches
-from freetf.lightning.optimizers import LORA_OPTIMIZER, PEAK_LR, build_optimizer, choose_trained, lr_factor
+from freetf.lightning.optimizers import (
+    LORA_OPTIMIZER,
+    PEAK_LR,
+    build_optimizer,
+    choose_trained,
+    lr_factor,
+    refuse_untrained_marker,
+)
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.ranks import rank_and_size
-from freetf.schedules import ramp
-from freetf.settings import OptimizerConfig
 from freetf.weights.description import stored_bos_id
 from freetf.weights.folder import class_name
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass
+class MicroBatches:
+    size: int | None  # rows in a pass; None for a batch's all
+    automatic: bool
+    # Whether the work has begun an exchange with other ranks. They would take a second try's for its rest.
+    committed: bool = False
+
+    def run(self, work: Callable[[list[dict[str, Any]]], T], batch: dict[str, Any], sharded: bool) -> T:
+        """`work` on the parts of `batch`. If automatic, it starts again with halves when the memory runs out.
+
+        A `sharded` model exchanges its weights in every pass, so it never starts again.
+        """
+        while True:
+            parts, self.committed = split_rows(batch, self.size), sharded
+            rows = len(parts[0]["tokens"])
+            try:
+                return work(parts)
+            except (MemoryError, RuntimeError) as error:
+                if self.committed or not (self.automatic and rows > 1 and is_out_of_memory(error)):
+                    raise
+            gc.collect()  # only now, since the error's traceback held the activations
+            self.size = -(-rows // 2)
+            log.warning(f"out of memory with {rows} sequences in a pass: going on with {self.size}.")
 
 
 class FreeTransformerModule(LightningModule):

@@ -2,15 +2,155 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
-from freetf.lightning.muon import MuonWithAdamW
+from freetf.config.schema import OptimizerConfig
+from freetf.data.corpus import Corpus
+from freetf.distributed import rank_and_size
+from freetf.errors import SharedError
+from freetf.lightning.parallel import gather, local, shard_like
+from freetf.model.embedding import FEDEmbedding
 from freetf.model.lora import adapted, add_adapters
+from freetf.model.ops import baddbmm, matmul
 from freetf.model.transformer import FreeTransformer, is_latent
-from freetf.settings import OptimizerConfig
+
+# torch.optim.Muon computes in bf16, which is many times slower on most CPUs, one matrix at a time.
+
+COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of the Newton-Schulz polynomial, as in torch
+STACK_ELEMENTS = 2**27  # bounds the scratch memory
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """(n, rows, columns) with the same singular vectors, and singular values near 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda:
+        x = _iterate(x.bfloat16())
+    else:
+        x = _iterate_on_gram(x) if x.shape[2] > 1.5 * x.shape[1] else _iterate(x)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def _iterate(x: Tensor) -> Tensor:
+    a, b, c = COEFFICIENTS
+    for _ in range(ITERATIONS):
+        gram = matmul(x, x.mT)
+        x = baddbmm(x, baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """The same, touching the wide matrix only twice. Squaring its condition number needs float32."""
+    a, b, c = COEFFICIENTS
+    gram, total = matmul(x, x.mT), x.new_empty(0)
+    for remaining in reversed(range(ITERATIONS)):
+        factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        total = matmul(factor, total) if total.numel() else factor
+        if remaining:
+            gram = matmul(matmul(factor, gram), factor)
+    return matmul(total, x)
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """Takes over an AdamW, and leaves it the groups whose `muon` is false.
+
+    The others hold 2-D parameters, sharded or not. Their updates have the RMS of AdamW's, so rates compare.
+    """
+
+    def __init__(self, adamw: torch.optim.AdamW, momentum: float) -> None:
+        super().__init__(adamw.param_groups, adamw.defaults | {"momentum": momentum})
+        self.adamw = adamw
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        # Each time, since loading a state replaces both.
+        self.adamw.param_groups = [group for group in self.param_groups if not group["muon"]]
+        self.adamw.state = self.state
+        self.adamw.step()
+        _, ranks = rank_and_size()
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if group["muon"] and parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, parameters in by_shape.items():
+                size = max(1, STACK_ELEMENTS // shape.numel() // ranks) * ranks
+                for start in range(0, len(parameters), size):
+                    self._update(parameters[start : start + size], group)
+        return loss
+
+    @torch.no_grad()
+    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Steps parameters of one shape. Each rank orthogonalises its share of them, for all."""
+        (rank, ranks), mine = rank_and_size(), []
+        for index, parameter in enumerate(parameters):
+            assert parameter.grad is not None
+            if not (state := self.state[parameter]):
+                state["momentum"] = torch.zeros_like(parameter)
+            state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
+            nesterov = gather(parameter.grad.lerp(state["momentum"], group["momentum"]))
+            if index % ranks == rank:
+                mine.append(nesterov)
+        updates: Any = orthogonalise(torch.stack(mine)) if mine else []
+        scale = 0.2 * max(nesterov.shape) ** 0.5
+        for index, parameter in enumerate(parameters):
+            update = updates[index // ranks] if index % ranks == rank else torch.empty_like(nesterov)
+            if ranks > 1:
+                dist.broadcast(update := update.contiguous(), src=index % ranks)
+            local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+            local(parameter).add_(local(shard_like(update, parameter)), alpha=-group["lr"] * scale)
+
+
+# Tokens that pretraining never saw get the same gradients, so their rows in the head end up alike. This is
+# the distance to the nearest row, as a share of the usual distance from the mean row. For <|im_end|> it is
+# 0.02 in SmolLM2-135M, which never saw that marker, and 0.2 in SmolLM2-135M-Instruct.
+UNTRAINED_DISTANCE = 0.05
+_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+
+
+@torch.no_grad()
+def refuse_untrained_marker(model: FreeTransformer, corpus: Corpus, lora: bool) -> None:
+    """A frozen head gives equal rows equal logits, whatever the blocks learn. All ranks call this."""
+    head = _head_weight(model)
+    if head.requires_grad:
+        return
+    rows = gather(head).float()
+    spread = _distances(rows, rows.mean(0)).median()
+    for marker in _end_markers(model, corpus):
+        if _distances(rows, rows[marker]).kthvalue(2).values < UNTRAINED_DISTANCE * spread:
+            cure = "train.lora_embeddings=true" if lora else "train.freeze_first_half=false"
+            name = corpus.tokenizer.id_to_token(marker)
+            raise SharedError(
+                f"the starting model has never learnt the end marker {name!r}, and its head is frozen, so "
+                f"its answers would not end. Give {cure} to train the head, or start from a chat model."
+            )
+
+
+def _head_weight(model: FreeTransformer) -> Tensor:
+    """The matrix with a row for each token's logit."""
+    table = model.embedding.A if isinstance(model.embedding, FEDEmbedding) else model.embedding
+    return (model.head or table).weight
+
+
+def _distances(rows: Tensor, row: Tensor) -> Tensor:
+    return torch.cdist(rows, row[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0]
+
+
+def _end_markers(model: FreeTransformer, corpus: Corpus) -> set[int]:
+    """Those that training scores. A model may list more, which its template never writes."""
+    if corpus.chat is None:
+        return {model.config.eos_id} - {None}  # type: ignore[return-value]
+    ids, scored = corpus.chat.encode(_EXCHANGE)[:2]
+    return {i for i, counts in zip(ids, scored, strict=True) if counts and i in corpus.chat.end_ids}
+
 
 # Adapters start at zero, and need a higher rate than what trains in full.
 LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)

@@ -6,16 +6,43 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
+from freetf.distributed import TIMEOUT, rank_and_size
 from freetf.errors import UserError
 from freetf.model.layers import Block
 from freetf.model.transformer import FreeTransformer
-from freetf.ranks import TIMEOUT, rank_and_size
+
+
+class _StaysOnDevice(Strategy):
+    def teardown(self) -> None:
+        """Lightning's would copy 16 bytes a parameter from every device to the host, even after an error."""
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+
+
+# As the second base, it replaces only the last of the chain of `teardown` methods.
+class OneDevice(SingleDeviceStrategy, _StaysOnDevice):
+    """One process."""
+
+
+class Replicated(DDPStrategy, _StaysOnDevice):
+    """DDP."""
+
+
+def free_training_state(trainer: Trainer) -> None:
+    """Drops the gradients and the optimizer's state of a fit that is over, and leaves the weights."""
+    trainer.lightning_module.zero_grad()
+    for optimizer in trainer.optimizers:
+        optimizer.state.clear()
 
 
 def wrap_blocks(

@@ -13,14 +13,14 @@ from lightning.pytorch import Callback, Trainer
 from tokenizers import Tokenizer
 from torch.distributed.fsdp import FSDPModule
 
+from freetf.config.schema import flatten
+from freetf.console import echo
+from freetf.devices import explaining_memory, is_out_of_memory
 from freetf.errors import UserError
 from freetf.inference.task_ranks import led_by_first_rank
 from freetf.inference.tasks import TaskMetrics, TaskSuite
 from freetf.lightning.callbacks import Throughput
-from freetf.lightning.dashboards import tolerated
-from freetf.memory import explaining_memory, is_out_of_memory
-from freetf.settings import flatten
-from freetf.terminal import echo
+from freetf.lightning.loggers import tolerated
 
 log = logging.getLogger(__name__)
 

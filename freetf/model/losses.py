@@ -8,8 +8,8 @@ from torch import Tensor
 
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import PADDING
+from freetf.model.latent import BitDistributions
 from freetf.model.ops.cross_entropy import IGNORE
-from freetf.model.prior import BitDistributions
 
 
 def charged_positions(targets: Tensor, segments: Tensor | None) -> Tensor:

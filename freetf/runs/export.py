@@ -11,19 +11,27 @@ from typing import Any
 import torch
 
 from freetf.errors import UserError
+from freetf.io import NewerFormatError, read_json, replacing, write_json, writing
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import MODEL, RunFolder, RunState
-from freetf.storage import NewerFormatError, read_json, replacing, write_json, writing
 from freetf.weights import folder as files
-from freetf.weights import tensor_file
-from freetf.weights.chat_files import TEMPLATE, TOKENIZER_CONFIG, read_chat_fields
+from freetf.weights import tensors
 from freetf.weights.checkpoint import checkpoint_path
-from freetf.weights.description import COMPANIONS, read_config, read_description, read_tokenizer
+from freetf.weights.description import (
+    COMPANIONS,
+    GENERATION_CONFIG,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    read_chat_fields,
+    read_config,
+    read_description,
+    read_sampling,
+    read_tokenizer,
+)
 from freetf.weights.folder import CONFIG, TOKENIZER, WEIGHTS
-from freetf.weights.lazy import Weights
+from freetf.weights.loading import open_weights
 from freetf.weights.locating import stored_step
-from freetf.weights.reading import open_weights
-from freetf.weights.sampling_file import GENERATION_CONFIG, read_sampling
+from freetf.weights.tensors import Weights
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +113,7 @@ def _set_aside(path: Path, aside: Path, fault: str) -> None:
 
 def _is_as_exported(folder: RunFolder) -> bool:
     """`freetf.save` leaves the weights in model/ without a step, and other programs without a checksum."""
-    return folder.model_step() != 0 and tensor_file.stored_checksum(folder.path / MODEL / WEIGHTS) is not None
+    return folder.model_step() != 0 and tensors.stored_checksum(folder.path / MODEL / WEIGHTS) is not None
 
 
 def _edits(folder: RunFolder, source: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import shlex
 import shutil
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, fields
@@ -19,14 +20,24 @@ from typing import Any
 
 import yaml
 
+from freetf.config.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
 from freetf.errors import UserError
-from freetf.parsing import parse_json, parse_yaml
-from freetf.runs.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
-from freetf.storage import NewerFormatError, read_json, sync, write_json, write_text, writing
+from freetf.io import (
+    NewerFormatError,
+    parse_json,
+    parse_yaml,
+    read_json,
+    sync,
+    write_json,
+    write_text,
+    writing,
+)
 from freetf.weights import checkpoint
+from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.locating import RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
+
 
 # A run keeps the version that it began with. Raise this in each release that changes a default, a preset
 # or the default folder's hash: `unfinished_runs` then looks for the runs of the releases before.
@@ -363,3 +374,26 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / SUMMARY, finite(summary))
+
+
+def checked_metrics(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    """The log's lines, and a warning if any is missing. A checkpoint vouches for those before it."""
+    saved = max(list_checkpoints(folder.path), default=0)
+    due = (folder.record().get("parent") or {}).get("step", 0) + 1  # a fork's log starts after its parent's
+    gaps = []
+    for line in folder.stream_metrics():
+        gaps += [range(due, line["step"])] * (line["step"] > due)
+        due = max(due, line["step"] + 1)
+        yield line
+    gaps += [range(due, saved + 1)] * (saved >= due)
+    if gaps:
+        count, first = sum(gap.stop - gap.start for gap in gaps), gaps[0].start
+        lost = f"the lines of {count:,} steps, the first of them" if count > 1 else "the line of"
+        log.warning(
+            f"{folder.path / METRICS} has lost {lost} step {first}. "
+            "Training does not depend on them, but the charts will have a gap."
+        )
+
+
+def warn_of_lost_lines(folder: RunFolder) -> None:
+    deque(checked_metrics(folder), maxlen=0)

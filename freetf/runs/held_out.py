@@ -6,9 +6,11 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from freetf.data.cache_folder import cache_root
+from freetf.config.moved import relocated
+from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare
+from freetf.data.documents import cached_store
 from freetf.data.held_out import (
     Sides,
     format_keys,
@@ -17,14 +19,12 @@ from freetf.data.held_out import (
     split_sources,
     trained_keys,
 )
-from freetf.data.overlap import has_prompts
 from freetf.data.permissions import as_private_as
-from freetf.data.resuming import began_earlier
-from freetf.data.store import cached_store
+from freetf.data.split import has_prompts
 from freetf.errors import UserError
+from freetf.legacy.data import began_earlier
 from freetf.model.config import FreeTransformerConfig
 from freetf.runs.folder import RECORD, RunFolder
-from freetf.runs.moved import relocated
 
 
 def stored_data(run: RunFolder) -> DataConfig:

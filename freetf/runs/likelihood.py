@@ -10,21 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freetf.data.batch import IGNORE, Windows
+from freetf.config.schema import TrainConfig
+from freetf.console import track
 from freetf.data.corpus import Corpus
 from freetf.data.order import spread
+from freetf.data.windows import IGNORE, Windows
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer, summarise
+from freetf.io import write_json
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.progress import track
 from freetf.runs.folder import MODEL, RunFolder, finite
 from freetf.runs.ranking import FORMAT_VERSION, LIKELIHOOD, SUMS, Likelihood, read_likelihood
-from freetf.settings import TrainConfig
-from freetf.storage import write_json
-from freetf.weights.card import model_card, replace_card
 from freetf.weights.description import read_description
-from freetf.weights.folder import CARD, stored_class
+from freetf.weights.folder import CARD, model_card, replace_card, stored_class
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from freetf.config.schema import NO_KEYS, RunConfig, flatten
 from freetf.errors import UserError
+from freetf.io import read_json
 from freetf.model.config import FreeTransformerConfig
 from freetf.runs.folder import ERROR, METRICS, RECORD, SUMMARY, RunFolder
-from freetf.runs.keys import NO_KEYS
 from freetf.runs.ranking import Estimate, Likelihood, difference, estimate, rank, read_likelihood, text_of
-from freetf.settings import RunConfig, flatten
-from freetf.storage import read_json
 from freetf.weights.checkpoint import MANIFEST, list_checkpoints
 from freetf.weights.locating import BEST, RUN_CONFIG, find_run, resolve
 

@@ -7,13 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from freetf.config.arguments import GROUPS
+from freetf.config.identity import is_hashed, short_name
+from freetf.config.moved import relocated
+from freetf.config.schema import RunConfig, flatten
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
-from freetf.runs.arguments import GROUPS
 from freetf.runs.folder import FORMAT_VERSION, RunFolder
-from freetf.runs.identity import is_hashed, short_name
-from freetf.runs.moved import relocated
-from freetf.settings import RunConfig, flatten
 
 # A command that leaves these out means the same by them in every release.
 _STABLE = ("seed", "data.source")

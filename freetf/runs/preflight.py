@@ -11,13 +11,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from freetf.config.identity import resolved_settings
+from freetf.config.moved import exists
+from freetf.config.schema import RunConfig
 from freetf.errors import UserError
+from freetf.io import check_folder
 from freetf.runs.folder import RunFolder, read_state
-from freetf.runs.forking import find_parent
-from freetf.runs.identity import resolved_settings
-from freetf.runs.moved import exists
-from freetf.settings import RunConfig
-from freetf.storage import check_folder
+from freetf.runs.fork import find_parent
 from freetf.weights.checkpoint import list_checkpoints, read_manifest
 from freetf.weights.locating import RUN_CONFIG, resolve
 

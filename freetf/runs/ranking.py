@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from freetf.errors import UserError
-from freetf.storage import NewerFormatError, read_json
+from freetf.io import NewerFormatError, read_json
 
 LIKELIHOOD, FORMAT_VERSION = "likelihood.json", 1
 SUMS = ("targets", "bytes", "nll", "pf_nll")

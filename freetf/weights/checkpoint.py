@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from freetf.errors import UserError
-from freetf.storage import NewerFormatError, read_json, write_json
+from freetf.io import NewerFormatError, read_json, write_json
 
 if TYPE_CHECKING:
     from torch import Tensor

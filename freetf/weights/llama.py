@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from freetf.errors import UserError
+from freetf.io import read_json
 from freetf.model.config import ROPE_SCALINGS, FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
-from freetf.storage import read_json
-from freetf.weights.lazy import LazyTensor, Weights, in_file
 from freetf.weights.locating import CONFIG, WEIGHTS, weight_files
+from freetf.weights.tensors import LazyTensor, Weights, in_file
 
 # Each `model_type`, with what transformers assumes where its config.json is silent.
 _FAMILIES: dict[str, dict[str, Any]] = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from freetf.errors import UserError
 from freetf.hub import explaining_hub
-from freetf.storage import read_json
+from freetf.io import read_json
 from freetf.weights import checkpoint
 
 log = logging.getLogger(__name__)

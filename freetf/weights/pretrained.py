@@ -21,11 +21,15 @@ from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
-from freetf.weights.chat_files import read_chat_fields
-from freetf.weights.description import TOKENIZER, find_start
-from freetf.weights.lazy import Weights, in_memory
+from freetf.weights.description import (
+    TOKENIZER,
+    find_start,
+    read_chat_fields,
+    read_sampling,
+    unsupported_settings,
+)
 from freetf.weights.locating import resolve
-from freetf.weights.sampling_file import read_sampling, unsupported_settings
+from freetf.weights.tensors import Weights, in_memory
 
 log = logging.getLogger(__name__)
 

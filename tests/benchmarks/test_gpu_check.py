@@ -22,7 +22,7 @@ from benchmarks.gpu.jobs import CHECKOUT, TURNS, Part, Schedule
 from benchmarks.gpu.resuming import compare
 from benchmarks.processes import Skipped
 from benchmarks.workloads import WORKLOADS
-from freetf.runs.overrides import read_run_config
+from freetf.config.loading import read_run_config
 from freetf.runs.spec import make_spec
 from tests.benchmarks.parts import reaches
 

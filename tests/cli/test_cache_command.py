@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from freetf.cli import cache
-from freetf.data.cache_folder import cache_root
+from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
-from freetf.data.uses import preparing
+from freetf.data.inventory import preparing
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from tests.training.jobs import train

@@ -11,9 +11,9 @@ import torch
 
 from freetf import FreeTransformerConfig, load
 from freetf.cli.main import main
+from freetf.config.loading import CONF, read_run_config
 from freetf.inference.likelihood import HEADLINE
 from freetf.model.cost import count_parameters
-from freetf.runs.overrides import CONF, read_run_config
 from freetf.runs.spec import make_spec
 
 TEXT = "".join(f"Line {i} says that {i} times two is {2 * i}.\n" for i in range(400))

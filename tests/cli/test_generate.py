@@ -16,7 +16,7 @@ from freetf.cli.output import print_table
 from freetf.cli.prompts import read_prompts
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
-from freetf.inference import footprint
+from freetf.inference import batches
 from freetf.inference.generation import Writer
 from tests.cli.test_commands import call
 from tests.tiny import tiny_model
@@ -259,7 +259,7 @@ def test_what_cannot_be_done_is_refused_before_any_output(
     arguments, words, folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(footprint, "device_memory", lambda kind: 10**8)
+    monkeypatch.setattr(batches, "device_memory", lambda kind: 10**8)
     (tmp_path / "p.txt").write_text("a\n" + "b" * 65)
     assert call(*arguments.replace("MODEL", str(folder)).split()) == 1
     printed = capsys.readouterr()

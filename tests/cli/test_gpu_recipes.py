@@ -5,7 +5,7 @@ import re
 import pytest
 
 from freetf.cli import train
-from freetf.runs.overrides import read_run_config
+from freetf.config.loading import read_run_config
 from freetf.runs.spec import make_spec
 
 

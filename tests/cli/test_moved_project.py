@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from freetf.cli import cache, evaluation
+from freetf.config.moved import relocated
 from freetf.data.config import DataConfig
-from freetf.runs.moved import relocated
 from tests.training.jobs import train
 
 

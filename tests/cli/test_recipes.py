@@ -9,13 +9,12 @@ import pytest
 import yaml
 
 from freetf.cli import sweep, train
+from freetf.config.identity import changes, resolved_settings
+from freetf.config.loading import read_run_config
+from freetf.config.schema import EvalConfig, RunConfig, list_keys
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
-from freetf.runs.identity import changes, resolved_settings
-from freetf.runs.keys import list_keys
-from freetf.runs.overrides import read_run_config
 from freetf.runs.spec import make_spec
-from freetf.settings import EvalConfig, RunConfig
 from tests.surface import help_text
 
 ROOT = Path(__file__).parents[2]

@@ -8,9 +8,9 @@ import yaml
 
 import freetf
 from freetf.cli import evaluation
+from freetf.config.loading import CONF, as_settings
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
-from freetf.runs.overrides import CONF, as_settings
 from tests.tiny import tiny_model
 from tests.training.jobs import train
 

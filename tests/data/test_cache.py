@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from freetf.data import pieces, readers, tokenizing
+from freetf.data import encoding, readers, shards
 from freetf.data.shards import TokenStream
 from freetf.errors import UserError
-from freetf.storage import replacing
+from freetf.io import replacing
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "shards_v1"
 
@@ -22,9 +22,9 @@ def tokens(corpus):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 1000)
-    monkeypatch.setattr(tokenizing, "BATCH_BYTES_PER_CORE", 1)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 100)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(shards, "BATCH_BYTES_PER_CORE", 1)
+    monkeypatch.setattr(encoding, "PIECE_BYTES", 100)
 
 
 @pytest.mark.parametrize("hashed_bytes", [0, readers.HASHED_BYTES])
@@ -59,7 +59,7 @@ def test_cached_corpus_is_silent_and_writes_nothing(load, jsonl, texts, tmp_path
 @pytest.mark.parametrize("one_document", [False, True])
 def test_interrupted_prepare_continues(load, jsonl, texts, tmp_path, monkeypatch, small_shards, one_document):
     path = jsonl(["".join(texts)] if one_document else texts)
-    starts, stop, run = [], 6000, tokenizing.ShardTask.run
+    starts, stop, run = [], 6000, shards.ShardTask.run
 
     def interrupted(task, *rest):
         if task.end > stop:
@@ -68,7 +68,7 @@ def test_interrupted_prepare_continues(load, jsonl, texts, tmp_path, monkeypatch
         return run(task, *rest)
 
     expected = load(path, cache_dir=str(tmp_path / "other"))
-    monkeypatch.setattr(tokenizing.ShardTask, "run", interrupted)
+    monkeypatch.setattr(shards.ShardTask, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         load(path)
     starts, stop = [], 10**9
@@ -87,8 +87,8 @@ def test_truncated_cache_file_is_rebuilt(load, jsonl, texts, tmp_path, small_sha
 
 
 def test_simultaneous_callers_do_the_work_once(load, jsonl, texts, monkeypatch):
-    calls, path, run = [], jsonl(texts), tokenizing.ShardTask.run
-    monkeypatch.setattr(tokenizing.ShardTask, "run", lambda *args: calls.append(args) or run(*args))
+    calls, path, run = [], jsonl(texts), shards.ShardTask.run
+    monkeypatch.setattr(shards.ShardTask, "run", lambda *args: calls.append(args) or run(*args))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: tokens(load(path, tokenizer="bpe")), range(3)))
     assert len(calls) == 2 and all(torch.equal(result, results[0]) for result in results)
@@ -114,7 +114,7 @@ def test_a_full_disk_names_the_cache(load, jsonl, texts, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("freetf.storage.sync", full)
+    monkeypatch.setattr("freetf.io.sync", full)
     with pytest.raises(UserError, match=r"data cache at .*: No space left on device\. Set data\.cache_dir"):
         load(jsonl(texts))
 

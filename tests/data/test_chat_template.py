@@ -302,7 +302,7 @@ def test_the_work_is_linear_in_the_turns(name, role, monkeypatch):
 
 
 def test_the_summary_counts_the_reasoning_that_a_template_leaves_out(jsonl, tmp_path, monkeypatch):
-    monkeypatch.setattr("freetf.data.tokenizing.SHARD_BYTES", 1000)
+    monkeypatch.setattr("freetf.data.shards.SHARD_BYTES", 1000)
     rows = [{"messages": [said("user", f"Q{i}"), THOUGHTS[1]] * 2} for i in range(30)]
     config = DataConfig("files", str(jsonl(rows)), tokenizer="bytes", cache_dir=str(tmp_path / "cache"))
     model = FreeTransformerConfig(chat_template=each_turn("{{ m.reasoning_content if loop.last }}" + CONTENT))

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from freetf.data import tokenizing
+from freetf.data import shards
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
@@ -219,8 +219,8 @@ def test_windows_score_each_reply_once_and_keep_conversations_apart(load, jsonl,
 
 
 def test_a_budget_keeps_whole_conversations_across_shards(load, jsonl, monkeypatch):
-    monkeypatch.setattr("freetf.data.examples._BLOCK_TOKENS", 300)
-    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 400)
+    monkeypatch.setattr("freetf.data.encoding._BLOCK_TOKENS", 300)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 400)
     corpus = load(jsonl([{"messages": chat} for chat in CHATS]), max_tokens=1000, seq_len=256)
     batch = corpus.train_batch(range(corpus.train_windows), seed=0)
     assert 1000 <= corpus.train_tokens < 1200 and (batch["targets"] == 256).sum() % 2 == 0

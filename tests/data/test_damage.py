@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from freetf import CorpusDataModule
-from freetf.data import checksums, readers, tokenizing
-from freetf.data.checksums import BLOCK_BYTES
+from freetf.data import cache as checksums
+from freetf.data import readers, shards
+from freetf.data.cache import BLOCK_BYTES
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.errors import UserError
@@ -21,7 +22,7 @@ PAIRS = {"prompt_field": "q", "completion_field": "a"}
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 512)
-    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 6000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 6000)
     monkeypatch.setattr(readers, "SECTION_BYTES", 1)
 
 
@@ -151,7 +152,7 @@ def test_stored_caches_open_and_give_the_released_batches(tmp_path, monkeypatch,
     released = json.loads((FIXTURES / "cache_v1/expected.json").read_text())
     config = stored(tmp_path, version, "cache_v1/plain.jsonl", vocab_size=260, seq_len=8)
     with monkeypatch.context() as patch:
-        patch.setattr(tokenizing.ShardTask, "run", never)
+        patch.setattr(shards.ShardTask, "run", never)
         patch.setattr("freetf.data.tokenizer.train_bpe", never)
         batches, fingerprint, _, prompt = everything(prepare(config, begun=released["fingerprint"]))
     assert {"batches": batches, "fingerprint": fingerprint, "sample_prompt": prompt} == released
@@ -162,7 +163,7 @@ def test_stored_caches_open_and_give_the_released_batches(tmp_path, monkeypatch,
 
 def test_stored_conversations_open(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", BLOCK_BYTES)
-    monkeypatch.setattr(tokenizing.ShardTask, "run", never)
+    monkeypatch.setattr(shards.ShardTask, "run", never)
     config = stored(tmp_path, 2, "cache_v2/chats.jsonl", tokenizer="bytes", seq_len=64)
     expected = json.loads((FIXTURES / "cache_v2/chats_expected.json").read_text())
     corpus = prepare(config, begun=expected["fingerprint"])

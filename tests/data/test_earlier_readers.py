@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from freetf.data import readers, resuming, store
+from freetf.data import documents, readers
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.readers.records import Section, read_mappings
 from freetf.errors import UserError
+from freetf.legacy import data as resuming
 from tests.training.jobs import train
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/readers_v2"
@@ -87,7 +88,7 @@ def test_a_new_run_takes_nothing_that_earlier_readers_or_runs_left(resume):
 def test_a_hub_dataset_is_fetched_anew_only_for_a_new_run(folder, monkeypatch, caplog):
     config = DataConfig("hf", hub_name="a/b", tokenizer="bytes", seq_len=16, cache_dir=str(folder / "cache"))
     # The key of revision 2, which named no revision.
-    key = store.digest([["hf", None, None, None, None], ["a/b", None, None, None], [], []], None)
+    key = documents.digest([["hf", None, None, None, None], ["a/b", None, None, None], [], []], None)
     notes = folder / "cache/v1/sources"
     (plain,) = (path for path in notes.iterdir() if json.loads(path.read_text())["size"] == 56)
     plain.rename(notes / f"{key}.json")

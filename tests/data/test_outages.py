@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from freetf.data.readers import hub as hub_reader
+from freetf.data.readers import hf_datasets as hub_reader
 from freetf.errors import UserError
 from tests.data.mock_hub import NAME, MockHub
 
@@ -41,7 +41,7 @@ def hub(monkeypatch, tmp_path, texts):
     with MockHub() as server:
         server.first = server.commit(repository(texts))
         monkeypatch.setattr(time, "sleep", lambda seconds: None)
-        monkeypatch.setattr("freetf.data.reading.own_cores", lambda: 1)  # A helper would not be patched.
+        monkeypatch.setattr("freetf.data.documents.own_cores", lambda: 1)  # A helper would not be patched.
         monkeypatch.setattr(hf_api.api, "endpoint", HfApi(server.url).endpoint)
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -6,9 +6,9 @@ import pytest
 from freetf import DataConfig
 from freetf.data.config import SYNTHETIC_SEQ_LENS
 from freetf.data.corpus import prepare
-from freetf.data.planning import PLANNING_TASKS, apply_rules, passes_checks
+from freetf.data.synthetic import PLANNING_TASKS, apply_rules, passes_checks
 from freetf.errors import UserError
-from freetf.inference.planning_probes import rules_covered, validity
+from freetf.inference.probes import rules_covered, validity
 
 RESULTS = ["314159", "951413", "141593", "931415", "425260", "203048", "685840", "131495"]
 

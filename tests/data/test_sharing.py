@@ -6,14 +6,14 @@ from functools import partial
 
 import pytest
 
-from freetf.data import readers, reading, sharing, tokenizing
-from freetf.data.cache_folder import read_note
+from freetf.data import documents, readers, shards, sharing
+from freetf.data.cache import read_note
 from freetf.errors import UserError
 from tests.training.jobs import PATIENCE, launch
 
 
 def small_pieces(patch=setattr):
-    patch(tokenizing, "SHARD_BYTES", 1500)
+    patch(shards, "SHARD_BYTES", 1500)
     patch(readers, "SECTION_BYTES", 1)
 
 
@@ -27,7 +27,7 @@ def folder(jsonl, texts, tmp_path):
     return tmp_path / "files"
 
 
-def shards(cache):
+def shard_files(cache):
     names = ("*.tokens", "*.crc", "manifest.json")
     return {p.relative_to(cache): p.read_bytes() for name in names for p in cache.glob(f"v2/shards/*/{name}")}
 
@@ -56,7 +56,7 @@ def test_pieces_and_their_order_change_nothing(load, folder, tmp_path, monkeypat
     monkeypatch.setattr(sharing, "_finish", finish)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(prepared, ["three"] * 3)) == [whole] * 3
-    assert shards(tmp_path / "one") == shards(tmp_path / "ahead") == shards(tmp_path / "three")
+    assert shard_files(tmp_path / "one") == shard_files(tmp_path / "ahead") == shard_files(tmp_path / "three")
 
 
 def test_a_bad_file_beyond_the_budget_is_no_error(load, folder, monkeypatch):
@@ -85,8 +85,8 @@ def test_finished_files_are_kept_when_a_later_one_is_mended(load, folder, monkey
 def test_a_helper_process_reads_what_its_parent_leaves(load, folder, tmp_path, monkeypatch):
     expected = summary(load(folder, cache_dir=str(tmp_path / "alone")))
     small_pieces(monkeypatch.setattr)
-    monkeypatch.setattr(reading, "own_cores", lambda: 2)
-    monkeypatch.setattr(reading, "BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(documents, "own_cores", lambda: 2)
+    monkeypatch.setattr(documents, "BYTES_PER_PROCESS", 1)
 
     def idle(tasks, *rest):
         deadline = time.monotonic() + PATIENCE
@@ -95,13 +95,13 @@ def test_a_helper_process_reads_what_its_parent_leaves(load, folder, tmp_path, m
             time.sleep(0.05)
         return sharing.share(tasks, *rest)
 
-    monkeypatch.setattr(reading, "share", idle)
+    monkeypatch.setattr(documents, "share", idle)
     assert summary(load(folder)) == expected
 
 
 def meet_in_each_stage(folder):
     """A task ends its first piece of a stage only when the other has begun one too."""
-    from freetf.ranks import launched_rank
+    from freetf.distributed import launched_rank
 
     def meeting(stage, run):
         def wrapped(*arguments):
@@ -113,8 +113,8 @@ def meet_in_each_stage(folder):
         return wrapped
 
     small_pieces()
-    reading.SegmentTask.run = meeting("reading", reading.SegmentTask.run)
-    tokenizing.ShardTask.run = meeting("tokenizing", tokenizing.ShardTask.run)
+    documents.SegmentTask.run = meeting("reading", documents.SegmentTask.run)
+    shards.ShardTask.run = meeting("tokenizing", tokenizing.ShardTask.run)
 
 
 def test_the_tasks_of_a_job_share_both_stages(load, folder, tmp_path, monkeypatch):
@@ -123,4 +123,4 @@ def test_the_tasks_of_a_job_share_both_stages(load, folder, tmp_path, monkeypatc
     keys = ["data=files", f"data.path={folder}", "data.tokenizer=bytes", f"data.cache_dir={tmp_path}/job"]
     output = launch(keys, 2, [partial(meet_in_each_stage, tmp_path)], "prepare").succeeded()
     assert output.count("vocabulary:") == output.count("Reading files") == 1
-    assert shards(tmp_path / "job") == shards(tmp_path / "cache")
+    assert shard_files(tmp_path / "job") == shard_files(tmp_path / "cache")

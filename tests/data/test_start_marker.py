@@ -6,14 +6,14 @@ import pytest
 from tokenizers import processors
 
 import freetf
-from freetf.data import shards, tokenizing
+from freetf.config.loading import as_settings
+from freetf.data import shards
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.runs import spec
 from freetf.runs.folder import RunFolder
 from freetf.runs.held_out import run_corpus
-from freetf.runs.overrides import as_settings
 from freetf.weights.description import find_start
 from tests.tiny import tiny_model
 
@@ -53,7 +53,7 @@ def test_each_pair_begins_with_the_marker_which_is_not_scored(marked, scored):
 
 
 def test_a_long_document_gets_one_marker(marked, scored, monkeypatch, tmp_path):
-    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 4000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
     texts = ["word " * 4000, "<s>"]
     assert scored(marked(texts)) == [i for text in texts for i in (*text.encode(), END)]
     (folder,) = (path for path in (tmp_path / "cache/v2/shards").iterdir() if path.is_dir())

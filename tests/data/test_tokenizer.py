@@ -3,7 +3,7 @@ import itertools
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from freetf.data import pieces
+from freetf.data import encoding
 from freetf.data import tokenizer as tokenizer_module
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
@@ -45,7 +45,7 @@ def test_given_tokenizer_adds_nothing_and_is_left_unchanged(jsonl, scored):
 
 @pytest.mark.parametrize("kind", ["byte_level", "added_phrase", "sentencepiece", "regex"])
 def test_long_document_gets_the_ids_that_it_would_get_whole(kind, texts, tmp_path, monkeypatch, scored):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 50)
+    monkeypatch.setattr(encoding, "PIECE_BYTES", 50)
     text = "\n".join(texts) + " " * 501 + "the" * 300 + "。日本語" * 200
     (tmp_path / "a.txt").write_bytes(text.encode())
     tokenizer = trained(kind, [*texts, "。"])

@@ -7,7 +7,7 @@ import yaml
 from freetf.cli import train
 from freetf.cli.experiments import compare
 from freetf.errors import UserError
-from freetf.experiments import variants
+from freetf.experiments import runner
 
 TINY = [
     "data=synthetic", "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2",
@@ -17,7 +17,7 @@ TINY = [
 
 
 def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(variants, "run_jobs", lambda jobs, _: max(map(train.run, jobs.values())))
+    monkeypatch.setattr(runner, "run_jobs", lambda jobs, _: max(map(train.run, jobs.values())))
     added = "wide:model.free_bits=2 model.d_ff=48"
     assert (
         compare(
@@ -75,7 +75,7 @@ def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch,
     ],
 )
 def test_a_mistake_is_refused_before_any_training(tmp_path, monkeypatch, arguments, message):
-    monkeypatch.setattr(variants, "run_jobs", lambda *_: pytest.fail("a job was started"))
+    monkeypatch.setattr(runner, "run_jobs", lambda *_: pytest.fail("a job was started"))
     with pytest.raises(UserError, match=message):
         compare([*TINY, "--out", str(tmp_path), *arguments])
     assert list(tmp_path.iterdir()) == []

@@ -4,9 +4,8 @@ from statistics import stdev
 import numpy as np
 import pytest
 
-from freetf.experiments.report.comparison import caveats, group_runs, summarise
+from freetf.experiments.report.comparison import caveats, group_runs, summarise, tables
 from freetf.experiments.report.runs import MAX_POINTS, History
-from freetf.experiments.report.tables import tables
 from freetf.runs.ranking import difference
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from freetf.errors import UserError
-from freetf.experiments.jobs import run_job, run_jobs
+from freetf.experiments.runner import run_job, run_jobs
 
 SAVES_ON_SIGNAL = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -19,7 +19,7 @@ print("saved on", signal.sigtimedwait([signal.SIGTERM], 60).si_signo)
 def jobs(tmp_path, monkeypatch):
     """Jobs that run a few lines of Python each."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("freetf.experiments.jobs.TRAIN", (sys.executable, "-c"))
+    monkeypatch.setattr("freetf.experiments.runner.TRAIN", (sys.executable, "-c"))
     return lambda **code: {
         tmp_path / name: [f"import os, signal, time\n{text}"] for name, text in code.items()
     }
@@ -65,7 +65,7 @@ def test_a_stop_signal_reaches_every_running_job_and_ends_the_sweep(jobs, tmp_pa
 @pytest.mark.parametrize("progress", [False, True])
 def test_submitit_hears_of_its_warning_only_after_progress(jobs, tmp_path, progress):
     (tmp_path / "progress").write_text("of the attempt before")
-    work = "from freetf.progress import note_progress\nnote_progress()\n" * progress
+    work = "from freetf.console import note_progress\nnote_progress()\n" * progress
     (job,) = jobs(a=f"{work}os.kill(os.getppid(), signal.SIGUSR2)\ntime.sleep(60)").values()
     requeues = []
     before = signal.signal(signal.SIGUSR2, lambda *_: requeues.append(True))

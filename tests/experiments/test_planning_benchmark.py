@@ -4,7 +4,7 @@ import pytest
 
 from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
-from freetf.experiments import planning, planning_measures, trials
+from freetf.experiments import planning, runner
 
 TOY = ["model.d_model=8", "model.d_ff=8", "train.steps=1", "train.batch_size=2"]
 TOY += ["train.val_tokens=48", "train.particles=2"]
@@ -12,10 +12,10 @@ TOY += ["train.val_tokens=48", "train.particles=2"]
 
 @pytest.fixture
 def benchmark(tmp_path, monkeypatch):
-    monkeypatch.setattr(trials, "TIMED_STEPS", 1)
-    monkeypatch.setattr(trials.Trials, "tune", lambda *_: 0.03)
+    monkeypatch.setattr(runner, "TIMED_STEPS", 1)
+    monkeypatch.setattr(runner.Trials, "tune", lambda *_: 0.03)
     for name, value in {"SAMPLES": 4, "PROMPTS": 2, "TEMPERATURES": (0, 1), "REACH_TOKENS": 64}.items():
-        monkeypatch.setattr(planning_measures, name, value)
+        monkeypatch.setattr(planning, name, value)
 
     def run(experiment, *more):
         assert reproduce([f"experiment={experiment}", *TOY, f"--out={tmp_path}", *more]) == 0

@@ -87,7 +87,7 @@ def test_a_run_whose_data_or_weights_are_gone_shows_what_is_left(runs, tmp_path)
 
 
 def test_each_probe_shows_its_progress(runs, caplog, monkeypatch):
-    monkeypatch.setattr("freetf.progress.LINE_EVERY", 0)
+    monkeypatch.setattr("freetf.console.LINE_EVERY", 0)
     caplog.set_level("INFO", "freetf")
     examine(runs / "free", 128)
     for title in ("reach", "bits", "temperature", "samples"):

@@ -5,7 +5,7 @@ import pytest
 from freetf.cli import train
 from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
-from freetf.experiments import variants
+from freetf.experiments import runner
 
 TINY = [
     "model.d_model=16", "model.n_layers=2", "model.n_heads=2", "model.d_ff=32", "model.latent_bits=4",
@@ -23,7 +23,7 @@ def trained(monkeypatch):
         names.extend(folder.name for folder in jobs)
         return max(map(train.run, jobs.values()), default=0)
 
-    monkeypatch.setattr(variants, "run_jobs", run_here)
+    monkeypatch.setattr(runner, "run_jobs", run_here)
     return names
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import yaml
 
-from freetf.cli import study as command
+from freetf.cli import experiments as command
 from freetf.errors import UserError
 from freetf.experiments import study
 
@@ -18,7 +18,7 @@ data.seq_len=4 train.steps=1 train.batch_size=2 train.val_tokens=16 train.partic
 
 @pytest.fixture
 def arguments(tmp_path, monkeypatch):
-    monkeypatch.setattr("freetf.experiments.trials.TIMED_STEPS", 1)
+    monkeypatch.setattr("freetf.experiments.runner.TIMED_STEPS", 1)
     (tmp_path / "a b.txt").write_text("one two three four " * 40)
     return ["--corpus", f"{tmp_path}/a b.txt", "--out", f"{tmp_path}/out", "--budget", "0.5", *TOY]
 

@@ -14,8 +14,8 @@ from freetf.inference.diagnostics import describe_bits, latent_reach, redraw_one
 from freetf.inference.likelihood import Scorer
 from freetf.inference.particles import particle_filter
 from freetf.inference.steering import Steering
+from freetf.io import read_json
 from freetf.model.spans import settled_positions
-from freetf.storage import read_json
 from tests.designs import DESIGNS, designed_model, enumerated, span_starts
 
 pytestmark = pytest.mark.parametrize("design", DESIGNS, ids=str)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from freetf import BinaryMapper, FreeTransformerConfig, generate
-from freetf.data.batch import IGNORE
 from freetf.data.tokenizer import byte_tokenizer
+from freetf.data.windows import IGNORE
 from freetf.errors import UserError
 from freetf.inference import diagnostics
 from freetf.inference.diagnostics import (

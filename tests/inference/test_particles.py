@@ -12,9 +12,8 @@ from freetf.data.synthetic import LENGTH, SyntheticCorpus
 from freetf.errors import UserError
 from freetf.inference import particles
 from freetf.inference.likelihood import Scorer
-from freetf.inference.particles import particle_filter
+from freetf.inference.particles import Particles, particle_filter
 from freetf.inference.probes import task_entropy
-from freetf.inference.resampling import Particles
 from freetf.model.cache import KVCache
 from tests.tiny import tiny_model
 

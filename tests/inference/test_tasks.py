@@ -16,12 +16,11 @@ import pytest
 import torch
 
 import freetf
+from freetf.config.schema import DeviceConfig, EvalConfig
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
-from freetf.inference.pass_at_k import pass_rates
-from freetf.inference.tasks import PRESETS, TaskSuite, run_tasks
-from freetf.settings import DeviceConfig, EvalConfig
+from freetf.inference.tasks import PRESETS, TaskSuite, pass_rates, run_tasks
 from tests.tiny import tiny_model
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -196,9 +195,9 @@ def test_max_length_gives_the_figures_of_a_model_with_so_short_a_context(folder)
 
 
 def test_eval_holds_one_model_at_a_time_with_weights_in_its_precision(folder, monkeypatch):
-    from freetf.runs import evaluation
+    from freetf.runs import evaluate
 
-    models, load = [], evaluation.load_for_scoring
+    models, load = [], evaluate.load_for_scoring
 
     def spy(*arguments):
         assert not any(model() for model in models)
@@ -207,8 +206,8 @@ def test_eval_holds_one_model_at_a_time_with_weights_in_its_precision(folder, mo
         models.append(weakref.ref(model))
         return model, tokenizer
 
-    monkeypatch.setattr(evaluation, "load_for_scoring", spy)
-    job, device = evaluation.Evaluation(str(folder / "model")), DeviceConfig("cpu", precision="bf16")
+    monkeypatch.setattr(evaluate, "load_for_scoring", spy)
+    job, device = evaluate.Evaluation(str(folder / "model")), DeviceConfig("cpu", precision="bf16")
     job.sources *= 2
     settings = EvalConfig(tasks=["complete", "write"], task_dir=str(folder), trainer=device)
     gc.disable()  # a cycle would keep the weights until the collector happens to run

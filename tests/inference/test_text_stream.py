@@ -4,8 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from freetf import generate
-from freetf.inference.sampling import Sampler
-from freetf.inference.text_stream import TextStream
+from freetf.inference.generation import Sampler, TextStream
 from tests.tiny import tiny_model
 
 SPACE, WORD = 256, 257

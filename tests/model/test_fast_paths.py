@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from freetf.errors import UserError
-from freetf.lightning import muon
+from freetf.lightning import optimizers
 from freetf.lightning.parallel import wrap_blocks
 from freetf.model import latent
 from freetf.model.cache import KVCache
@@ -243,6 +243,6 @@ def test_onednn_yields_to_autocast_and_to_torchs_switch(monkeypatch, onednn):
 @pytest.mark.parametrize("shape", [(16, 16), (16, 48), (48, 16)])
 def test_onednn_orthogonalises_as_float64_does(onednn, shape):
     matrices = torch.randn(3, *shape)
-    exact = muon.orthogonalise(matrices.double())
-    torch.testing.assert_close(muon.orthogonalise(matrices).double(), exact, atol=1e-4, rtol=0)
+    exact = optimizers.orthogonalise(matrices.double())
+    torch.testing.assert_close(optimizers.orthogonalise(matrices).double(), exact, atol=1e-4, rtol=0)
     assert onednn

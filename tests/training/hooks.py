@@ -17,7 +17,7 @@ from freetf.lightning.parallel import gather
 from freetf.model.transformer import FreeTransformer
 from freetf.runs import folder as run_folder
 from freetf.weights import folder as model_folder
-from freetf.weights import tensor_file
+from freetf.weights import tensors as tensor_file
 
 
 def hook(function):

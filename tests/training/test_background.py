@@ -7,12 +7,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file
 
 import freetf
+from freetf.console import PROGRESS_FILE
 from freetf.errors import UserError
-from freetf.progress import PROGRESS_FILE
-from freetf.runs import writer
-from freetf.runs.checkpointing import RunCheckpoints
+from freetf.runs import checkpoints
+from freetf.runs.checkpoints import RunCheckpoints, Snapshot
 from freetf.weights.checkpoint import checkpoint_path, read_manifest, verify
-from freetf.weights.snapshot import Snapshot
 from tests.training.jobs import PATIENCE, column, names_in, saved_steps
 
 
@@ -50,7 +49,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(
 
 def test_no_thread_outlives_its_save():
     """It would keep a team of OpenMP threads, which slows every later step."""
-    thread = writer._in_background(threading.current_thread).result()
+    thread = checkpoints._in_background(threading.current_thread).result()
     thread.join(PATIENCE)
     assert not thread.is_alive()
 

@@ -18,7 +18,7 @@ from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs
 from freetf.inference.likelihood import Scorer
-from freetf.weights.chat_files import read_chat_fields
+from freetf.weights.description import read_chat_fields
 from tests.training.jobs import train
 
 TEMPLATE = (

@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import freetf
 from freetf.cli import evaluation
-from freetf.lightning.dashboards import open_dashboard
+from freetf.config.schema import LoggerConfig
+from freetf.lightning.loggers import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
-from freetf.settings import LoggerConfig
 from freetf.weights.checkpoint import checkpoint_path
 from tests.training.jobs import assert_identical, column, launch, train
 from tests.training.wandb_server import WandbServer
@@ -137,7 +137,7 @@ def test_syncing_a_resumed_offline_run_keeps_its_earlier_history(server, tmp_pat
 
 
 def test_an_outage_does_not_hold_up_the_end(server, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("freetf.lightning.dashboards.FINISH_SECONDS", 1)
+    monkeypatch.setattr("freetf.lightning.loggers.FINISH_SECONDS", 1)
     with open_dashboard(LoggerConfig(online=True), tmp_path, "abc", {}) as dashboard:
         server.status = 503
         dashboard.log_metrics({"train/loss": 1.0}, 1)

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from freetf import ranks
+from freetf import distributed
 from freetf.cli import evaluation
+from freetf.config.schema import DeviceConfig
+from freetf.console import PROGRESS_FILE
 from freetf.errors import UserError
-from freetf.progress import PROGRESS_FILE
+from freetf.runs.cluster import find_cluster
 from freetf.runs.folder import RunFolder
-from freetf.runs.launch import find_cluster
-from freetf.settings import DeviceConfig
 from tests.training import hooks
 from tests.training.jobs import (
     LOOPBACK,
@@ -91,7 +91,7 @@ def test_the_innermost_launcher_decides(monkeypatch):
         monkeypatch.setenv(name, value)
     cluster = find_cluster(DeviceConfig(accelerator="cpu"))
     assert (cluster.rank, cluster.nodes, cluster.devices) == (0, 2, 2)
-    assert ranks.is_first_rank() and ranks.exit_status(1) == 1
+    assert distributed.is_first_rank() and distributed.exit_status(1) == 1
 
 
 def test_several_nodes_need_a_launcher():

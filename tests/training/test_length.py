@@ -4,15 +4,14 @@ import re
 import pytest
 
 import freetf
+from freetf.config.loading import as_settings, read_run_config
+from freetf.config.schema import OptimizerConfig, TrainConfig
 from freetf.errors import UserError
-from freetf.experiments.variants import make_variant
+from freetf.experiments.runner import make_variant
 from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
-from freetf.runs.length import count_steps
 from freetf.runs.naming import run_dir_of
-from freetf.runs.overrides import as_settings, read_run_config
-from freetf.runs.spec import make_spec
-from freetf.settings import OptimizerConfig, TrainConfig
+from freetf.runs.spec import count_steps, make_spec
 from tests.training.jobs import assert_identical, saved_steps, train
 
 QUICK = ["train.particles=0", "train.sample_tokens=0"]

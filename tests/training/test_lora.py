@@ -9,13 +9,13 @@ import torch
 import freetf
 from freetf import FreeTransformerModule
 from freetf.cli import evaluation, generate
+from freetf.config.schema import RunConfig, TrainConfig
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.model.transformer import is_latent
-from freetf.runs.estimate import estimate_host_memory, estimate_memory
-from freetf.settings import RunConfig, TrainConfig
+from freetf.runs.capacity import estimate_host_memory, estimate_memory
 from freetf.weights.checkpoint import checkpoint_path, stored_tensors
-from freetf.weights.lazy import in_shards
+from freetf.weights.tensors import in_shards
 from tests.tiny import tiny_model
 from tests.training.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from freetf.lightning import muon
+from freetf.config.schema import OptimizerConfig
+from freetf.lightning import optimizers as muon
 from freetf.lightning.optimizers import build_optimizer, freeze_lower_half, lr_factor
-from freetf.settings import OptimizerConfig
 from tests.tiny import tiny_model
 
 

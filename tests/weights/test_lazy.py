@@ -10,11 +10,11 @@ from huggingface_hub.errors import GatedRepoError
 import freetf
 from freetf.data.tokenizer import load_tokenizer
 from freetf.errors import UserError
-from freetf.runs.saving import assign_weights
-from freetf.weights import folder, lazy, llama
+from freetf.runs.checkpoints import assign_weights
+from freetf.weights import folder, llama, tensors
 from freetf.weights.description import read_description
+from freetf.weights.loading import open_weights
 from freetf.weights.pretrained import open_pretrained
-from freetf.weights.reading import open_weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -28,7 +28,7 @@ def watched(weights, alive):
         alive.append(sum(reference() is not None for reference in references))
         return tensor
 
-    return {name: lazy.LazyTensor(w.shape, lambda w=w: read(w)) for name, w in weights.items()}
+    return {name: tensors.LazyTensor(w.shape, lambda w=w: read(w)) for name, w in weights.items()}
 
 
 @pytest.mark.parametrize("model_class", [None, freetf.FreeTransformer])

@@ -9,10 +9,10 @@ import pytest
 import freetf
 from freetf.cli import evaluation, export, generate
 from freetf.errors import UserError
-from freetf.runs.writer import prune
+from freetf.runs.checkpoints import prune
 from freetf.weights import checkpoint, loading, locating
-from freetf.weights.lazy import read_all
-from freetf.weights.reading import open_weights
+from freetf.weights.loading import open_weights
+from freetf.weights.tensors import read_all
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 READERS = {

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 import freetf
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
-from freetf.weights import tensor_file
+from freetf.weights import tensors as tensor_file
 from freetf.weights.checkpoint import read_manifest
-from freetf.weights.lazy import LazyTensor, in_memory
+from freetf.weights.tensors import LazyTensor, in_memory
 from tests.tiny import tiny_model
 
 

@@ -16,7 +16,7 @@ from freetf.cli import evaluation, export, train
 from freetf.cli.output import command_line
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
-from freetf.storage import write_json
+from freetf.io import write_json
 from tests.tiny import tiny_model
 from tests.training.jobs import contents, edit_json
 

@@ -16,12 +16,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from freetf.data.cache_folder import digest
+from freetf.data.cache import digest
 from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import without_other_splits
-from freetf.data.readers.files import ARROW, find_files, find_files_with_repeats, held_out_files, read_files
+from freetf.data.readers.files import (
+    ARROW,
+    NOTEBOOK,
+    find_files,
+    find_files_with_repeats,
+    held_out_files,
+    read_files,
+)
 from freetf.data.readers.hf_datasets import dataset_sections, looks_like_glob
-from freetf.data.readers.notebooks import NOTEBOOK
 from freetf.data.readers.records import Document, Record, Section, Skip
 from freetf.data.readers.text import format_suffix
 from freetf.errors import UserError

@@ -14,8 +14,7 @@ from freetf.data.readers.fields import ID_COLUMNS, matters_in_any_type, named_fi
 from freetf.data.readers.records import Record, read_mappings
 from freetf.data.readers.text import format_suffix, open_bytes
 from freetf.errors import UserError
-from freetf.parsing import parse_json
-from freetf.storage import read_json
+from freetf.io import parse_json, read_json
 
 _ROWS_AT_ONCE = 256
 _INFO = "dataset_info.json"

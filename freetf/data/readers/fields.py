@@ -10,8 +10,7 @@ from typing import Any
 
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold, template_names
-from freetf.data.readers.conversations import is_reply, is_turns
-from freetf.data.readers.flags import looks_like_flag, truth
+from freetf.data.readers.conversations import is_reply, is_turns, looks_like_flag, truth
 from freetf.data.readers.token_ids import SCORE_COLUMNS, is_ids, is_numbers
 from freetf.errors import UserError
 

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +12,29 @@ from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import read_arrow, read_parquet
 from freetf.data.readers.delimited import read_delimited
 from freetf.data.readers.json_values import read_json_values
-from freetf.data.readers.notebooks import NOTEBOOK, read_notebook
 from freetf.data.readers.records import Document, Record, Skip
 from freetf.data.readers.text import format_suffix, looks_binary, open_text
 from freetf.errors import UserError
+
+NOTEBOOK = ".ipynb"
+
+
+def read_notebook(path: Path, encoding: str | None) -> Record:
+    """The cells' sources, with a blank line between them. Outputs and attachments are left out."""
+    with open_text(path, encoding) as file:
+        text = file.read()
+    if not text.strip():
+        return Skip("empty file")
+    try:
+        # A source is a string, or a list of its lines.
+        sources = ["".join(cell["source"]).strip("\n") for cell in json.loads(text)["cells"]]
+        return Document(["\n\n".join(source for source in sources if source.strip()).encode()])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(
+            f"{path} is damaged, or is not a notebook of format 4. "
+            "Save it again with Jupyter, or leave it out of data.path."
+        ) from error
+
 
 _CHUNK_CHARS = 1 << 18
 ARROW = (".arrow", ".feather")

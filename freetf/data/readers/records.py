@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from freetf.data.config import SourceConfig
 from freetf.data.names import fill_template, fold, template_names, unnest
 from freetf.data.readers.conversations import (
+    FLAGS,
     Conversation,
     Turn,
     conversation,
@@ -18,6 +19,8 @@ from freetf.data.readers.conversations import (
     pack_conversation,
     read_history,
     read_turns,
+    switches_off,
+    truth,
     unknown_keys,
 )
 from freetf.data.readers.fields import (
@@ -29,10 +32,9 @@ from freetf.data.readers.fields import (
     named_fields,
     prompt_fields,
 )
-from freetf.data.readers.flags import FLAGS, switches_off, truth
 from freetf.data.readers.token_ids import is_numbers, pack_ids
 from freetf.errors import UserError
-from freetf.parsing import from_json
+from freetf.io import from_json
 
 # Of one JSON value or table cell, which has to be held in memory. A text file is streamed, and has no limit.
 MAX_RECORD_CHARS = 1 << 27

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from freetf.parsing import from_json
+from freetf.io import from_json
 
 SCORE_COLUMNS = ("labels", "completion_mask", "assistant_masks")
 _IGNORE = -100

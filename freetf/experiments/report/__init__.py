@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from freetf.experiments.report.comparison import Group, caveats, summarise
+from freetf.experiments.report.comparison import Group, caveats, summarise, tables
 from freetf.experiments.report.paths import without_folders
 from freetf.experiments.report.plots import (
     MARK,
@@ -20,8 +20,7 @@ from freetf.experiments.report.plots import (
     reach_plots,
 )
 from freetf.experiments.report.runs import Findings
-from freetf.experiments.report.tables import tables
-from freetf.storage import check_output, replacing
+from freetf.io import check_output, replacing
 
 PAGE = "index.html"
 SHADES = 8

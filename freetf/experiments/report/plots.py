@@ -15,9 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from freetf.experiments.report.comparison import Group
+from freetf.experiments.report.comparison import Group, Row, ranked
 from freetf.experiments.report.runs import Findings, Run
-from freetf.experiments.report.tables import Row, ranked
 from freetf.runs.ranking import Estimate
 
 MARK = "drawn by freetf"  # near the start of every file, so that ours can be told from the user's

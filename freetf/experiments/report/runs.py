@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any
 
 from freetf.advice import Course
+from freetf.config.schema import ramp
 from freetf.runs.ranking import Likelihood
-from freetf.schedules import ramp
 
 MAX_POINTS = 150
 MAX_SPEEDS = 10_000

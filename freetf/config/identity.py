@@ -1,0 +1,157 @@
+"""What makes two commands the same run."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from freetf.config.schema import TARGET, RunConfig, flatten
+from freetf.data.config import MixtureSource
+from freetf.model.config import FreeTransformerConfig
+
+if TYPE_CHECKING:
+    from freetf.runs.spec import RunSpec
+
+# The data's other keys say where it lies, which may change; its fingerprint says what it is.
+_DECISIVE = (
+    "model.", "module.", "optimizer.", "seed", "init_from", "fork", "cooldown",
+    "train.batch_size", "train.freeze_first_half", "train.final_kl_floor", "train.latent_delay",
+    "train.final_free_bits", "train.z_loss", "data.seq_len", "data.mask_documents", "train.lora_",
+)  # fmt: skip
+# The default folder's name covers these at any value. It covers a newer key only away from its default,
+# so that an older command finds its run.
+_ALWAYS_HASHED = {
+    *("seed", "train.steps", "train.batch_size", "train.freeze_first_half"),
+    *(f"data.{key}" for key in ("source", "seq_len", "mask_documents", "tokenizer", "vocab_size")),
+    *(f"optimizer.{key}" for key in ("name", "lr", "weight_decay", "beta1", "beta2", "eps", "momentum")),
+    *(f"optimizer.{key}" for key in ("clip", "schedule", "warmup", "decay", "final_lr")),
+}
+_FROM_DATA = ("model.vocab_size", "model.eos_id")
+_WINDOW = ("data.seq_len", "model.max_seq_len")  # from the data too, under data.max_seq_len
+
+_FINGERPRINT_CAUSES = {
+    "documents": "the documents' texts or their order",
+    "tokenizer": "the tokenizer",
+    "split": "the held-out split or the token budget",
+    "rules": "the rules of the split",
+    "trained": "the held-out text that its parent trained on",
+    "windows": "the windows",
+    "start": "the start marker",
+    "template": "the chat template",
+    "parse_markers": "how markers in the text are read",
+    "weights": "the mixture's weights",
+    "order": "the data module's seed",
+    "loader": "the kind of loader",
+}
+
+
+def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
+    """What config.yaml holds: every key, and paths that work from any folder."""
+    settings, model = spec.settings, spec.settings.model | spec.model.without_chat()
+    return asdict(settings) | {"model": model, "data": asdict(settings.data.absolute()), "resume": None}
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
+    """The decisive keys that differ. A key that an older release did not store had its default."""
+    unsettled = (*_FROM_DATA, *_WINDOW) if new["data"].get("max_seq_len") else _FROM_DATA
+    return [
+        f"{key} ({before}, now {after})"
+        for key, (before, after) in changes(old, new).items()
+        if key.startswith(_DECISIVE)
+        and (with_vocabulary or key not in unsettled)
+        and key not in ("model.stop_ids", "model.sampling")  # only generation reads them
+        and not key.startswith(("model.chat_", "model.bos_id"))  # the data's fingerprint has them
+    ]
+
+
+def code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored keys that name code, with the arguments of its classes."""
+    flat = flatten(
+        {part: settings.get(part) for part in ("module", "callbacks", "loggers", "model", "tasks")}
+    )
+    named = {key.partition(".")[0] for key, value in flat.items() if TARGET in f"{key}{value}"}
+    return {
+        key: value
+        for key, value in flat.items()
+        if key.partition(".")[0] in named & {"module", "callbacks", "loggers"}
+        or (value and key in (f"model.{TARGET}", "tasks.task_dir", "tasks.allow_code"))
+    }
+
+
+def missing_classes(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether `new` lacks a class of the model or the module that `old` was started with."""
+    lacking = code_in(old).keys() - flatten(new).keys()
+    return any(key.startswith(("model.", "module.")) and key.endswith(TARGET) for key in lacking)
+
+
+def repeat_error(run: Path, stored: Mapping[str, Any]) -> str:
+    arguments = [
+        f"{'' if key.startswith('tasks.') else '+'}{key}="
+        + (value if key.endswith((TARGET, "task_dir")) else json.dumps(value, ensure_ascii=False))
+        for key, value in code_in(stored).items()
+    ]
+    return (
+        f"the run in {run} has custom classes, which a folder never imports. "
+        f"Repeat these arguments, or pass the classes to freetf.train: {shlex.join(arguments)}"
+    )
+
+
+def changed_data(
+    old: Mapping[str, Any], new: Mapping[str, Any], stored: Mapping[str, str], fingerprint: Mapping[str, str]
+) -> list[str]:
+    causes = [
+        _FINGERPRINT_CAUSES.get(key, key)
+        for key in {**fingerprint, **stored}
+        if stored.get(key) != fingerprint.get(key)
+    ]
+    keys = [key for key in changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
+    if not causes:
+        return []
+    return [f"data: {', '.join(causes)} changed" + (f" (see {', '.join(keys)})" if keys else "")]
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs, with both values."""
+
+    def leaves(tree: Mapping[str, Any]) -> dict[str, Any]:
+        sections = {name: part for name, part in tree.items() if isinstance(part, Mapping)}
+        plain = {name: value for name, value in tree.items() if name not in sections}
+        return plain | {
+            f"{name}.{key}": value for name, part in sections.items() for key, value in part.items()
+        }
+
+    def same(key: str, a: Any, b: Any) -> bool:  # a script's class is __main__.Mine, and mine.Mine elsewhere
+        return a == b or (key.endswith(TARGET) and str(a).rpartition(".")[2] == str(b).rpartition(".")[2])
+
+    defaults = leaves(asdict(RunConfig()) | {"model": asdict(FreeTransformerConfig())})
+    before, after = defaults | leaves(old), leaves(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in after | before}
+    return {key: pair for key, pair in pairs.items() if not same(key, *pair)}
+
+
+def is_hashed(key: str, settings: RunConfig) -> bool:
+    """Whether another value of this key makes another run, with another default folder."""
+    covered = key.startswith((*_DECISIVE, "data.", settings.train.length_key))
+    return covered and key not in ("data.cache_dir", "data.max_seq_len")
+
+
+def short_name(settings: RunConfig) -> str:
+    """Six characters that differ between different runs, for a default folder."""
+    flat = flatten(asdict(settings) | {"data": asdict(settings.data.absolute())})
+    defaults = flatten(asdict(RunConfig())) | {
+        f"data.sources.{name}.{key}": value
+        for name in settings.data.sources
+        for key, value in asdict(MixtureSource()).items()
+        if key not in ("source", "weight")
+    }
+    decisive = {
+        key: value
+        for key, value in flat.items()
+        if is_hashed(key, settings)
+        and value is not None
+        and (key in _ALWAYS_HASHED or value != defaults.get(key))
+    }
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:6]

@@ -1,0 +1,227 @@
+"""Files: writing that survives a crash, and reading JSON and YAML with errors that explain themselves."""
+
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from freetf.errors import UserError
+
+MAX_DEPTH = 100  # Python's recursion gives out near 1,000 calls, and C's stack with no error at all
+MAX_YAML_VALUES = 1_000_000
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    return check_depth(value)
+
+
+def from_json(value: Any, name: str) -> Any:
+    """A field's value, which a table's cell holds as JSON."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(
+            f"{name!r} is not valid JSON: {value[:40]!r}. Save the data as JSON Lines."
+        ) from error
+
+
+def check_depth(value: Any) -> Any:
+    """The value, unless its lists and objects are nested too deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (
+            level := [inner for outer in level if isinstance(outer, dict | list) for inner in _in(outer)]
+        ):
+            return value
+    raise ValueError(_TOO_DEEP)
+
+
+def _in(container: dict | list) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    import yaml
+
+    check_yaml(text)
+    try:
+        return yaml.load(text, _loader())
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
+
+
+def check_yaml(text: str | bytes) -> None:
+    """Refuses a text that is too deep or too large once its aliases are expanded, without building it.
+
+    Call it before another library loads the text. Faults of syntax are left to that library.
+    """
+    import yaml
+
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values that each holds, and their depth
+    open_nodes: list[list[Any]] = [[None, 0, 0]]  # the anchor, values and depth of each
+    try:
+        for event in yaml.parse(text, _loader()):
+            if isinstance(event, yaml.CollectionStartEvent):
+                anchors[event.anchor] = 0, MAX_DEPTH + 1  # until it ends, an alias of it is a loop
+                open_nodes.append([event.anchor, 1, 0])
+                values, depth = 0, 0
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, values, depth = open_nodes.pop()
+                anchors[anchor] = values, (depth := depth + 1)
+            else:
+                values, depth = (
+                    anchors.get(event.anchor, (1, 0)) if type(event) is yaml.AliasEvent else (1, 0)
+                )
+            around = open_nodes[-1]
+            around[1:] = around[1] + values, max(around[2], depth)
+            if len(open_nodes) - 1 + depth > MAX_DEPTH:
+                raise ValueError(_TOO_DEEP)
+            if around[1] > MAX_YAML_VALUES:
+                raise ValueError(f"it holds more than {MAX_YAML_VALUES:,} values")
+    except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # libyaml looks ahead, and may meet its own limit first
+            raise ValueError(_TOO_DEEP) from None
+
+
+def _loader() -> Any:
+    import yaml
+
+    return getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's contents, or a folder's entries, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class WriteError(UserError):
+    """The disk refused a file."""
+
+
+def write_error(path: Path, error: BaseException) -> WriteError:
+    reason = getattr(error, "strerror", None) or error
+    return WriteError(f"cannot write {path}: {reason}. Check the folder's permissions and free space.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """A block or a function that changes `path`. The system's refusal becomes an error that names it."""
+    try:
+        yield path
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+@contextmanager
+def replacing(path: Path, locked: bool = False, durable: bool = True) -> Iterator[Path]:
+    """Yields a file name beside `path`, which takes its place only once it is whole.
+
+    A caller that has `locked` out other writers always gets the same name, so killed ones leave no pile.
+    A file that is not `durable` is not waited for, and may be damaged if the machine crashes.
+    """
+    partial = path.with_name(f".{path.name}.{'locked' if locked else uuid.uuid4().hex[:8]}.partial")
+    with writing(path):
+        _require_plain_file(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            if path.exists():
+                partial.chmod(partial.stat().st_mode & path.stat().st_mode)  # a private file stays private
+            if durable:
+                sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        if durable:
+            sync(path.parent)
+
+
+def _require_plain_file(path: Path) -> None:
+    """A rename would put a file in the place of a link, a pipe or a device."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        kind = "link" if path.is_symlink() else "folder" if path.is_dir() else "pipe or device"
+        raise WriteError(f"{path} is a {kind}, which freetf does not replace: name a file.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(
+    path: Path, version: int | None = None, cure: str = "Restore it from a copy."
+) -> dict[str, Any]:
+    """A JSON object. With `version`, its `format_version` must be at most that."""
+    try:
+        value = parse_json(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). {cure}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object. {cure}")
+    if version is not None:
+        found = value.get("format_version")
+        if not isinstance(found, int):
+            raise UserError(f"{path} has no format_version, so freetf did not write it. Check the path.")
+        if found > version:
+            raise NewerFormatError(
+                f"{path} has format {found}, and this freetf reads up to {version}: upgrade it."
+            )
+    return value
+
+
+class NewerFormatError(UserError):
+    """A later release wrote the file. Unlike a damaged one, it must never be passed over."""
+
+
+def check_output(path: Path, *marks: str | bytes) -> None:
+    """Fails early if a file cannot go to `path`, or if one is there that lacks any of the `marks`: keys of
+    its JSON object, or bytes among its first 256.
+    """
+    try:
+        _require_plain_file(path)
+        if path.exists() and path.stat().st_size:
+            try:
+                with path.open("rb") as file:
+                    head = file.read(256)
+                ours = all(
+                    mark in head if isinstance(mark, bytes) else mark in read_json(path) for mark in marks
+                )
+            except UserError:
+                ours = False
+            if not ours:
+                raise UserError(f"{path} holds something else, which would be lost: choose another name.")
+        _try_folder(path.absolute().parent)
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+def check_folder(path: Path) -> None:
+    """Fails early if files cannot go into `path`, which need not exist yet."""
+    with writing(path):
+        _try_folder(path.absolute())
+
+
+def _try_folder(path: Path) -> None:
+    folder = next(place for place in (path, *path.parents) if place.exists())
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file: name a folder.")
+    tempfile.TemporaryFile(dir=folder).close()

@@ -1,0 +1,1 @@
+"""What earlier releases stored. It is called only when today's format is not found."""

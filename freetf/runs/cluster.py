@@ -1,0 +1,206 @@
+"""The devices of a job, whoever launched it, and how its ranks agree."""
+
+import atexit
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from freetf.config.schema import DeviceConfig
+from freetf.devices import count_gpus
+from freetf.distributed import LOST_RANK, TIMEOUT, launched_rank, rank_and_size
+from freetf.errors import SharedError, UserError
+from freetf.lightning.parallel import OneDevice, Replicated
+from freetf.model.precision import resolve_precision
+
+T = TypeVar("T")
+
+# gloo raises a plain RuntimeError, and NCCL one type for all of its faults, so only their words tell.
+_LOST_CONTACT = re.compile(
+    r"(?:gloo|NCCL).*?(Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|Timed out waiting \d+ms"
+    r"|Application timeout|remote process exited)",
+    re.DOTALL,
+)
+
+
+@dataclass
+class Cluster:
+    environment: ClusterEnvironment
+    accelerator: str
+    devices: int  # per node
+    nodes: int
+    rank: int
+    precision: str
+
+    @property
+    def size(self) -> int:
+        return self.devices * self.nodes
+
+    def trainer_arguments(self, name: str) -> dict[str, Any]:
+        """Those of a Lightning Trainer on these devices, under the strategy that `trainer.strategy` names."""
+        strategy: Any = OneDevice("cuda:0" if self.accelerator == "cuda" else "cpu")
+        if name == "fsdp":
+            strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
+        elif name == "ddp" or self.size > 1:
+            # The flag also keeps DDP from reordering its buckets after the first step, which would change
+            # the rounding of the first step after a resume.
+            strategy = Replicated(find_unused_parameters=True, gradient_as_bucket_view=True)
+        if not (alone := isinstance(strategy, OneDevice)):
+            strategy.cluster_environment = self.environment
+        return {
+            "accelerator": self.accelerator,
+            "devices": self.devices,
+            "num_nodes": self.nodes,
+            "precision": "bf16-mixed" if self.precision == "bf16" else "32-true",
+            "strategy": strategy,
+            "plugins": [self.environment] if alone else None,
+        }
+
+    def __str__(self) -> str:
+        kind = "GPU" if self.accelerator == "cuda" else "CPU process"
+        plural = ("s" if self.accelerator == "cuda" else "es") * (self.size > 1)
+        return (
+            f"{self.size} {kind}{plural}"
+            + f" on {self.nodes} nodes" * (self.nodes > 1)
+            + f", {self.precision}"
+        )
+
+
+def find_cluster(config: DeviceConfig) -> Cluster:
+    env, gpus = os.environ, count_gpus(config.accelerator)
+    accelerator = config.accelerator if config.accelerator != "auto" else "cuda" if gpus else "cpu"
+    environment: ClusterEnvironment
+    if all(name in env for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):  # torchrun, or one like it
+        environment, size = TorchElasticEnvironment(), int(env["WORLD_SIZE"])
+        devices = int(env.get("LOCAL_WORLD_SIZE", size // (config.num_nodes or 1)))
+        nodes = size // devices
+    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        if "," in env.get("SLURM_STEP_TASKS_PER_NODE", ""):
+            raise SharedError("the nodes run different numbers of tasks: give SLURM --ntasks-per-node.")
+        nodes = int(env["SLURM_STEP_NUM_NODES"])
+        devices = int(env["SLURM_STEP_NUM_TASKS"]) // nodes
+        env["SLURM_NTASKS_PER_NODE"] = str(devices)  # Lightning needs it, and --ntasks does not set it
+        for name in ("RANK", "LOCAL_RANK"):  # set alone, they are left over from something else
+            env.pop(name, None)
+        # Lightning's own requeue would save from inside the signal handler, in mid-step.
+        environment = SLURMEnvironment(auto_requeue=False)
+    else:
+        env.pop("RANK", None)  # some schedulers set it alone, and every rank started here would inherit it
+        environment, nodes = LightningEnvironment(), 1
+        devices = config.devices if isinstance(config.devices, int) else gpus if accelerator == "cuda" else 1
+        if config.num_nodes not in (None, 1):
+            raise UserError(
+                f"trainer.num_nodes={config.num_nodes} needs a launcher: start the job with torchrun, "
+                "or with srun and one task for each device."
+            )
+    if config.devices not in ("auto", devices) or config.num_nodes not in (None, nodes):
+        raise SharedError(
+            f"the launcher started {devices} processes on each of {nodes} nodes: "
+            "leave out trainer.devices and trainer.num_nodes, or set them to match."
+        )
+    if accelerator == "cuda" and not 0 < devices <= gpus:
+        raise UserError(
+            f"the job needs {max(devices, 1)} GPUs on this node, and sees {gpus}: "
+            "lower trainer.devices, or set trainer.accelerator=cpu."
+        )
+    precision = resolve_precision(torch.device(accelerator), config.precision)
+    return Cluster(environment, accelerator, devices, nodes, launched_rank(), precision)
+
+
+@contextmanager
+def process_group(cluster: Cluster) -> Iterator[None]:
+    """Ranks that a launcher started meet at once, so that an error of one ends them all. Otherwise
+    Lightning starts the other ranks later, when rank 0 has made its checks.
+    """
+    environment = cluster.environment
+    if cluster.size > 1 and not isinstance(environment, LightningEnvironment) and not dist.is_initialized():
+        os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+        on_gpu = cluster.accelerator == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(environment.local_rank())
+        backend = "nccl" if on_gpu else "gloo"
+        try:
+            dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise UserError(
+                f"the ranks could not meet at {environment.main_address}:{environment.main_port} ({reason}). "
+                "See that all have started and can reach that, or set MASTER_PORT to a free port."
+            ) from error
+    # The group outlasts the block: a second one in the same processes could meet the first one's address.
+    atexit.unregister(_leave)
+    try:
+        with explaining_lost_ranks():
+            yield
+    except SharedError:
+        atexit.register(_leave)
+        raise
+    atexit.register(_leave)  # not after other errors: the ranks that are still at work would never answer
+
+
+@contextmanager
+def explaining_lost_ranks() -> Iterator[None]:
+    """Each rank says so, since the lost one may be the first."""
+    try:
+        yield
+    except RuntimeError as error:
+        if lost := _LOST_CONTACT.search(str(error)):
+            raise UserError(LOST_RANK.format(lost[1])) from error
+        raise
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """A block with no collective call in it. If it raises a UserError on any rank, all raise."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = error
+
+    def report() -> None:
+        if failure:
+            raise failure
+
+    on_every_rank(report)
+
+
+def on_every_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Each rank's result of `action`. If it raises a UserError on any rank, all raise."""
+    outcome: T | UserError
+    try:
+        outcome = action()
+    except UserError as error:
+        outcome = error
+    outcomes: list = [outcome]
+    if dist.is_initialized():
+        outcomes *= dist.get_world_size()
+        dist.all_gather_object(outcomes, outcome, group)
+    elif isinstance(outcome, UserError):
+        raise outcome
+    for found in outcomes:
+        if isinstance(found, UserError):
+            raise SharedError(str(found))
+    return outcomes
+
+
+def on_first_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
+    """Runs `action` on rank 0, and gives every rank its result or its error."""
+    return on_every_rank(action if rank_and_size()[0] == 0 else lambda: None, group)[0]  # type: ignore[return-value]

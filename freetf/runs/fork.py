@@ -1,0 +1,275 @@
+"""A run that branches off from another's checkpoint. Importing this does not load torch.
+
+The fork takes the checkpoint into its own folder, and from then on is a run that resumes.
+"""
+
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from freetf.config.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
+from freetf.config.moved import relocated
+from freetf.config.schema import RunConfig, ramp
+from freetf.data.config import DataConfig, SourceConfig
+from freetf.data.order import SampleOrder
+from freetf.distributed import is_first_rank
+from freetf.errors import UserError
+from freetf.io import sync, writing
+from freetf.runs.folder import RECORD, RunFolder, RunState, read_state
+from freetf.weights import checkpoint
+from freetf.weights.locating import find_run, resolve, stored_step
+
+log = logging.getLogger(__name__)
+
+# The weights and the optimizer's state depend on the first, but for the second.
+_KEPT = ("model.", "init_from", "optimizer.name", "train.freeze_first_half", "train.lora_")
+_FREE = (
+    "model.free_bits", "model.kl_floor", "model.max_seq_len", "model.rope_",
+    "model.vocab_size", "model.eos_id",
+)  # fmt: skip
+_TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.eos_token")
+_RATES = ("lr", "muon_lr", "latent_lr", "table_lr")
+
+
+def run_around(path: Path) -> Path | None:
+    """The run that `path` is, or would be a checkpoint of. The checkpoint itself may be gone."""
+    path = path.absolute()
+    near = (path, path.parent, *[path.parent.parent] * (path.parent.name == "checkpoints"))
+    return next((run for run in near if (run / RECORD).is_file()), None)
+
+
+def position_at(path: Path) -> tuple[int, int]:
+    """The step of a run's checkpoint, and the samples that had been seen by then."""
+    state = read_state(path)
+    if state.samples is not None:
+        return state.step, state.samples
+    return state.step, state.step * RunFolder(path.parent.parent).settings()["train"]["batch_size"]
+
+
+@dataclass
+class Parent:
+    """The checkpoint that a fork starts from, and its run."""
+
+    folder: RunFolder
+    checkpoint: Path
+    settings: dict[str, Any]
+    record: dict[str, Any]
+    state: RunState
+
+    @classmethod
+    def at(cls, name: str | Path) -> Self:
+        """`name` is a checkpoint, a run for its newest one, or a model folder for that of its step."""
+        path = Path(name).expanduser()
+        run = run_around(path) or (path.exists() and find_run(path.resolve()))
+        if not run:
+            if not path.exists():
+                raise UserError(f"fork={name} does not exist: give a checkpoint or a run folder.")
+            raise UserError(
+                f"fork={name} is not in a run folder, which has the settings and the optimizer's state: "
+                "init_from starts from weights alone."
+            )
+        saved = checkpoint.list_checkpoints(run)
+        if (path / RECORD).is_file():  # whatever has become of its model/
+            source = saved.get(max(saved, default=0))
+        else:
+            gone = path.name.startswith("step_") and not path.exists()
+            source = None if gone else saved.get(stored_step(resolve(path.absolute())))
+        if source is None:
+            kept = ", ".join(found.name for found in list(saved.values())[-8:])
+            cure = f"the newest that {run} has are {kept}" if kept else "init_from starts from weights alone"
+            raise UserError(f"there is no checkpoint for fork={name}: {cure}.")
+        folder = RunFolder(run)
+        state = replace(read_state(source), samples=position_at(source)[1])
+        return cls(folder, source, folder.settings(), folder.record(), state)
+
+    def refuse_if_unfit(self, run_dir: Path, settings: Mapping[str, Any]) -> None:
+        """Whether a run with these resolved settings can go on from the checkpoint."""
+        if run_dir.resolve().is_relative_to(self.folder.path.resolve()):
+            raise UserError(f"a fork leaves {self.folder.path} as it is: choose a run_dir outside it.")
+        if missing_classes(self.settings, settings):
+            raise UserError(repeat_error(self.folder.path, self.settings))
+        changed, train = changes(self._moved(), settings), settings["train"]
+        refused = [
+            change
+            for change in changed_settings(self.settings, settings, with_vocabulary=False)
+            if change.startswith(_KEPT) and not change.startswith(_FREE)
+        ] + [f"{key} ({changed[key][0]}, now {changed[key][1]})" for key in _TOKENIZER if key in changed]
+        if refused:
+            raise UserError(
+                f"a fork keeps its parent's model, tokenizer and kind of optimizer: {'; '.join(refused)}. "
+                "Leave that out, or start from the weights alone with init_from."
+            )
+        other_data = any(key.startswith("data.") and key != "data.cache_dir" for key in changed)
+        if (train["epochs"] and other_data) or (train["tokens"] and "data.seq_len" in changed):
+            raise UserError(
+                "train.epochs and train.tokens count from the parent's first step, which read other windows: "
+                "give train.steps."
+            )
+        if settings["cooldown"] and train["steps"] != self.state.step + settings["cooldown"]:
+            raise UserError(
+                f"cooldown={settings['cooldown']} from {self.checkpoint} does not end at step "
+                f"{train['steps']}: give fork= the checkpoint that you mean."
+            )
+        if not (train["epochs"] or train["tokens"]):
+            self._require_steps(train["steps"])
+
+    def begun(self, data: DataConfig) -> dict[str, str]:
+        """What the fork's data keeps of the parent's fingerprint, and the text that it must not hold out."""
+        from freetf.runs.held_out import avoiding_trained  # here, as it loads the readers
+
+        if not self.folder.names_its_data():
+            return {}
+        places = [[source.place for source in one.parts().values()] for one in (data, self._data())]
+        kept = self.record["fingerprint"] if places[0] == places[1] else {}
+        begun, certain = avoiding_trained(self.folder, data, kept)
+        if not certain and is_first_rank():
+            log.warning(f"the fork's validation text may include text that {self.folder.path} trained on.")
+        return begun
+
+    def hand_over(
+        self, folder: RunFolder, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int
+    ) -> None:
+        """Begins the fork in `folder`, with the checkpoint as its first. The caller holds the lock."""
+        self._require_steps(settings["train"]["steps"])
+        checkpoint.verify(self.checkpoint)
+        order = self._order(DataConfig(**settings["data"]), fingerprint)
+        # The parent's results, and the checkpoints that they point to, stay with the parent.
+        state = replace(self.state, order=order, best_step=None, best_nll=None, summary={}, milestones=[])
+        if state.lora and (base := state.lora["base"]) and base["from_run"]:
+            place = self.folder.path.resolve() / base["from_run"]
+            state.lora = state.lora | {
+                "base": base | {"from_run": os.path.relpath(place, folder.path.resolve())}
+            }
+        parent = {"run": str(self.folder.path.absolute()), "id": self.record["id"], "step": state.step}
+        folder.begin(settings, fingerprint, parameters, RunState(), parent)
+        target = checkpoint.checkpoint_path(folder.path, state.step)
+        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+        manifest = checkpoint.read_manifest(self.checkpoint)
+        with writing(target):
+            for name in manifest["files"]:
+                if not (partial / name).resolve().is_relative_to(partial.resolve()):
+                    raise UserError(f"{self.checkpoint} lists a file outside it. Use another checkpoint.")
+                _link(self.checkpoint / name, partial / name)
+            checkpoint.write_manifest(partial, {"state": asdict(state)}, manifest["files"])
+            partial.rename(target)
+            sync(target.parent)
+
+    def describe(self, settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> str:
+        """A line on what the fork changes."""
+        listed = [
+            f"{key} ({_short(before)}, now {_short(after)})" if key != "data.sources" else key
+            for key, (before, after) in changes(self._moved(), settings).items()
+            if key not in ("fork", "cooldown", "run_dir", "train.stop_at")
+        ] + changed_data(settings, settings, self.record["fingerprint"], fingerprint)
+        return f"Forking {self.checkpoint}, with " + ("; ".join(listed) or "nothing changed")
+
+    def rate(self) -> float | None:
+        """`optimizer.lr` as the schedule had scaled it at the checkpoint's step, by the run's log."""
+        lines = (line for line in self.folder.stream_metrics() if line["step"] == self.state.step)
+        return next(lines, {}).get("train/lr")
+
+    def reached(self, key: str) -> float:
+        """`free_bits` or `kl_floor` at the checkpoint's step."""
+        first, train = self.settings["model"].get(key, 0.0), self.settings["train"]
+        return ramp(first, train.get(f"final_{key}"), self.state.step, train["steps"])
+
+    def _require_steps(self, steps: int) -> None:
+        if steps <= self.state.step:
+            raise UserError(
+                f"{self.checkpoint} is at step {self.state.step}, and the fork would end at step {steps}: "
+                "steps count from the parent's start, so raise train.steps, or give cooldown=STEPS."
+            )
+
+    def _data(self) -> DataConfig:
+        return relocated(DataConfig(**self.settings["data"]), self.folder.path)
+
+    def _moved(self) -> dict[str, Any]:
+        return self.settings | {"data": asdict(self._data())}
+
+    def _order(self, data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, list[int]]:
+        """Lets each source go on where the parent left it, and a new one begin at its start."""
+        before, samples = self.record["fingerprint"], self.state.samples or 0
+        if fingerprint == before:
+            return self.state.order
+        if "weights" not in fingerprint:  # endless data, or the caller's own
+            return {}
+        old, new = self._data().parts() if "weights" in before else {}, data.parts()
+        reached = {}
+        for number, (name, supplied) in enumerate(_supplied(old, samples).items()):
+            shuffle, offset = self.state.order.get(name, (number, 0))
+            reached[name] = shuffle, supplied + offset
+        order = {}
+        for number, (name, supplied) in enumerate(_supplied(new, samples).items()):
+            alike = [other for other in old if old[other].place == new[name].place]
+            if not alike and fingerprint["documents"] == before.get("documents"):  # it has moved
+                alike = list(old)[number : number + 1]
+            shuffle, position = reached[name if name in alike else alike[0]] if alike else (number, 0)
+            order[name] = [shuffle, position - supplied]
+        return order
+
+
+def find_parent(settings: RunConfig, folder: RunFolder) -> Parent | None:
+    """The parent of a fork that has yet to begin in `folder`."""
+    return Parent.at(settings.fork) if settings.fork and not folder.holds_work() else None
+
+
+def forked_checkpoint(run: Path, name: str | None) -> str | None:
+    """The checkpoint that `run` began from with fork=`name`. A run and RUN/best have since moved on."""
+    folder = RunFolder(run)
+    if not (name and (run / RECORD).is_file() and folder.settings().get("fork") == name):
+        return None
+    parent = folder.record().get("parent")
+    return parent and str(checkpoint.checkpoint_path(Path(parent["run"]), parent["step"]))
+
+
+def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
+    """The rates fall linearly from where they stand to where the parent's would end. The KL's price stays."""
+    if type(steps) is not int or steps < 1:
+        raise UserError(f"cooldown must be a positive number of steps, not {steps}.")
+    optimizer = parent.settings["optimizer"]
+    if not (rate := parent.rate()):
+        raise UserError(
+            f"the log of {parent.folder.path} has no learning rate above 0 at step {parent.state.step}, "
+            "so there is none to cool down from: fork another checkpoint."
+        )
+    share = rate / optimizer["lr"]
+    schedule = {"schedule": "constant", "warmup_steps": 0, "decay_steps": steps}
+    schedule["final_lr"] = min(1.0, optimizer["final_lr"] / share)
+    return {
+        "model": {key: parent.reached(key) for key in ("free_bits", "kl_floor")},
+        "train": {
+            "steps": parent.state.step + steps,
+            "epochs": None,
+            "tokens": None,
+            "final_free_bits": None,
+            "final_kl_floor": None,
+        },
+        "optimizer": schedule | {key: optimizer[key] * share for key in _RATES if optimizer.get(key)},
+    }
+
+
+def _short(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _supplied(sources: Mapping[str, SourceConfig], samples: int) -> dict[str, int]:
+    """How many of a run's first `samples` each source gives."""
+    weights = [getattr(source, "weight", 1.0) for source in sources.values()]
+    order = SampleOrder([1] * len(weights), [w / sum(weights) for w in weights]) if weights else None
+    return dict(zip(sources, order.supplied(samples) if order else (), strict=True))
+
+
+def _link(source: Path, target: Path) -> None:
+    """A checkpoint's files never change, so two runs can share them where the file system lets them."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(target)
+    sync(target.parent)
