@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["tests.run_fixtures"]
+
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

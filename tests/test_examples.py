@@ -8,9 +8,9 @@ import torch
 
 import freetf
 from examples.own_block import RippleTransformer
+from tests import hooks
+from tests.jobs import Job, column, finish, history, rank_environments, train
 from tests.surface import DOCUMENTED
-from tests.training import hooks
-from tests.training.jobs import Job, column, finish, history, rank_environments, train
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"

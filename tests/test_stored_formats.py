@@ -14,7 +14,7 @@ import torch
 from freetf import load
 from freetf.cli import evaluation, train
 from freetf.inference.steering import load_latents
-from tests.training.jobs import Job, assert_agrees, finish, history, names_in, rank_environments
+from tests.jobs import Job, assert_agrees, finish, history, names_in, rank_environments
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = FIXTURES / "run_v1"

@@ -11,7 +11,7 @@ from freetf.data.corpus import prepare
 from freetf.data.inventory import preparing
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
-from tests.training.jobs import train
+from tests.jobs import train
 
 
 @pytest.fixture

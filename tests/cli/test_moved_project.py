@@ -6,7 +6,7 @@ import pytest
 from freetf.cli import cache, evaluation
 from freetf.config.moved import relocated
 from freetf.data.config import DataConfig
-from tests.training.jobs import train
+from tests.jobs import train
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from freetf.data.corpus import prepare
 from freetf.data.readers.records import Section, read_mappings
 from freetf.errors import UserError
 from freetf.legacy import data as resuming
-from tests.training.jobs import train
+from tests.jobs import train
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/readers_v2"
 BEGUN = json.loads((FIXTURE / "fingerprints.json").read_text())

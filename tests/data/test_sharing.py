@@ -9,7 +9,7 @@ import pytest
 from freetf.data import documents, readers, shards, sharing
 from freetf.data.cache import read_note
 from freetf.errors import UserError
-from tests.training.jobs import PATIENCE, launch
+from tests.jobs import PATIENCE, launch
 
 
 def small_pieces(patch=setattr):
@@ -114,7 +114,7 @@ def meet_in_each_stage(folder):
 
     small_pieces()
     documents.SegmentTask.run = meeting("reading", documents.SegmentTask.run)
-    shards.ShardTask.run = meeting("tokenizing", tokenizing.ShardTask.run)
+    shards.ShardTask.run = meeting("tokenizing", shards.ShardTask.run)
 
 
 def test_the_tasks_of_a_job_share_both_stages(load, folder, tmp_path, monkeypatch):

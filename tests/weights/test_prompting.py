@@ -16,8 +16,8 @@ import freetf.hf
 from freetf.cli import export
 from freetf.data.tokenizer import END_OF_TEXT, byte_tokenizer
 from freetf.errors import UserError
+from tests.jobs import edit_json
 from tests.tiny import tiny_model
-from tests.training.jobs import edit_json
 from tests.weights.test_pretrained import write
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

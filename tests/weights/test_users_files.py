@@ -17,8 +17,8 @@ from freetf.cli.output import command_line
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.io import write_json
+from tests.jobs import contents, edit_json
 from tests.tiny import tiny_model
-from tests.training.jobs import contents, edit_json
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,8 @@ import yaml
 
 from freetf.errors import UserError
 from freetf.runs.folder import FORMAT_VERSION, RunFolder
+from tests.jobs import column, contents, edit_json, names_in, train
 from tests.test_stored_formats import FIXTURES, PAIRS, PAIRS_RUN
-from tests.training.jobs import column, contents, edit_json, names_in, train
 
 # The stored run's command, but for its rate, which stands in for a preset's that has changed since.
 COMMAND = [*PAIRS.replace("optimizer.lr=0.02", "").split(), "data.path=pairs.jsonl", "data.seq_len=48"]

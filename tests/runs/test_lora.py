@@ -16,8 +16,8 @@ from freetf.model.transformer import is_latent
 from freetf.runs.capacity import estimate_host_memory, estimate_memory
 from freetf.weights.checkpoint import checkpoint_path, stored_tensors
 from freetf.weights.tensors import in_shards
+from tests.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train
 from tests.tiny import tiny_model
-from tests.training.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train
 
 ROOT = Path(__file__).parents[2]
 LORA = ["train.lora_rank=2", "train.lora_alpha=6", "train.steps=4", "train.val_every=2", "train.particles=2"]

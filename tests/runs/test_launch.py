@@ -15,8 +15,8 @@ from freetf.console import PROGRESS_FILE
 from freetf.errors import UserError
 from freetf.runs.cluster import find_cluster
 from freetf.runs.folder import RunFolder
-from tests.training import hooks
-from tests.training.jobs import (
+from tests import hooks
+from tests.jobs import (
     LOOPBACK,
     PATIENCE,
     Job,

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that train: the settings of a tiny run, and its unbroken twin."""
+
 import random
 import string
 from dataclasses import dataclass
@@ -5,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.training import hooks
-from tests.training.jobs import launch
+from tests import hooks
+from tests.jobs import launch
 
 # 20 steps of 6 are three passes over the 40 training windows; 7 windows are validated.
 SETTINGS = """

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 import freetf
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
-from tests.training.jobs import (
+from tests.jobs import (
     assert_agrees,
     assert_identical,
     assert_same_weights,

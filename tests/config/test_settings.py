@@ -11,8 +11,8 @@ from freetf.cli import evaluation
 from freetf.config.loading import CONF, as_settings
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
+from tests.jobs import train
 from tests.tiny import tiny_model
-from tests.training.jobs import train
 
 OLD = Path(__file__).parents[1] / "fixtures/unfinished_run_v1"
 PRESETS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("[me]*/*.yaml"))]

@@ -7,8 +7,8 @@ import torch
 
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
-from tests.training import hooks
-from tests.training.jobs import (
+from tests import hooks
+from tests.jobs import (
     Job,
     assert_identical,
     assert_same_weights,

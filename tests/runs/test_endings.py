@@ -11,8 +11,8 @@ from lightning.pytorch.strategies import Strategy
 
 import freetf
 from freetf.cli.output import quiet_lightning
-from tests.training import hooks
-from tests.training.jobs import Job, assert_agrees, finish, launch, rank_environments, train
+from tests import hooks
+from tests.jobs import Job, assert_agrees, finish, launch, rank_environments, train
 
 
 @pytest.mark.parametrize(("layout", "dead"), [("trainer=ddp", 0), ("trainer=fsdp", 1)])

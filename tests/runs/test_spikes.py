@@ -9,7 +9,7 @@ import torch
 import freetf
 from freetf.errors import UserError
 from freetf.model import ops
-from tests.training.jobs import column, history, train
+from tests.jobs import column, history, train
 
 
 @pytest.mark.parametrize("path", ["fused", "compiled", "func"])

@@ -15,8 +15,8 @@ from freetf.inference.tasks import run_tasks
 from freetf.lightning.tasks import Tasks
 from freetf.weights.checkpoint import checkpoint_path
 from tests.inference.test_tasks import ROWS, TASKS, write_task
-from tests.training.jobs import Job, assert_same_weights, column, finish, history, rank_environments, train
-from tests.training.test_stock_trainer import assert_equal, corpus, fresh, trainer
+from tests.jobs import Job, assert_same_weights, column, finish, history, rank_environments, train
+from tests.lightning.test_stock_trainer import assert_equal, corpus, fresh, trainer
 
 NAMES = ["complete", "read", "write"]
 # Both layouts in one job, since each process takes seconds to import the harness.

@@ -19,7 +19,7 @@ from freetf.errors import UserError
 from freetf.inference.batches import model_inputs
 from freetf.inference.likelihood import Scorer
 from freetf.weights.description import read_chat_fields
-from tests.training.jobs import train
+from tests.jobs import train
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}{{ m.content }}{{ end_token }}{% endfor %}"

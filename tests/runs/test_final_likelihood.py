@@ -16,7 +16,7 @@ from freetf.cli import evaluation, train
 from freetf.inference.likelihood import summarise
 from freetf.runs import likelihood
 from freetf.runs.ranking import estimate, read_likelihood
-from tests.training.jobs import launch
+from tests.jobs import launch
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHORT = ["train.steps=2", "train.sample_tokens=0", "train.particles=4"]

@@ -21,8 +21,8 @@ from examples.own_block import RippleTransformer
 from freetf.cli import evaluation, generate
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
-from tests.training import hooks
-from tests.training.jobs import (
+from tests import hooks
+from tests.jobs import (
     Job,
     assert_identical,
     column,

@@ -15,7 +15,7 @@ from freetf.runs.folder import read_state
 from freetf.runs.listing import find_runs, named_weights
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.locating import resolve, stored_step
-from tests.training.jobs import assert_same_weights, column, train
+from tests.jobs import assert_same_weights, column, train
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from freetf.cli import evaluation, generate
 from freetf.errors import UserError
 from freetf.experiments.run_reader import read_run
 from freetf.weights.checkpoint import checkpoint_path
-from tests.training.jobs import assert_same_weights, contents, edit_json
+from tests.jobs import assert_same_weights, contents, edit_json
 
 WEIGHTS = "model.safetensors"
 

@@ -15,8 +15,8 @@ from freetf.cli import evaluation
 from freetf.errors import UserError
 from freetf.lightning import module
 from freetf.weights.checkpoint import checkpoint_path, verify
-from tests.training import hooks
-from tests.training.jobs import (
+from tests import hooks
+from tests.jobs import (
     assert_agrees,
     assert_identical,
     assert_same_weights,

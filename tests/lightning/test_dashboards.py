@@ -18,8 +18,8 @@ from freetf.config.schema import LoggerConfig
 from freetf.lightning.loggers import open_dashboard
 from freetf.runs.folder import RunFolder, read_state
 from freetf.weights.checkpoint import checkpoint_path
-from tests.training.jobs import assert_identical, column, launch, train
-from tests.training.wandb_server import WandbServer
+from tests.jobs import assert_identical, column, launch, train
+from tests.lightning.wandb_server import WandbServer
 
 KEY = "0" * 40
 

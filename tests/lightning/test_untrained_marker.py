@@ -10,7 +10,7 @@ from freetf.data.chat import ChatTemplate
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.weights.checkpoint import checkpoint_path
-from tests.training.jobs import assert_agrees, column, launch, train
+from tests.jobs import assert_agrees, column, launch, train
 from tests.weights.test_pretrained import write
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"

@@ -11,7 +11,7 @@ from freetf.model.cost import count_parameters
 from freetf.runs import capacity
 from freetf.runs.capacity import Capacity
 from freetf.runs.spec import make_spec
-from tests.training.jobs import assert_agrees
+from tests.jobs import assert_agrees
 
 
 def planned(command, memory):

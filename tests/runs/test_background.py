@@ -12,7 +12,7 @@ from freetf.errors import UserError
 from freetf.runs import checkpoints
 from freetf.runs.checkpoints import RunCheckpoints, Snapshot
 from freetf.weights.checkpoint import checkpoint_path, read_manifest, verify
-from tests.training.jobs import PATIENCE, column, names_in, saved_steps
+from tests.jobs import PATIENCE, column, names_in, saved_steps
 
 
 def after_step(step, action):

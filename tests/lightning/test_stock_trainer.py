@@ -32,8 +32,8 @@ from freetf.errors import UserError
 from freetf.inference.likelihood import Scorer
 from freetf.lightning import parallel
 from freetf.lightning.callbacks import LatentWarnings, Samples, Throughput
-from tests.training.hooks import with_backend
-from tests.training.jobs import Job, finish, rank_environments
+from tests.hooks import with_backend
+from tests.jobs import Job, finish, rank_environments
 
 SIZES = {"vocab_size": 257, "d_model": 16, "n_layers": 2, "n_heads": 2, "d_ff": 32, "latent_bits": 4}
 MUON = OptimizerConfig(name="muon", lr=5e-3)

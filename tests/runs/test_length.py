@@ -12,7 +12,7 @@ from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
 from freetf.runs.naming import run_dir_of
 from freetf.runs.spec import count_steps, make_spec
-from tests.training.jobs import assert_identical, saved_steps, train
+from tests.jobs import assert_identical, saved_steps, train
 
 QUICK = ["train.particles=0", "train.sample_tokens=0"]
 

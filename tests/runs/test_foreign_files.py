@@ -4,7 +4,7 @@ import pytest
 
 import freetf
 from freetf.errors import UserError
-from tests.training.jobs import contents, train
+from tests.jobs import contents, train
 
 WRITTEN = "run.json config.yaml metrics.jsonl summary.json likelihood.json error.txt model/README.md".split()  # noqa: SIM905
 

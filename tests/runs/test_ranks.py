@@ -10,8 +10,8 @@ import torch
 from freetf import load
 from freetf.cli import evaluation, generate
 from freetf.weights.checkpoint import checkpoint_path
-from tests.training import hooks
-from tests.training.jobs import (
+from tests import hooks
+from tests.jobs import (
     Job,
     assert_agrees,
     assert_identical,

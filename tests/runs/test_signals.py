@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
-from tests.training import hooks
-from tests.training.jobs import assert_identical, column, launch, saved_steps, train
+from tests import hooks
+from tests.jobs import assert_identical, column, launch, saved_steps, train
 
 
 def assert_stopped(ending, run, number, step):
