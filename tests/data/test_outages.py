@@ -7,15 +7,13 @@ import socket
 import time
 from functools import partial
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from freetf.data.readers import hf_datasets as hub_reader
 from freetf.errors import UserError
 from tests.data.mock_hub import NAME, MockHub
-
-datasets = pytest.importorskip("datasets")
 
 
 def parquet(texts):
@@ -67,15 +65,15 @@ def test_an_outage_is_waited_out(hub, fetch, texts, caplog, part):
     failures = itertools.count()
     hub.fails = lambda path: 503 if part in path and next(failures) < 30 else None
     assert list(fetch().validation_text()) == texts[:180]
-    assert "status 503" in caplog.text
+    assert "HTTP 503" in caplog.text
 
 
 def test_a_long_outage_loses_no_finished_file_and_the_revision_stays(
     hub, fetch, texts, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(hub_reader, "PATIENCE", 5)
+    monkeypatch.setattr("freetf.hub.MAX_ATTEMPTS", 3)
     hub.fails = lambda path: 503 if "train-00002" in path else None
-    with pytest.raises(UserError, match=r"status 503.*same command again"):
+    with pytest.raises(UserError, match=r"HTTP 503.*same command again"):
         fetch()
     newer = hub.commit(repository([text.upper() for text in texts]))
     hub.fails = lambda path: 503 if "train-00001" in path else None

@@ -28,6 +28,7 @@ from freetf.data.readers.files import (
     read_files,
 )
 from freetf.data.readers.hf_datasets import dataset_sections, looks_like_glob
+from freetf.data.readers.hf_datasets import pin_revision as pin_revision
 from freetf.data.readers.records import Document, Record, Section, Skip
 from freetf.data.readers.text import format_suffix
 from freetf.errors import UserError

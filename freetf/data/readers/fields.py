@@ -42,6 +42,8 @@ _LETTER = re.compile("[A-Za-z]")
 class GuessError(UserError):
     """The field that freetf would take is not clearly the file's text."""
 
+    usual_name: str | None = None
+
 
 def is_usual(name: str) -> bool:
     return fold(name) in USUAL_NAMES

@@ -1,104 +1,29 @@
 """Hugging Face datasets, from the hub or a disk, a file at a time."""
 
-import logging
 import os
 import shutil
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import read_table
 from freetf.data.readers.records import Record, Section, read_mappings
 from freetf.errors import UserError
+from freetf.hub import (
+    OutageError,
+    dataset_commit,
+    datasets_offline,
+    has_commits,
+    raise_if_outage,
+    retry_on_outage,
+)
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-PATIENCE = 3600  # seconds of waiting, for one file
-_FIRST_WAIT, _LONGEST_WAIT = 2, 60
-_PREFIX = "hf://datasets/"
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-# By name, since the hub's client has had three HTTP libraries.
-_NETWORK_ERRORS = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "ChunkedEncodingError"}
-
-
-class OutageError(UserError):
-    """The hub failed in a way that may pass."""
-
-
-def patiently(action: Callable[[], T]) -> T:
-    """Repeats `action` while it meets an outage."""
-    waited, wait = 0, _FIRST_WAIT
-    while True:
-        try:
-            return action()
-        except OutageError as error:
-            if waited >= PATIENCE:
-                raise UserError(
-                    f"{error} It has failed for {PATIENCE // 60} minutes. The files that were read are kept, "
-                    "so run the same command again later."
-                ) from error
-            log.warning(f"{error} Trying again in {wait} s.")
-        time.sleep(wait)
-        waited, wait = waited + wait, min(2 * wait, _LONGEST_WAIT)
-
-
-def has_commits(name: str | None) -> bool:
-    """False for a folder, for a bucket, and for the copy that `datasets` takes when it is offline."""
-    if not name or name.removeprefix(_PREFIX).count("/") > 1 or Path(name).exists():
-        return False
-    return not is_offline()
-
-
-def is_offline() -> bool:
-    """Whether HF_HUB_OFFLINE or HF_DATASETS_OFFLINE is set."""
-    import datasets  # It takes seconds to import, and no other source needs it.
-    from huggingface_hub import constants
-
-    return constants.HF_HUB_OFFLINE or datasets.config.HF_HUB_OFFLINE
-
-
-def current_revision(name: str, revision: str | None) -> str:
-    """The commit that a branch or tag stands for now."""
-    from huggingface_hub import HfApi
-
-    info = HfApi().dataset_info(name.removeprefix(_PREFIX), revision=revision, expand=["sha"], timeout=30)
-    return str(info.sha)
-
-
-def outage(name: str, error: BaseException, revision: str | None) -> OutageError | None:
-    """If an outage is behind `error`. Until the hub has given a `revision`, there may be no network."""
-    reason = _passing_reason(error, revision is not None)
-    if reason is None and revision is not None:
-        # `datasets` takes some failed requests for missing files, so see whether the hub answers.
-        try:
-            current_revision(name, revision)
-        except Exception as second:  # The hub's client and its HTTP library share no base class.
-            reason = _passing_reason(second, True)
-    return OutageError(f"the hub did not deliver {name} ({reason}).") if reason else None
-
-
-def _passing_reason(error: BaseException, reached: bool) -> str | None:
-    causes = list(_causes(error))
-    for cause in causes:
-        if (status := getattr(getattr(cause, "response", None), "status_code", None)) in _PASSING_STATUSES:
-            return f"status {status}"
-    lost = any(kind.__name__ in _NETWORK_ERRORS for cause in causes for kind in type(cause).__mro__)
-    return "no connection" if lost and reached else None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
+patiently = retry_on_outage
 
 
 def looks_like_glob(path: str) -> bool:
@@ -110,9 +35,9 @@ def pin_revision(config: SourceConfig) -> str:
 
     def ask() -> str:
         with _explained(config, commit=None):
-            return current_revision(str(config.hub_name), config.hub_revision)
+            return dataset_commit(str(config.hub_name), config.hub_revision)
 
-    return patiently(ask)
+    return retry_on_outage(ask)
 
 
 @contextmanager
@@ -125,13 +50,13 @@ def dataset_sections(config: SourceConfig, signature: object) -> Iterator[list[S
             opened = _open(config, stack)
             if commit:
                 # fsspec leaves out a folder that it fails to list. So list twice, with the hub up in between.
-                current_revision(_name(config), commit)
+                dataset_commit(_name(config), commit)
                 if _open(config, stack)[1:] != opened[1:]:
                     raise OutageError(f"the hub listed the files of {_name(config)} only in part.")
             return opened
 
     with ExitStack() as stack:
-        dataset, count, names = patiently(open_whole)
+        dataset, count, names = retry_on_outage(open_whole)
         files = _Files(config, commit, dataset, count)
         yield [Section([signature, count, n, names[n : n + 1]], partial(files.read, n)) for n in range(count)]
 
@@ -168,9 +93,9 @@ def _explained(config: SourceConfig, commit: str | None) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # datasets passes on the errors of many libraries, with no common base.
-        offline = bool(config.hub_name) and is_offline()
-        if config.hub_name and not offline and (passing := outage(config.hub_name, error, commit)):
-            raise passing from error
+        offline = bool(config.hub_name) and datasets_offline()
+        if config.hub_name and not offline:
+            raise_if_outage(config.hub_name, error, commit)
         reason = " ".join(str(error.__cause__ or error).split())[:300]
         cure = "data.path (for plain files, use data=files)" if config.path else "the network, data.hub_name"
         if offline:
