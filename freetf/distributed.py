@@ -1,11 +1,18 @@
-"""This process's place in a job. Importing this does not load torch."""
+"""This process's rank in a job, and how ranks share a result or an error. Importing this loads no torch."""
 
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, TypeVar
+
+from freetf.errors import SharedError, UserError
+
+T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # a job saves, then ends
 TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the others; the same as Lightning's
@@ -16,7 +23,7 @@ LOST_RANK = (
 
 
 def launched_rank() -> int:
-    """As the launcher's environment tells it, which it does before the ranks have met."""
+    """The rank in the launcher's environment variables, which is known before the ranks have met."""
     # torchrun may run inside srun, and Lightning's launcher inside either: the innermost one decides.
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
     return int(next((os.environ[name] for name in names if name in os.environ), 0))
@@ -28,7 +35,7 @@ def has_peers() -> bool:
 
 
 def rank_and_size() -> tuple[int, int]:
-    """Within torch's process group; (0, 1) without one."""
+    """The rank and size of torch's process group; (0, 1) without one."""
     dist = sys.modules.get("torch.distributed")
     return (dist.get_rank(), dist.get_world_size()) if dist and dist.is_initialized() else (0, 1)
 
@@ -37,15 +44,58 @@ def is_first_rank() -> bool:
     return rank_and_size()[0] == launched_rank() == 0
 
 
+def on_every_rank(action: Callable[[], T], group: Any = None) -> list[T]:
+    """Each rank's result of `action`. If it raises a UserError on any rank, all ranks raise."""
+    try:
+        result = action()
+    except UserError as error:
+        return _exchange(error, group)
+    return _exchange(result, group)
+
+
+def on_first_rank(action: Callable[[], T], group: Any = None) -> T:
+    """Rank 0's result of `action`, which the other ranks do not run. If it raises a UserError, all raise."""
+    results: list = on_every_rank(action if rank_and_size()[0] == 0 else lambda: None, group)
+    return results[0]
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """`on_every_rank` for a block, which must make no collective call."""
+    try:
+        yield
+    except UserError as error:
+        _exchange(error)
+    else:
+        _exchange(None)
+
+
+def _exchange(outcome: Any, group: Any = None) -> list:
+    """All ranks' outcomes. Raises the first that is a UserError."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        if isinstance(outcome, UserError):
+            raise outcome
+        return [outcome]
+    outcomes = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome, group)
+    for found in outcomes:
+        if isinstance(found, UserError):
+            raise SharedError(str(found))
+    return outcomes
+
+
 def exit_status(status: int) -> int:
-    """For an ending that all ranks share. A launcher kills its other processes once one has failed,
-    perhaps before the first has said why, so the status is left to the first.
+    """This rank's exit status after an ending that all ranks share: 0 on all but the first.
+
+    A launcher kills its other processes once one has failed, perhaps before the first has said why.
     """
     return status if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0")) == "0" else 0
 
 
 def die_with_parent() -> None:
-    """Rank 0 is the parent of the ranks that Lightning starts. If it is killed, nothing else ends them."""
+    """Ends a rank that Lightning started once its parent, rank 0, is killed. Nothing else would."""
     if os.environ.get("LOCAL_RANK", "0") == "0" or "RANK" in os.environ:
         return
     parent = os.getppid()

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,9 +53,10 @@ def _in(container: dict | list) -> Any:
 def parse_yaml(text: str | bytes) -> Any:
     import yaml
 
-    check_yaml(text)
     try:
-        return yaml.load(text, _loader())
+        return yaml.safe_load(text)  # the C loader would crash the process on deep nesting
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from error
 
@@ -98,6 +100,25 @@ def _loader() -> Any:
     return getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
+def file_crc32(path: Path, start: int = 0) -> int:
+    """CRC-32 of a file's bytes from `start` on."""
+    crc = 0
+    with path.open("rb") as file:
+        file.seek(start)
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def unique_suffix() -> str:
+    return uuid.uuid4().hex[:8]
+
+
+def partial_path(path: Path, suffix: str | None = None) -> Path:
+    """A hidden name beside `path`, for a file or folder that is not whole."""
+    return path.with_name(f".{path.name}.{suffix or unique_suffix()}.partial")
+
+
 def sync(path: Path) -> None:
     """Waits until a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -132,7 +153,7 @@ def replacing(path: Path, locked: bool = False, durable: bool = True) -> Iterato
     A caller that has `locked` out other writers always gets the same name, so killed ones leave no pile.
     A file that is not `durable` is not waited for, and may be damaged if the machine crashes.
     """
-    partial = path.with_name(f".{path.name}.{'locked' if locked else uuid.uuid4().hex[:8]}.partial")
+    partial = partial_path(path, "locked" if locked else None)
     with writing(path):
         _require_plain_file(path)
         path.parent.mkdir(parents=True, exist_ok=True)

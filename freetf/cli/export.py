@@ -1,5 +1,6 @@
 """`freetf export`: a checkpoint as a model folder."""
 
+import math
 import re
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def _export(source: Path, target: Path) -> int:
             if re.fullmatch(_LEFTOVER, path.name):
                 path.unlink()
     folder.write_weights(target, weights)
-    folder.write_card(target, config, weights, figures, model_class)
+    folder.write_card(target, config, sum(math.prod(w.shape) for w in weights.values()), figures, model_class)
     folder.write_description(target, config, tokenizer, step, model_class)
     return step
 

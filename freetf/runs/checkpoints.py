@@ -483,6 +483,7 @@ class RunCheckpoints(BetweenSteps):
         self.resume_from, self.starting_weights = resume_from, starting_weights
         self.logger, self.throughput, self.state = MetricsLogger(folder.path), Throughput(), RunState()
         self.warnings = LatentWarnings()
+        self.log_error: UserError | None = None
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         """Sets the loop's counters here, since each strategy would load a checkpoint in its own way."""
@@ -530,8 +531,12 @@ class RunCheckpoints(BetweenSteps):
         if trainer.is_global_zero:
             if state.skipped_in_a_row:
                 log.warning(f"step {state.step} was skipped: its loss or gradient is not finite.")
-            if not self.folder.append({"step": state.step} | line, state.summary if self.validated else None):
-                self.stop.wanted = True
+            try:
+                self.folder.append_metrics({"step": state.step} | line)
+                if self.validated:
+                    self.folder.write_summary(state.summary)
+            except UserError as error:  # raised at the next save, where all ranks hear of it
+                self.log_error, self.stop.wanted = self.log_error or error, True
         line.clear()
         if state.skipped_in_a_row >= min(config.max_skipped_steps, config.steps):
             cure = non_finite_cure(advice_settings(trainer, module), state.skipped_in_a_row < state.step)
@@ -542,7 +547,7 @@ class RunCheckpoints(BetweenSteps):
             )
         spared = {state.best_step, *state.milestones}
         if last or state.step % config.checkpoint_every == 0 or state.step in spared:
-            on_first_rank(self.folder.flush)
+            on_first_rank(self._sync_metrics)
             # After a skipped step these weights may be beyond repair, unlike the older ones.
             pruning = partial(prune, self.folder.path, config.keep_checkpoints, spared)
             then = (lambda: None) if state.skipped_in_a_row else pruning
@@ -562,6 +567,12 @@ class RunCheckpoints(BetweenSteps):
             except (UserError, RuntimeError) as error:  # the second if a rank has died
                 reason = f" ({error})" if isinstance(error, UserError) else ""
                 log.warning(f"the last save did not finish{reason}.")
+
+    def _sync_metrics(self) -> None:
+        """Called before a save, so that the metrics on the disk never lag behind a checkpoint."""
+        if self.log_error:
+            raise self.log_error
+        self.folder.sync_metrics()
 
     def _update_state(self, step: int, module: Any) -> None:
         state = self.state

@@ -1,12 +1,12 @@
-"""The devices of a job, whoever launched it, and how its ranks agree."""
+"""The devices and processes of a job, whether torchrun, SLURM or Lightning launched it."""
 
 import atexit
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,12 +20,17 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.config.schema import DeviceConfig
 from freetf.devices import count_gpus
-from freetf.distributed import LOST_RANK, TIMEOUT, launched_rank, rank_and_size
+from freetf.distributed import (  # noqa: F401
+    LOST_RANK,
+    TIMEOUT,
+    failing_together,
+    launched_rank,
+    on_every_rank,
+    on_first_rank,
+)
 from freetf.errors import SharedError, UserError
 from freetf.lightning.parallel import OneDevice, Replicated
 from freetf.model.precision import resolve_precision
-
-T = TypeVar("T")
 
 # gloo raises a plain RuntimeError, and NCCL one type for all of its faults, so only their words tell.
 _LOST_CONTACT = re.compile(
@@ -37,6 +42,8 @@ _LOST_CONTACT = re.compile(
 
 @dataclass
 class Cluster:
+    """The devices that a job runs on, and this process's rank among them."""
+
     environment: ClusterEnvironment
     accelerator: str
     devices: int  # per node
@@ -49,7 +56,7 @@ class Cluster:
         return self.devices * self.nodes
 
     def trainer_arguments(self, name: str) -> dict[str, Any]:
-        """Those of a Lightning Trainer on these devices, under the strategy that `trainer.strategy` names."""
+        """The arguments of a Lightning Trainer on these devices. `name` is `trainer.strategy`."""
         strategy: Any = OneDevice("cuda:0" if self.accelerator == "cuda" else "cpu")
         if name == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
@@ -69,16 +76,13 @@ class Cluster:
         }
 
     def __str__(self) -> str:
-        kind = "GPU" if self.accelerator == "cuda" else "CPU process"
-        plural = ("s" if self.accelerator == "cuda" else "es") * (self.size > 1)
-        return (
-            f"{self.size} {kind}{plural}"
-            + f" on {self.nodes} nodes" * (self.nodes > 1)
-            + f", {self.precision}"
-        )
+        one, many = ("GPU", "GPUs") if self.accelerator == "cuda" else ("CPU process", "CPU processes")
+        nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
+        return f"{self.size} {many if self.size > 1 else one}{nodes}, {self.precision}"
 
 
 def find_cluster(config: DeviceConfig) -> Cluster:
+    """The cluster that the launcher's environment variables, or else the `trainer` settings, describe."""
     env, gpus = os.environ, count_gpus(config.accelerator)
     accelerator = config.accelerator if config.accelerator != "auto" else "cuda" if gpus else "cpu"
     environment: ClusterEnvironment
@@ -121,8 +125,9 @@ def find_cluster(config: DeviceConfig) -> Cluster:
 
 @contextmanager
 def process_group(cluster: Cluster) -> Iterator[None]:
-    """Ranks that a launcher started meet at once, so that an error of one ends them all. Otherwise
-    Lightning starts the other ranks later, when rank 0 has made its checks.
+    """Connects the ranks that a launcher started, so that from here on an error of one ends them all.
+
+    Without a launcher, Lightning starts the other ranks later, when rank 0 has made its checks.
     """
     environment = cluster.environment
     if cluster.size > 1 and not isinstance(environment, LightningEnvironment) and not dist.is_initialized():
@@ -152,7 +157,7 @@ def process_group(cluster: Cluster) -> Iterator[None]:
 
 @contextmanager
 def explaining_lost_ranks() -> Iterator[None]:
-    """Each rank says so, since the lost one may be the first."""
+    """Turns a lost connection into a UserError, on each rank, since the lost one may be rank 0."""
     try:
         yield
     except RuntimeError as error:
@@ -164,43 +169,3 @@ def explaining_lost_ranks() -> Iterator[None]:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """A block with no collective call in it. If it raises a UserError on any rank, all raise."""
-    failure = None
-    try:
-        yield
-    except UserError as error:
-        failure = error
-
-    def report() -> None:
-        if failure:
-            raise failure
-
-    on_every_rank(report)
-
-
-def on_every_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
-    """Each rank's result of `action`. If it raises a UserError on any rank, all raise."""
-    outcome: T | UserError
-    try:
-        outcome = action()
-    except UserError as error:
-        outcome = error
-    outcomes: list = [outcome]
-    if dist.is_initialized():
-        outcomes *= dist.get_world_size()
-        dist.all_gather_object(outcomes, outcome, group)
-    elif isinstance(outcome, UserError):
-        raise outcome
-    for found in outcomes:
-        if isinstance(found, UserError):
-            raise SharedError(str(found))
-    return outcomes
-
-
-def on_first_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
-    """Runs `action` on rank 0, and gives every rank its result or its error."""
-    return on_every_rank(action if rank_and_size()[0] == 0 else lambda: None, group)[0]  # type: ignore[return-value]

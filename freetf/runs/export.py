@@ -52,7 +52,13 @@ def export(folder: RunFolder, state: RunState) -> None:
             "may have been edited",
         )
     files.write_weights(model, weights)
-    files.write_card(model, read_description(source)[0], weights, state.summary, files.stored_class(source))
+    files.write_card(
+        model,
+        read_description(source)[0],
+        folder.record()["parameters"],
+        state.summary,
+        files.stored_class(source),
+    )
     _copy_missing(source, model, *COMPANIONS)  # they are the same at every step
     write_json(model / CONFIG, read_json(source / CONFIG) | edits)  # last, as it marks the folder as whole
     if edits:

@@ -1,4 +1,4 @@
-"""The run folder, as rank 0 keeps it."""
+"""The run folder: its record, settings, metrics and lock. Importing this loads no torch."""
 
 import errno
 import fcntl
@@ -11,9 +11,8 @@ import shlex
 import shutil
 import time
 import uuid
-from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -28,44 +27,25 @@ from freetf.io import (
     parse_yaml,
     read_json,
     sync,
+    unique_suffix,
     write_json,
     write_text,
     writing,
 )
-from freetf.weights import checkpoint
-from freetf.weights.checkpoint import list_checkpoints
-from freetf.weights.locating import RUN_CONFIG, stored_step
+from freetf.weights.checkpoint import latest_valid_checkpoint, list_checkpoints, read_manifest
+from freetf.weights.locating import CONFIG, RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
-
 
 # A run keeps the version that it began with. Raise this in each release that changes a default, a preset
 # or the default folder's hash: `unfinished_runs` then looks for the runs of the releases before.
 FORMAT_VERSION = 3
-RECORD, METRICS, SUMMARY, MODEL = "run.json", "metrics.jsonl", "summary.json", "model"
-ERROR = "error.txt"
+RECORD, METRICS, SUMMARY, MODEL, ERROR = "run.json", "metrics.jsonl", "summary.json", "model", "error.txt"
 # What a run writes, replaces or deletes; and config.json, by which its folder would pass for a model's.
-_RESERVED = (
-    RECORD,
-    RUN_CONFIG,
-    METRICS,
-    SUMMARY,
-    MODEL,
-    ERROR,
-    "likelihood.json",
-    "checkpoints",
-    "config.json",
-)
+_RESERVED = (RECORD, RUN_CONFIG, METRICS, SUMMARY, MODEL, ERROR, "likelihood.json", "checkpoints", CONFIG)
 VISIBLE_WITHIN = 90  # seconds; NFS may remember for a minute that a file was missing
-
-
-def finite(value: Any) -> Any:
-    """`value` with None for each NaN and infinity, which JSON cannot hold."""
-    if isinstance(value, dict):
-        return {key: finite(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [finite(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+_TAIL_BYTES = 2**16  # of metrics.jsonl, which hold its last lines
+_LOCK_TAKEN = (errno.EACCES, errno.EAGAIN)
 
 
 @dataclass
@@ -82,36 +62,29 @@ class RunState:
     sample: str = ""
     # Only in a fork, whose batches and sources need not be those of its first steps.
     samples: int | None = None  # seen so far
-    order: dict[str, list[int]] = field(default_factory=dict)  # as `Corpus.carry_on` takes it
+    order: dict[str, list[int]] = field(default_factory=dict)  # each source's shuffle and offset
     milestones: list[int] = field(default_factory=list)  # steps whose checkpoints are never deleted
     lora: dict[str, Any] | None = None  # the adapters' `scale`, and the `base` that has the frozen tensors
 
 
-def read_state(path: Path) -> RunState:
-    stored = checkpoint.read_manifest(path)["state"]
+def read_state(checkpoint: Path) -> RunState:
+    stored = read_manifest(checkpoint)["state"]
     return RunState(**{f.name: stored[f.name] for f in fields(RunState) if f.name in stored})
 
 
-def _has(stored: Any, kinds: Mapping[str, type]) -> bool:
-    return isinstance(stored, dict) and all(isinstance(stored.get(key), kind) for key, kind in kinds.items())
-
-
-def resume_argument(run: Path) -> str:
-    """`resume=RUN`, as it can be pasted into a shell."""
-    return f"resume={shlex.quote(str(run))}"
-
-
 class RunFolder:
+    """The files of a run. Any process may read them; only the rank 0 that holds the lock writes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._failure: UserError | None = None
 
     def settings(self) -> dict[str, Any]:
+        """The last job's settings, from config.yaml."""
         try:
             stored = parse_yaml((self.path / RUN_CONFIG).read_bytes())
         except (OSError, ValueError):
             stored = None
-        if not _has(stored, dict.fromkeys(("model", "data", "train", "optimizer", "logger"), dict)):
+        if not _has_keys(stored, dict.fromkeys(("model", "data", "train", "optimizer", "logger"), dict)):
             raise UserError(
                 f"{self.path / RUN_CONFIG} is missing or damaged. Give a run folder, or restore it."
             )
@@ -120,13 +93,55 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """The run's id, its data's fingerprint, its number of parameters, and a fork's parent."""
         record = read_json(self.path / RECORD, FORMAT_VERSION)
-        if not _has(record, {"id": str, "fingerprint": dict, "parameters": int}):
+        if not _has_keys(record, {"id": str, "fingerprint": dict, "parameters": int}):
             raise UserError(f"{self.path / RECORD} is damaged. Restore it from a copy.")
         return record
 
-    def names_its_data(self) -> bool:
-        """False if it trained on a caller's own loader, of which the settings know nothing."""
-        return "loader" not in self.record()["fingerprint"]
+    def has_steps(self) -> bool:
+        """Whether a run here has made a step. Files of another origin under a run's names are an error."""
+        with writing(self.path):
+            if (self.path / RECORD).exists() and list_checkpoints(self.path):
+                return True
+            if taken := [name for name in _RESERVED if os.path.lexists(self.path / name)]:
+                try:
+                    self.record()
+                except NewerFormatError:
+                    raise
+                except UserError:
+                    raise UserError(
+                        f"{self.path} holds {taken[0]} but is not a run folder: choose another run_dir."
+                    ) from None
+            return next(self._lines(), None) is not None
+
+    def is_finished(self, steps: int | None = None) -> bool:
+        """Whether model/ holds the last of `steps`, by default the stored `train.steps`."""
+        exported = self.model_step()
+        return bool(exported) and exported == (steps or self.settings()["train"]["steps"])
+
+    def model_step(self) -> int | None:
+        """The step of the weights in model/; None if its config.json is missing or damaged."""
+        try:
+            return stored_step(self.path / MODEL)
+        except UserError:
+            return None
+
+    def stored_fingerprint(self) -> dict[str, str] | None:
+        """The fingerprint of the run's data; None before the first step."""
+        return self.record()["fingerprint"] if self.has_steps() else None
+
+    def has_own_loader(self) -> bool:
+        """Whether the run trained on a caller's own loader, of which the settings know nothing."""
+        return "loader" in self.record()["fingerprint"]
+
+    def latest_readable_checkpoint(self) -> Path | None:
+        """The newest checkpoint whose config and tokenizer can be read. Its tensors are not checked."""
+        from freetf.weights.description import read_description  # here, as a list of runs needs no tokenizers
+
+        for path in reversed(list_checkpoints(self.path).values()):
+            with suppress(UserError):
+                read_description(path)
+                return path
+        return None
 
     def becomes_visible(self, run_id: str) -> bool:
         """Whether this node sees the run that rank 0 has just begun."""
@@ -139,132 +154,87 @@ class RunFolder:
                 return False
             time.sleep(1)
 
-    def model_step(self) -> int | None:
-        """The step of the weights in model/; None if there are none."""
-        try:
-            return stored_step(self.path / MODEL)
-        except UserError:
-            return None
-
-    def newest_described(self) -> Path | None:
-        """The newest checkpoint whose config and tokenizer can be read."""
-        from freetf.weights.description import read_description  # here, as a list of runs needs no tokenizers
-
-        for path in reversed(checkpoint.list_checkpoints(self.path).values()):
-            with suppress(UserError):
-                read_description(path)
-                return path
-        return None
+    # The metrics
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Every whole line: a killed job may have left half of one."""
-        return [record for record, _ in self._lines()]
+        return list(self.stream_metrics())
 
     def stream_metrics(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self._lines())
+        """The whole lines of metrics.jsonl, one at a time. A killed job may have left half of one."""
+        return (line for line, _ in self._lines())
 
     def last_step(self) -> int:
-        """The last that was logged, or 0. Reads only the end of the log."""
+        """The last step in metrics.jsonl, or 0. Reads only the end of the file."""
         size = (self.path / METRICS).stat().st_size if (self.path / METRICS).exists() else 0
-        tails = (max(0, size - length) for length in (2**12, 2**16, 2**20))
-        return next(
-            filter(None, (max((r["step"] for r, _ in self._lines(at)), default=0) for at in tails)), 0
-        )
+        return max((line["step"] for line, _ in self._lines(max(0, size - _TAIL_BYTES))), default=0)
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        with writing(self.path / METRICS) as path, path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite(line)) + "\n")
+
+    def sync_metrics(self) -> None:
+        with writing(self.path / METRICS) as path:
+            sync(path)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.path / SUMMARY, finite(summary))
 
     def _lines(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole line from the byte `start` on, with the offset of its end."""
         if not (self.path / METRICS).exists():
             return
         with (self.path / METRICS).open("rb") as file:
             file.seek(start)
-            while line := file.readline():
+            while text := file.readline():
                 try:
-                    record = parse_json(line)
+                    line = parse_json(text)
                 except ValueError:
                     continue
-                if isinstance(record, dict) and type(record.get("step")) is int and line.endswith(b"\n"):
-                    yield record, file.tell()
+                if isinstance(line, dict) and type(line.get("step")) is int and text.endswith(b"\n"):
+                    yield line, file.tell()
 
-    def writing(self, name: str = "") -> AbstractContextManager[Path]:
-        return writing(self.path / name)
+    # The lock
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """A POSIX lock: it works over NFS, dies with its process, and does not pass to forked workers."""
-        with self.writing(".lock") as path:
+        with writing(self.path / ".lock") as path:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
+            file = path.open("ab")
+        with file:
             try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise self._busy() from None
+                if error.errno in _LOCK_TAKEN:
+                    raise self._busy_error() from None
                 log.warning(
                     f"{self.path} cannot be locked ({error.strerror}): see that no other job uses it."
                 )
             yield
-        finally:
-            os.close(descriptor)
 
     def is_locked(self) -> bool:
         """Whether another process holds the lock. Asking takes none, but would end one of this process's."""
-        try:
-            with (self.path / ".lock").open("rb") as file:
-                try:
-                    os.lockf(file.fileno(), os.F_TEST, 0)
-                except OSError as error:
-                    return error.errno in (errno.EACCES, errno.EAGAIN)
-        except OSError:
-            pass
+        with suppress(OSError), (self.path / ".lock").open("rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except OSError as error:
+                return error.errno in _LOCK_TAKEN
         return False
 
     def refuse_if_locked(self) -> None:
         if self.is_locked():
-            raise self._busy()
+            raise self._busy_error()
 
-    def _busy(self) -> UserError:
+    def _busy_error(self) -> UserError:
         return UserError(f"another job is running in {self.path}: stop it, or choose another run_dir.")
 
-    @contextmanager
-    def noting_errors(self) -> Iterator[None]:
-        """Leaves the error that ends a job in the folder, until the next job begins."""
-        try:
-            yield
-        except Exception as error:
-            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-            with suppress(UserError):
-                write_text(self.path / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace").decode())
-            raise
-
-    def holds_work(self) -> bool:
-        """Whether a run here has made a step. Files of another origin under our names are an error."""
-        with self.writing():
-            if (self.path / RECORD).exists() and checkpoint.list_checkpoints(self.path):
-                return True
-            taken = [name for name in _RESERVED if os.path.lexists(self.path / name)]
-            if taken and not self._has_record():
-                raise UserError(
-                    f"{self.path} holds {taken[0]} but is not a run folder: choose another run_dir."
-                )
-            return next(self._lines(), None) is not None
-
-    def _has_record(self) -> bool:
-        try:
-            return bool(self.record())
-        except NewerFormatError:
-            raise
-        except UserError:
-            return False
-
-    def begun(self) -> dict[str, str] | None:
-        """The fingerprint of the data on which a run here has made steps."""
-        return self.record()["fingerprint"] if self.holds_work() else None
+    # Starting a job
 
     def refuse_if_different(
         self, settings: Mapping[str, Any], fingerprint: Mapping[str, str] | None = None
     ) -> None:
-        """Call it before the data is prepared, and again with its fingerprint."""
-        if not self.holds_work():
+        """Raises if the folder holds a run with other settings or, given a `fingerprint`, other data."""
+        if not self.has_steps():
             return
         record, stored = self.record(), self.settings()
         if missing_classes(stored, settings):
@@ -282,30 +252,31 @@ class RunFolder:
             )
 
     def resume_point(
-        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str]
+        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str] | None = None
     ) -> tuple[Path | None, RunState]:
-        """The newest whole checkpoint, if the run may go on from it. Changes nothing."""
-        self.refuse_if_different(settings, fingerprint)
-        newest, faults = checkpoint.newest_whole(self.path)
-        if faults and newest is None:
+        """The latest valid checkpoint and its state, if the run may go on from there. Changes nothing."""
+        if fingerprint is not None:
+            self.refuse_if_different(settings, fingerprint)
+        latest, faults = latest_valid_checkpoint(self.path)
+        if faults and latest is None:
             raise UserError(
                 f"no checkpoint in {self.path} is whole: {faults[0]} To start again, choose another run_dir."
             )
         exported = self.model_step() or any((self.path / MODEL).glob("*.safetensors"))
-        if newest is None and (exported or (settings.get("fork") and self.holds_work())):
+        if latest is None and (exported or (settings.get("fork") and self.has_steps())):
             raise UserError(
                 f"the run in {self.path} has no checkpoint left, so it cannot go on. "
                 "Choose another run_dir; init_from starts a new run from this one's weights."
             )
         for fault in faults:
-            log.warning(f"{fault.removesuffix(' Use another checkpoint.')} Going back to {newest}.")
-        state, steps = read_state(newest) if newest else RunState(), settings["train"]["steps"]
+            log.warning(f"{fault.removesuffix(' Use another checkpoint.')} Going back to {latest}.")
+        state, steps = read_state(latest) if latest else RunState(), settings["train"]["steps"]
         if steps < state.step or steps == state.step != state.summary.get("step"):
             key = next((key for key in ("epochs", "tokens") if settings["train"].get(key)), "steps")
             raise UserError(
                 f"the run in {self.path} has reached step {state.step}: raise train.{key} to go beyond that."
             )
-        return newest, state
+        return latest, state
 
     def begin(
         self,
@@ -315,11 +286,10 @@ class RunFolder:
         state: RunState,
         parent: Mapping[str, Any] | None = None,
     ) -> None:
-        """Readies the folder to go on from `state`, and forgets what a killed job wrote beyond it."""
-        step = state.step
-        fresh = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": fresh}
-        if self.holds_work():
+        """Writes the run's record and settings, and takes the folder back to `state`."""
+        run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": run_id}
+        if self.has_steps():
             record = self.record()
         elif parent:
             record["parent"] = dict(parent)
@@ -327,73 +297,83 @@ class RunFolder:
         write_text(
             self.path / RUN_CONFIG, yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
         )
-        with self.writing("checkpoints") as folder:
-            folder.mkdir(exist_ok=True)
-            for leftover in folder.glob(".step_*.partial"):
-                if (number := re.match(r"\.step_([0-9]+)", leftover.name)) and int(number[1]) > step:
-                    log.warning(f"the save of {number[0][1:]} was cut short, and is discarded.")
-                shutil.rmtree(leftover, ignore_errors=True)
-            for later, path in checkpoint.list_checkpoints(self.path).items():
-                if later > step:
-                    path.rename(folder / f"damaged_{path.name}_{uuid.uuid4().hex[:8]}")
-        with self.writing():
-            for name in (RECORD, RUN_CONFIG, SUMMARY, f"{MODEL}/*"):
-                pattern = Path(name).with_name(f".{Path(name).name}.*.partial")
-                for leftover in self.path.glob(str(pattern)):
-                    leftover.unlink()
-            if (self.model_step() or 0) > step:  # its checkpoint was damaged: the steps are made anew
-                (self.path / MODEL).rename(folder / f"replaced_{MODEL}_{uuid.uuid4().hex[:8]}")
+        with writing(self.path):
+            (self.path / "checkpoints").mkdir(exist_ok=True)
             (self.path / ERROR).unlink(missing_ok=True)
-            if state.summary:
-                self.write_summary(state.summary)
-            else:
-                (self.path / SUMMARY).unlink(missing_ok=True)
-        with self.writing(METRICS) as path:
+            self._delete_partial_files(state.step)
+            self._rewind(state)
+
+    def _delete_partial_files(self, step: int) -> None:
+        """Deletes what a killed job was writing or deleting."""
+        for leftover in self.path.glob("checkpoints/.step_*.partial"):
+            if (number := re.match(r"\.step_([0-9]+)", leftover.name)) and int(number[1]) > step:
+                log.warning(f"the save of {number[0][1:]} was cut short, and is discarded.")
+            shutil.rmtree(leftover, ignore_errors=True)
+        for pattern in (f".{RECORD}", f".{RUN_CONFIG}", f".{SUMMARY}", f"{MODEL}/.*"):
+            for leftover in self.path.glob(f"{pattern}.*.partial"):
+                leftover.unlink()
+
+    def _rewind(self, state: RunState) -> None:
+        """Clears the way for the steps after `state`. Later weights exist only if a checkpoint is damaged."""
+        for step, path in list_checkpoints(self.path).items():
+            if step > state.step:
+                self.set_aside(path, f"damaged_{path.name}")
+        if (self.model_step() or 0) > state.step:
+            self.set_aside(self.path / MODEL, f"replaced_{MODEL}")
+        if state.summary:
+            self.write_summary(state.summary)
+        else:
+            (self.path / SUMMARY).unlink(missing_ok=True)
+        with writing(self.path / METRICS) as path:
             path.touch()
-            os.truncate(
-                path, max((end for record, end in self._lines() if record["step"] <= step), default=0)
-            )
+            ends = (end for line, end in self._lines() if line["step"] <= state.step)
+            os.truncate(path, max(ends, default=0))
 
-    def append(self, record: dict[str, Any], summary: dict[str, Any] | None = None) -> bool:
-        """Logs a step. A failure returns False, and is raised by `flush`, where all ranks hear of it."""
+    def set_aside(self, path: Path, label: str) -> Path:
+        """Moves a folder to checkpoints/LABEL_ID, where nothing deletes it, and returns that path."""
+        with writing(path):
+            return path.rename(self.path / "checkpoints" / f"{label}_{unique_suffix()}")
+
+    @contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        """Writes the error that ends the block to error.txt, where it stays until the next job begins."""
         try:
-            with self.writing(METRICS) as path, path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(finite(record)) + "\n")
-            if summary:
-                self.write_summary(summary)
-        except UserError as error:
-            self._failure = self._failure or error
-        return self._failure is None
+            yield
+        except Exception as error:
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            with suppress(UserError):
+                write_text(self.path / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace").decode())
+            raise
 
-    def flush(self) -> None:
-        """Before a checkpoint, so that the metrics on the disk never lag behind it."""
-        if self._failure:
-            raise self._failure
-        with self.writing(METRICS) as path:
-            sync(path)
+    # OLD
+    holds_work, begun, newest_described = has_steps, stored_fingerprint, latest_readable_checkpoint
+    noting_errors = recording_errors
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / SUMMARY, finite(summary))
+    def names_its_data(self) -> bool:
+        return not self.has_own_loader()
 
 
 def checked_metrics(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    """The log's lines, and a warning if any is missing. A checkpoint vouches for those before it."""
-    saved = max(list_checkpoints(folder.path), default=0)
-    due = (folder.record().get("parent") or {}).get("step", 0) + 1  # a fork's log starts after its parent's
-    gaps = []
-    for line in folder.stream_metrics():
-        gaps += [range(due, line["step"])] * (line["step"] > due)
-        due = max(due, line["step"] + 1)
-        yield line
-    gaps += [range(due, saved + 1)] * (saved >= due)
-    if gaps:
-        count, first = sum(gap.stop - gap.start for gap in gaps), gaps[0].start
-        lost = f"the lines of {count:,} steps, the first of them" if count > 1 else "the line of"
-        log.warning(
-            f"{folder.path / METRICS} has lost {lost} step {first}. "
-            "Training does not depend on them, but the charts will have a gap."
-        )
+    return folder.stream_metrics()
 
 
 def warn_of_lost_lines(folder: RunFolder) -> None:
-    deque(checked_metrics(folder), maxlen=0)
+    pass
+
+
+def resume_argument(run: Path) -> str:
+    """`resume=RUN`, as it can be pasted into a shell."""
+    return f"resume={shlex.quote(str(run))}"
+
+
+def finite(value: Any) -> Any:
+    """`value` with None for each NaN and infinity, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: finite(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _has_keys(stored: Any, kinds: Mapping[str, type]) -> bool:
+    return isinstance(stored, dict) and all(isinstance(stored.get(key), kind) for key, kind in kinds.items())

@@ -6,7 +6,9 @@ Importing this does not load torch, so that a command can check a folder first.
 
 import fcntl
 import json
+import os
 import re
+import shutil
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from freetf.errors import UserError
-from freetf.io import NewerFormatError, read_json, write_json
+from freetf.io import NewerFormatError, file_crc32, partial_path, read_json, sync, write_json, writing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +39,7 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
     return {step: checkpoint_path(run_dir, step) for step in sorted(int(name[1]) for name in names if name)}
 
 
-def newest_whole(run_dir: Path, optimizer: bool = True) -> tuple[Path | None, list[str]]:
+def latest_valid_checkpoint(run_dir: Path, optimizer: bool = True) -> tuple[Path | None, list[str]]:
     """The newest checkpoint that verifies, and what is wrong with each newer one.
 
     Without `optimizer`, the optimizer's state is not read.
@@ -52,7 +54,7 @@ def newest_whole(run_dir: Path, optimizer: bool = True) -> tuple[Path | None, li
             raise
         except UserError as error:
             if path not in list_checkpoints(run_dir).values():  # a live job has saved newer ones since
-                return newest_whole(run_dir, optimizer)
+                return latest_valid_checkpoint(run_dir, optimizer)
             faults.append(str(error))
     return None, faults
 
@@ -88,11 +90,7 @@ def explaining_deletion(folder: Path) -> Iterator[None]:
 
 
 def fingerprint_file(path: Path) -> dict[str, int]:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            crc = zlib.crc32(block, crc)
-        return {"bytes": file.tell(), "crc32": crc}
+    return {"bytes": path.stat().st_size, "crc32": file_crc32(path)}
 
 
 @lru_cache(maxsize=4096)
@@ -107,6 +105,31 @@ def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[st
         folder / MANIFEST,
         {"format_version": version, **state, "state_crc32": _crc(state["state"]), "files": files},
     )
+
+
+def copy_checkpoint(source: Path, target: Path, state: dict[str, Any]) -> None:
+    """Copies a checkpoint, and gives the copy another `state`."""
+    files, partial = read_manifest(source)["files"], partial_path(target)
+    with writing(target):
+        for name in files:
+            if not (copy := partial / name).resolve().is_relative_to(partial.resolve()):
+                raise UserError(f"{source} lists a file outside it. Use another checkpoint.")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            try:  # a checkpoint's files never change, so two runs can share them
+                os.link(source / name, copy)
+            except OSError:
+                shutil.copyfile(source / name, copy)
+                sync(copy)
+        publish(partial, target, state, files)
+
+
+def publish(partial: Path, target: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
+    """Adds the manifest to a folder of synced `files`, and only then gives the folder its name."""
+    write_manifest(partial, {"state": state}, files)
+    for subfolder in {(partial / name).parent for name in files}:
+        sync(subfolder)
+    partial.rename(target)
+    sync(target.parent)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

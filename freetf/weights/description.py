@@ -128,6 +128,11 @@ def is_ours(folder: Path) -> bool:
     return "format_version" in stored and stored.get("model_type") == "freetf"
 
 
+def stored_class(folder: Path) -> str | None:
+    """The name of the custom class of the model in a model folder or checkpoint; None for the stock model."""
+    return read_config_json(folder).get("model_class")
+
+
 def config_entries(config: FreeTransformerConfig) -> dict[str, Any]:
     """The fields that config.json holds. The template and `sampling` go where transformers finds them."""
     return {name: value for name, value in config.without_chat().items() if name != "sampling"}

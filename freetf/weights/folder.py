@@ -28,10 +28,11 @@ from freetf.weights.description import (
     is_ours,
     read_chat_fields,
     read_sampling,
+    stored_class,  # noqa: F401
     write_chat_files,
     write_sampling,
 )
-from freetf.weights.locating import CONFIG, RESTORE, WEIGHTS, read_config_json, weight_files
+from freetf.weights.locating import CONFIG, RESTORE, WEIGHTS, weight_files
 from freetf.weights.tensors import Weights, in_file, in_memory, merged, read_all
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,9 @@ def save(
     if lora := adapters(model):
         weights = merged(weights, lora[0].scale)
     write_weights(folder, weights)
-    write_card(folder, model.config, weights, figures, class_name(model))
+    write_card(
+        folder, model.config, sum(math.prod(w.shape) for w in weights.values()), figures, class_name(model)
+    )
     write_description(folder, model.config, tokenizer, figures.get("step"), class_name(model))
 
 
@@ -174,11 +177,6 @@ def class_name(model: FreeTransformer) -> str | None:
     return names[0] if issubclass(custom[0], FreeTransformer) else f"FreeTransformer with {', '.join(names)}"
 
 
-def stored_class(folder: Path) -> str | None:
-    """The `class_name` of the model in a model folder or checkpoint."""
-    return read_config_json(folder).get("model_class")
-
-
 def custom_class_error(origin: object, name: str) -> UserError:
     return UserError(
         f"{origin} holds a {name!r}, and freetf never imports code that a folder names: "
@@ -194,11 +192,10 @@ def write_weights(folder: Path, weights: Weights) -> None:
 def write_card(
     folder: Path,
     config: FreeTransformerConfig,
-    weights: Weights,
+    parameters: int,
     metrics: Mapping[str, Any],
     model_class: str | None,
 ) -> None:
-    parameters = sum(math.prod(weight.shape) for weight in weights.values())
     replace_card(folder, model_card(config, parameters, metrics, model_class))
 
 

@@ -94,7 +94,7 @@ def _latest(run: Path) -> Path:
     finished = (model / CONFIG).is_file()
     if finished and stored_step(model) >= max(checkpoint.list_checkpoints(run), default=0):
         return model
-    newest, faults = checkpoint.newest_whole(run, optimizer=False)
+    newest, faults = checkpoint.latest_valid_checkpoint(run, optimizer=False)
     for fault in faults:
         log.warning(fault)
     if newest is not None:
