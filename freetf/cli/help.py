@@ -1,9 +1,11 @@
 """`--help` for the commands that take keys."""
 
+import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +61,32 @@ def _print(usage: str, groups: Sequence[str], schema: type, values: Mapping[str,
     for group in groups:
         lines.append(f"{group}={'|'.join(sorted(path.stem for path in (CONF / group).glob('*.yaml')))}")
     lines.append("")
-    for dotted, key in list_keys(schema).items():
-        previous, (section, _, name) = section, dotted.rpartition(".")
+    for key, description in describe_keys(schema).items():
+        previous, (section, _, name) = section, key.rpartition(".")
         if section and section != previous:
             lines.append(f"{section}:")
         entry = f"{'  ' * bool(section)}{name}: {_spelled((values[section] if section else values)[name])}"
-        lines.append(f"{entry:<{_COLUMN}} # {key.description.replace('None', 'null')}")
+        lines.append(f"{entry:<{_COLUMN}} # {description.replace('None', 'null')}")
     echo(*lines, sep="\n")
+
+
+def describe_keys(schema: type) -> dict[str, str]:
+    """Each key's description: the comment that ends its field's line, or else the one right above it."""
+    target = {f"model.{TARGET}": "a FreeTransformer class of your own, such as my_blocks.MyModel"}
+    descriptions = dict(target) if schema is RunConfig else {}
+    for key, owner, entry in list_keys(schema):
+        found = re.search(
+            rf"^((?:    # .*\n)*)    {entry.name}: .*?(?:  # (.*))?$", _source(owner), re.MULTILINE
+        )
+        assert found
+        descriptions[key] = found[2] or " ".join(found[1].replace("    # ", "").split())
+    return descriptions
+
+
+@cache
+def _source(schema: type) -> str:
+    """The source of a dataclass, and after it that of its bases."""
+    return "".join(map(inspect.getsource, schema.__mro__[:-1]))
 
 
 def _spelled(value: Any) -> str:

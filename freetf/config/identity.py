@@ -3,24 +3,19 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from freetf.config.schema import TARGET, RunConfig, flatten
+from freetf.config.keys import Role, flatten
+from freetf.config.schema import TARGET, RunConfig, has_role
 from freetf.data.config import MixtureSource
 from freetf.model.config import FreeTransformerConfig
 
 if TYPE_CHECKING:
     from freetf.runs.spec import RunSpec
 
-# The data's other keys say where it lies, which may change; its fingerprint says what it is.
-_DECISIVE = (
-    "model.", "module.", "optimizer.", "seed", "init_from", "fork", "cooldown",
-    "train.batch_size", "train.freeze_first_half", "train.final_kl_floor", "train.latent_delay",
-    "train.final_free_bits", "train.z_loss", "data.seq_len", "data.mask_documents", "train.lora_",
-)  # fmt: skip
 # The default folder's name covers these at any value. It covers a newer key only away from its default,
 # so that an older command finds its run.
 _ALWAYS_HASHED = {
@@ -55,15 +50,23 @@ def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
-    """The decisive keys that differ. A key that an older release did not store had its default."""
+    """The changes that a resume refuses. Until the data is prepared, `new` lacks what that decides."""
     unsettled = (*_FROM_DATA, *_WINDOW) if new["data"].get("max_seq_len") else _FROM_DATA
+    return _described(old, new, Role.RESULT, () if with_vocabulary else unsettled)
+
+
+def fork_conflicts(parent: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The changes that a fork refuses."""
+    return _described(parent, new, Role.STATE)
+
+
+def _described(
+    old: Mapping[str, Any], new: Mapping[str, Any], role: Role, skip: Collection[str] = ()
+) -> list[str]:
     return [
         f"{key} ({before}, now {after})"
         for key, (before, after) in changes(old, new).items()
-        if key.startswith(_DECISIVE)
-        and (with_vocabulary or key not in unsettled)
-        and key not in ("model.stop_ids", "model.sampling")  # only generation reads them
-        and not key.startswith(("model.chat_", "model.bos_id"))  # the data's fingerprint has them
+        if has_role(key, role) and key not in skip
     ]
 
 
@@ -134,7 +137,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[A
 
 def is_hashed(key: str, settings: RunConfig) -> bool:
     """Whether another value of this key makes another run, with another default folder."""
-    covered = key.startswith((*_DECISIVE, "data.", settings.train.length_key))
+    covered = has_role(key, Role.RESULT) or key.startswith(("model.", "data.", settings.train.length_key))
     return covered and key not in ("data.cache_dir", "data.max_seq_len")
 
 

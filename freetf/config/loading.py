@@ -1,6 +1,7 @@
 """From Hydra overrides to typed settings."""
 
 import difflib
+import logging
 import os
 import re
 import shlex
@@ -31,6 +32,14 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.runs.folder import RunFolder, resume_argument
 from freetf.runs.naming import run_dir_of, unfinished_runs
 
+log = logging.getLogger(__name__)
+
+# Keys that say one thing in different units. Where a later one of them is set, it replaces the first.
+_ALTERNATIVES = (
+    ("train", ("steps", "epochs", "tokens")),
+    ("optimizer", ("warmup", "warmup_steps")),
+    ("optimizer", ("decay", "decay_steps")),
+)
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -313,7 +322,8 @@ def read_run_config(
     parts = {f.name: node[f.name] for f in fields(RunConfig) if f.name != "model"}
     settings = RunConfig(
         model, **{k: to_object(v) if OmegaConf.is_config(v) else v for k, v in parts.items()}
-    ).with_last_choices(given)
+    )
+    _keep_last_choices(settings, given)
     if settings.fork is not None:
         settings.fork = str(Path(settings.fork).expanduser().absolute())
     problems = settings.problems()
@@ -337,6 +347,31 @@ def read_run_config(
     if settings.init_from and not (own_data or settings.resume or settings.fork or settings.dry_run):
         _require_data(settings, choices)
     return settings, choices
+
+
+def _keep_last_choices(settings: RunConfig, keys: Sequence[str]) -> None:
+    """Of keys that replace each other, the last among the user's `keys` holds, whatever a preset says."""
+    for section, names in _ALTERNATIVES:
+        part = getattr(settings, section)
+        given = {f"{section}.{name}": name for name in names if getattr(part, name) is not None}
+        if chosen := [given[key] for key in keys if key in given]:
+            for rival in set(names[1:]) - {chosen[-1]}:
+                setattr(part, rival, None)
+
+
+def read_command(arguments: Sequence[str]) -> tuple[RunConfig, Path]:
+    """The settings of `freetf train`, and its run folder."""
+    settings, choices = read_run_config(arguments)
+    if ignored := choices["recipe"].ignored_run_dir:
+        log.info(f"The stored run_dir is not used: give resume={ignored} to go on with that run.")
+    run_dir = run_dir_of(settings, choices)
+    if not settings.dry_run and (earlier := unfinished_runs(settings, choices)):
+        raise UserError(
+            "an earlier release, whose defaults differ, left a run unfinished that fits this command. "
+            f"Go on with it by {' or '.join(map(resume_argument, earlier))}, "
+            f"or start a new run by adding run_dir={run_dir}"
+        )
+    return settings, run_dir
 
 
 def _require_data(settings: RunConfig, choices: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ def read_recipe(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
     tree, spelled = _load(path)
     groups = _defaults(path, tree.pop("defaults", None) or [])
     values: dict[str, Any] = {}
-    types = {name: {key.type, *get_args(key.type)} for name, key in list_keys(RunConfig).items()}
+    types = {key: {entry.type, *get_args(entry.type)} for key, _, entry in list_keys(RunConfig)}
 
     def put(key: str, value: Any, text: Any) -> None:
         *sections, name = key.split(".")
@@ -245,7 +245,11 @@ def _make_input(values: Tree, custom: bool = False) -> None:
     if not (isinstance(model, dict) and isinstance(data, dict)):
         return
     if custom or TARGET in model:  # arguments that were bound to the class in Python
-        _drop(values, *{f"model.{name}" for name in model} - list_keys(RunConfig).keys())
+        _drop(
+            values,
+            *{f"model.{name}" for name in model}
+            - {f"model.{TARGET}", *(key for key, _, _ in list_keys(RunConfig))},
+        )
     if not values.get("init_from") and model.get("max_seq_len") == data.get("seq_len"):
         _drop(values, "model.max_seq_len")
 

@@ -9,9 +9,10 @@ import pytest
 import yaml
 
 from freetf.cli import sweep, train
+from freetf.cli.help import describe_keys
 from freetf.config.identity import changes, resolved_settings
 from freetf.config.loading import read_run_config
-from freetf.config.schema import EvalConfig, RunConfig, list_keys
+from freetf.config.schema import EvalConfig, RunConfig
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from freetf.runs.spec import make_spec
@@ -156,7 +157,7 @@ def test_a_wandb_agents_command_for_the_shipped_sweep(monkeypatch):
 
 @pytest.mark.parametrize("schema", [RunConfig, EvalConfig])
 def test_every_key_has_a_description(schema):
-    assert [name for name, key in list_keys(schema).items() if not key.description] == []
+    assert [key for key, description in describe_keys(schema).items() if not description] == []
 
 
 def test_the_help_shows_the_values_that_a_run_would_have():
