@@ -1,7 +1,4 @@
-"""What has gone wrong in a run, and what to change. Importing this does not load torch.
-
-`settings` are by their keys, such as "model.free_bits". Advice never names what they already follow.
-"""
+"""Warnings about a run that has gone wrong, each with its cure. Importing this does not load torch."""
 
 import math
 from collections import deque
@@ -9,57 +6,43 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any, TypeGuard
 
-from freetf.config.schema import ramp
-
-# In nats per token.
-IGNORED_GAIN = 0.02
-CLEARLY_WORSE = 0.05  # 5% in perplexity
-WIDE_GAP = 0.3  # between the held-out and the training loss, beyond which more steps do not help
-
-# In bits.
-EMPTY_KL = 0.015  # of one latent; just below the paper's smallest budget, at which the latent still works
-COPYING_KL = 1.5  # per token. Less cannot waste much, so a latent may hold all that a text leaves open.
-
-WILD = 1.5  # times the loss of guessing
-WILD_SHARE = 0.02  # of the steps. Fewer are a spike, which the validations judge.
+IGNORED_GAIN = 0.02  # nats per token
+CLEARLY_WORSE = 0.05  # nats per token, which is 5% in perplexity
+EMPTY_KL = 0.015  # bits of one latent; just below the paper's smallest budget, at which the latent works
+COPYING_KL = 1.5  # bits per token. Less cannot waste much, so a latent may hold all that a text leaves open.
+DIVERGED = 1.5  # times the loss of guessing
+DIVERGED_SHARE = 0.02  # of the steps. Fewer are a spike, which the validations judge.
 RECENT = 20  # steps over which the training loss is averaged; fewer in a short run, where it falls fast
 
-IGNORED = (
-    "The decoder ignores the latent: latent_gain is {latent_gain:.3f} nats at a KL of {kl_bits:.2f} bits."
+UNSTABLE = "Training is unstable: {}. Try a lower optimizer.lr, or a longer warm-up."
+OVERFITS = "The model overfits: {}. Try more training data, a shorter run, or more optimizer.weight_decay."
+COLLAPSED = (
+    "The posterior has collapsed: the latent carries next to nothing, at a KL of {kl_bits:.3f} bits. "
+    "Try a higher model.free_bits, a lower model.kl_floor or optimizer.lr, or more steps."
 )
-COLLAPSED = "The posterior has collapsed: the latent carries next to nothing, at a KL of {kl_bits:.3f} bits."
+IGNORED = (
+    "The decoder ignores the latent: latent_gain is {latent_gain:.3f} nats at a KL of {kl_bits:.2f} bits. "
+    "Try more steps, a higher model.free_bits, or a lower optimizer.lr."
+)
 AUTOENCODER = (
     "The model has become an autoencoder: the latent carries the text (ce {ce:.2f} nats with the encoder, "
-    "{prior_ce:.2f} without), so samples will fall apart."
+    "{prior_ce:.2f} without), so samples will fall apart. Try a lower model.free_bits."
 )
-
-
-def diagnose(metrics: Mapping[str, Any]) -> str | None:
-    """The template of the warning that the metrics of a model with a latent call for, if any."""
-    ce, gain, kl_bits = metrics["ce"], metrics["latent_gain"], metrics["kl_bits"]
-    # A latent that spans many tokens may hold much, and yet little per token.
-    per_latent = sum(value for name, value in metrics.items() if name.startswith("kl_per_bit/"))
-    if max(kl_bits, per_latent) < EMPTY_KL:
-        return COLLAPSED
-    if gain < min(IGNORED_GAIN, kl_bits * math.log(2)):
-        return IGNORED
-    if kl_bits > COPYING_KL and (ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2)):
-        return AUTOENCODER
-    return None
-
-
-def scored_text(metrics: Mapping[str, Any]) -> tuple:
-    """What tells a validation's windows from those of the same run with another `train.val_tokens`."""
-    return metrics.get("scored_tokens"), metrics.get("scored_bytes")
+NO_LONGER_FINITE = "Start again in another run_dir, with a lower optimizer.lr."
+NEVER_FINITE = (
+    "No step was finite, so no learning rate is at fault: "
+    "check the starting weights and the loss, or try trainer.precision=fp32."
+)
 
 
 class Course:
-    """How a run has gone, from the lines of its metrics.jsonl. Its size does not depend on their number."""
+    """A run's losses so far, from the lines of its metrics.jsonl. Its size does not grow with the steps."""
 
     def __init__(self, vocab_size: float = math.inf, lines: Iterable[Mapping[str, Any]] = ()) -> None:
-        self.guess = math.log(vocab_size)  # the loss of a uniform guess
-        self.first: float | None = None  # training loss
-        self.peak, self.steps, self.wild_steps = (0.0, 0), 0, 0
+        self.guessing_loss = math.log(vocab_size)
+        self.first_loss: float | None = None
+        self.peak = (0.0, 0)  # the highest training loss, and its step
+        self.steps = self.diverged_steps = 0
         self.recent: deque[float] = deque(maxlen=RECENT)
         # Validations: the held-out metrics, with `step` and the recent training loss as `train`.
         self.best: dict[str, float] = {}
@@ -68,61 +51,54 @@ class Course:
             self.add(line)
 
     def add(self, line: Mapping[str, Any]) -> None:
-        if _is_finite(ce := line.get("train/ce")):
-            self.first = first = ce if self.first is None else self.first
-            self.peak, self.steps = max(self.peak, (ce, line["step"])), self.steps + 1
-            self.wild_steps += ce > WILD * max(self.guess, first)
+        if is_finite(ce := line.get("train/ce")):
+            self.first_loss = ce if self.first_loss is None else self.first_loss
+            self.peak = max(self.peak, (ce, line["step"]))
+            self.steps += 1
+            self.diverged_steps += ce > DIVERGED * max(self.guessing_loss, self.first_loss)
             self.recent.append(ce)
-        if "val/nll" in line:
-            found = {k.removeprefix("val/"): v for k, v in line.items() if k.startswith("val/")}
-            found = {name: value for name, value in found.items() if _is_finite(value)}
+        if is_finite(nll := line.get("val/nll")):
             recent = list(self.recent)[-max(3, self.steps // 5) :]
             train = fmean(recent) if recent else math.nan  # which no comparison passes
-            self.last = (
-                {"ce": found["nll"], **found, "step": line["step"], "train": train} if "nll" in found else {}
-            )
-            if self.last and scored_text(self.last) != scored_text(self.best):
-                self.best = {}
-            if self.last and self.last["nll"] < self.best.get("nll", math.inf):
+            self.last = {"ce": nll, "step": line["step"], "train": train} | validation_metrics(line)
+            if scored_text(self.last) != scored_text(self.best) or nll < self.best.get("nll", math.inf):
                 self.best = self.last
+        elif "val/nll" in line:
+            self.last = {}
 
-    def setback(self) -> str | None:
-        """If the last validation is clearly worse than the best."""
-        if not self._rise():
-            return None
-        best, last = self.best, self.last
-        return (
-            f"The last validation is clearly worse than the best: nll {last['nll']:.3f}, "
-            f"against {best['nll']:.3f} at step {best['step']:,}."
-        )
+    def problems(self, judge_latent: bool, delayed: bool = False) -> dict[str, str]:
+        """The warnings that are due, by their templates. Unstable training explains all else.
 
-    def warnings(self, settings: Mapping[str, Any], judge_latent: bool = True) -> dict[str, str]:
-        """By their kinds. Unstable training explains all else, so it stands alone."""
-        if fault := self._instability():
-            return {"unstable": f"Training is unstable: {fault}.{_trying(_for_stability(settings))}"}
+        While training's latent is `delayed`, validation's is not, so it says nothing about the run.
+        """
+        if symptom := self._instability():
+            return {UNSTABLE: UNSTABLE.format(symptom)}
         found: dict[str, str] = {}
-        if (
-            settings.get("train.latent_delay")
-            and self.last.get("step", 0) <= settings["train.latent_delay_steps"]
-        ):
-            return found  # Validation never delays the latent, so it does not yet show what training does.
-        if fault := self._overfitting():
-            cures = ["more training data", "a shorter run", "a higher optimizer.weight_decay"]
-            found["overfit"] = f"The model overfits: {fault}.{_trying(cures)}"
-        judged = (
-            judge_latent
-            and settings["model.latent_bits"]
-            and {"prior_ce", "latent_gain", "kl_bits"} <= {*self.last}
-        )
-        if judged and (template := diagnose(self.last)):
-            cures = (
-                [f"a lower {_budget_key(settings)}"] if template == AUTOENCODER else self._for_use(settings)
-            )
-            found[template] = template.format(**self.last) + _trying(cures)
+        if delayed:
+            return found
+        if symptom := self._overfitting():
+            found[OVERFITS] = OVERFITS.format(symptom)
+        measured = {"prior_ce", "latent_gain", "kl_bits"} <= self.last.keys()
+        if judge_latent and measured and (template := diagnose(self.last)):
+            found[template] = template.format(**self.last)
         return found
 
+    def warnings(self, settings: Mapping[str, Any], judge_latent: bool = True) -> dict[str, str]:
+        step = self.last.get("step", 0)
+        delayed = settings.get("train.latent_delay") and step <= settings["train.latent_delay_steps"]
+        return self.problems(judge_latent and bool(settings["model.latent_bits"]), bool(delayed))
+
+    def setback(self) -> str | None:
+        """A warning if the last validation is clearly worse than the best."""
+        if not self._rise():
+            return None
+        return (
+            f"The last validation is clearly worse than the best: nll {self.last['nll']:.3f}, "
+            f"against {self.best['nll']:.3f} at step {self.best['step']:,}."
+        )
+
     def _rise(self) -> float:
-        """The held-out loss's rise since the best validation, if it is clear.
+        """The held-out loss's rise since the best validation, if it is clear; else 0.
 
         A growing KL raises `nll` alone, as it loosens the bound, and a shrinking one raises `ce` alone.
         """
@@ -130,14 +106,12 @@ class Course:
         return rise if rise > CLEARLY_WORSE else 0
 
     def _instability(self) -> str | None:
-        best, last = self.best, self.last
-        if self.wild_steps >= max(2, WILD_SHARE * self.steps):
-            loss, step = self.peak
-            return (
-                f"the cross-entropy reached {loss:,.1f} at step {step:,}, and guessing gives {self.guess:.1f}"
-            )
-        if last and self.first is not None and last["train"] > 2 * self.first + 1:  # as in a fine-tuning
-            return f"the training cross-entropy rose from {self.first:.2f} to {last['train']:.2f}"
+        best, last, first = self.best, self.last, self.first_loss
+        if self.diverged_steps >= max(2, DIVERGED_SHARE * self.steps):
+            (loss, step), guess = self.peak, self.guessing_loss
+            return f"the cross-entropy reached {loss:,.1f} at step {step:,}, and guessing gives {guess:.1f}"
+        if last and first is not None and last["train"] > 2 * first + 1:  # as in a fine-tuning
+            return f"the training cross-entropy rose from {first:.2f} to {last['train']:.2f}"
         if self._rise() and last["train"] - best["train"] > self._rise() / 2:
             return f"since step {best['step']:,} the training and the held-out loss have both risen"
         return None
@@ -153,64 +127,34 @@ class Course:
             return f"its cross-entropy is {last['train']:.2f} in training, and {last['ce']:.2f} held out"
         return None
 
-    def _for_use(self, settings: Mapping[str, Any]) -> list[str]:
-        """The cures for a latent that is ignored or empty."""
-        last, init, key = self.last, settings["model.latent_init"], _budget_key(settings)
-        first, final = settings["model.free_bits"], settings.get("train.final_free_bits")
-        budget = ramp(first, final, last["step"], settings["train.steps"])
-        if last["kl_bits"] > budget + 2:  # The bits have saturated, and get no gradient.
-            return [_lower_rate(settings)]
-        if not settings[key]:
-            return [f"a {key} above 0"]
-        fast_adamw = settings.get("optimizer.name") == "adamw" and settings["optimizer.lr"] > 1e-3
-        spans = settings.get("model.latent_span", 1) != 1  # they share their budget already
-        overfits = self._overfitting() or last["ce"] - last["train"] > WIDE_GAP
-        fitting = {
-            "model.kl_floor=0 with a train.final_kl_floor": bool(settings.get("model.kl_floor")),
-            "model.latent_residual=true": spans and not settings["model.latent_residual"],
-            "model.latent_init=live": init == "plain",  # "gated" keeps what a pretrained decoder knows
-            "optimizer=muon": fast_adamw,
-            _lower_rate(settings): fast_adamw,
-            f"a higher {key}": budget / 2 < last["kl_bits"] and budget < settings["model.latent_bits"],
-            "model.free_bits_scope=sequence": settings["model.free_bits_scope"] == "token" and not spans,
-            "more training data" if overfits else "more steps": True,
-        }
-        return [cure for cure, fits in fitting.items() if fits]
+
+def diagnose(metrics: Mapping[str, Any]) -> str | None:
+    """The template of the warning that the held-out metrics of a model with a latent call for, if any."""
+    ce, gain, kl_bits = metrics["ce"], metrics["latent_gain"], metrics["kl_bits"]
+    # A latent that spans many tokens may hold much, and yet little per token.
+    per_latent = sum(value for name, value in metrics.items() if name.startswith("kl_per_bit/"))
+    if max(kl_bits, per_latent) < EMPTY_KL:
+        return COLLAPSED
+    if gain < min(IGNORED_GAIN, kl_bits * math.log(2)):
+        return IGNORED
+    if kl_bits > COPYING_KL and (ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2)):
+        return AUTOENCODER
+    return None
 
 
 def non_finite_cure(settings: Mapping[str, Any], ever_finite: bool) -> str:
-    """For a run whose loss or gradient is no longer finite."""
-    if ever_finite:
-        return f"Start again in another run_dir.{_trying(_for_stability(settings))}"
-    fp32 = ", or try trainer.precision=fp32" * (settings.get("trainer.precision") == "bf16")
-    return (
-        f"No step was finite, so no learning rate is at fault: check the starting weights and the loss{fp32}."
-    )
+    return NO_LONGER_FINITE if ever_finite else NEVER_FINITE
 
 
-def _for_stability(settings: Mapping[str, Any]) -> list[str]:
-    cures = [_lower_rate(settings)]
-    if "optimizer.lr" in settings:  # and not an optimizer of the user's
-        key = "optimizer.warmup" + "_steps" * (settings.get("optimizer.warmup_steps") is not None)
-        cures += [f"an {key} above 0"] * (not settings[key])
-        cures += ["optimizer.clip=1"] * (settings["optimizer.clip"] is None)
-    return cures
+def validation_metrics(line: Mapping[str, Any]) -> dict[str, float]:
+    """The finite `val/` metrics in a line of metrics.jsonl, under their bare names."""
+    return {key[4:]: value for key, value in line.items() if key.startswith("val/") and is_finite(value)}
 
 
-def _lower_rate(settings: Mapping[str, Any]) -> str:
-    names = ["lr", *["muon_lr"] * (settings.get("optimizer.name") == "muon")]
-    names += ["latent_lr", "table_lr"] * bool(settings["model.latent_bits"])
-    rates = [f"optimizer.{name} (now {lr:g})" for name in names if (lr := settings.get(f"optimizer.{name}"))]
-    return f"a lower {' or '.join(rates) or 'learning rate'}"
+def scored_text(metrics: Mapping[str, Any]) -> tuple:
+    """A key that tells a validation's windows from those under another `train.val_tokens`."""
+    return metrics.get("scored_tokens"), metrics.get("scored_bytes")
 
 
-def _budget_key(settings: Mapping[str, Any]) -> str:
-    return "model.free_bits" if settings.get("train.final_free_bits") is None else "train.final_free_bits"
-
-
-def _trying(cures: list[str]) -> str:
-    return f" Try {', '.join(cures[:-1])}{', or ' * (len(cures) > 1)}{cures[-1]}."
-
-
-def _is_finite(value: Any) -> TypeGuard[float]:
+def is_finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)

@@ -1,12 +1,4 @@
-from dataclasses import asdict
-
-import pytest
-
-from freetf.advice import Course, non_finite_cure
-from freetf.config.schema import RunConfig, flatten
-from freetf.model.config import FreeTransformerConfig
-
-DEFAULTS = flatten(asdict(RunConfig()) | {"model": asdict(FreeTransformerConfig())})
+from freetf.advice import Course
 
 
 def course(*stretches):
@@ -25,9 +17,8 @@ def course(*stretches):
     return Course(256, lines)
 
 
-def advice(found, **settings):
-    changed = {key.replace("__", "."): value for key, value in settings.items()}
-    return " ".join(found.warnings(DEFAULTS | changed).values())
+def advice(found, delayed=False):
+    return " ".join(found.problems(judge_latent=True, delayed=delayed).values())
 
 
 def test_a_healthy_run_gets_no_advice_even_after_a_spike():
@@ -37,18 +28,14 @@ def test_a_healthy_run_gets_no_advice_even_after_a_spike():
     assert advice(found) == "" and found.setback() is None
 
 
-@pytest.mark.parametrize("bits", [0, 16])
-def test_a_run_that_blew_up_is_told_only_that_even_if_its_loss_came_down(bits):
-    found = course((285, 170, 11, 0), (4.5, 4.2, 11, 0))
-    text = advice(found, optimizer__lr=5, model__latent_bits=bits)
-    assert "reached 285.0" in text and text.endswith("Try a lower optimizer.lr (now 5).")
-    text = advice(found, optimizer__clip=None, optimizer__warmup_steps=0)
-    assert "optimizer.warmup_steps above 0" in text and "optimizer.clip=1" in text
+def test_a_run_that_blew_up_is_told_only_that_even_if_its_loss_came_down():
+    (text,) = course((285, 170, 11, 0), (4.5, 4.2, 11, 0)).problems(judge_latent=True).values()
+    assert "reached 285.0" in text and "Try a lower optimizer.lr" in text
 
 
 def test_a_worse_validation_is_put_down_to_its_cause():
     overfit = course((2.5, 2.7, 0.3, 0), (2.0, 3.0, 0.3, 0))
-    assert "overfits" in advice(overfit) and "more steps" not in advice(overfit)
+    assert "overfits" in advice(overfit)
     assert "nll 3.300, against 3.000 at step 30" in overfit.setback()
     assert "overfits" in advice(course((0.1, 4.7, 0.3, 0.2)))
     assert "unstable" in advice(course((2.5, 2.5, 0.3, 0.2), (3.5, 3.5, 0.3, 0.2)))
@@ -62,24 +49,15 @@ def test_validations_on_other_windows_or_during_a_delay_are_not_judged():
     found.add({"step": 31, "train/ce": 2.0, "val/nll": 3.3, "val/ce": 3.0, "val/scored_tokens": 4096})
     assert advice(found) == "" and found.setback() is None
     delayed = course((0.5, 3.0, 0.3, 0))
-    assert advice(delayed) and not advice(delayed, train__latent_delay=4)
+    assert advice(delayed) and not advice(delayed, delayed=True)
 
 
-def test_the_cures_for_an_ignored_latent_leave_out_what_is_followed_or_cannot_help():
-    ignored = course((3, 3, 0.33, 0))
-    assert advice(ignored).endswith(
-        "a higher model.free_bits, model.free_bits_scope=sequence, or more steps."
-    )
-    assert "latent_init=live" in advice(ignored, model__latent_init="plain")
-    assert "optimizer=muon" in advice(ignored, optimizer__lr=5e-3)
-    designed = advice(ignored, model__kl_floor=0.5, model__latent_span=0)
-    assert "kl_floor=0" in designed and "latent_residual=true" in designed and "scope" not in designed
-    assert "a higher train.final_free_bits" in advice(ignored, train__final_free_bits=1)
-    assert advice(ignored, model__free_bits=4, model__free_bits_scope="sequence").endswith("Try more steps.")
-    assert advice(ignored, model__free_bits=0).endswith("Try a model.free_bits above 0.")
-    assert advice(course((3, 3, 9, 0))).endswith("Try a lower optimizer.lr (now 0.0003).")
-
-
-def test_the_rate_is_not_blamed_for_a_loss_that_was_never_finite():
-    assert "lower optimizer.lr" in non_finite_cure(DEFAULTS, ever_finite=True)
-    assert "optimizer.lr" not in non_finite_cure(DEFAULTS, ever_finite=False)
+def test_each_failure_of_the_latent_has_its_cure_once_the_latent_is_judged():
+    cures = {
+        (3, 3, 0.001, 0): ("collapsed", "a higher model.free_bits"),
+        (3, 3, 0.33, 0): ("ignores the latent", "more steps"),
+        (0.1, 0.1, 4, 6): ("autoencoder", "a lower model.free_bits"),
+    }
+    for stretch, words in cures.items():
+        assert all(word in advice(course(stretch)) for word in words)
+        assert course(stretch).problems(judge_latent=False) == {}
