@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import freetf
+from examples.extra_loss import BalancedBits
 from examples.own_block import RippleTransformer
 from tests import hooks
 from tests.jobs import Job, column, finish, history, rank_environments, train
 from tests.surface import DOCUMENTED
+from tests.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -48,8 +50,14 @@ def test_extra_loss(tmp_path):
     run_example("extra_loss.py", tmp_path)
     loss, ce, extra = (logged(tmp_path, f"train/{name}") for name in ("loss", "ce", "imbalance"))
     assert len(extra) == 4 and min(extra) > 0
-    # The KL is within its budget, so the extra term is all that the loss has beside ce.
-    assert [a - b for a, b in zip(loss, ce, strict=True)] == pytest.approx([0.3 * x for x in extra], abs=1e-5)
+    # The KL is within its budget, but for the first position's: that has no target, and so no free bits.
+    for total, nats, term, bits in zip(loss, ce, extra, logged(tmp_path, "train/kl_bits"), strict=True):
+        assert 0 < total - nats - 0.3 * term < bits / 16
+    module, ids = BalancedBits(tiny_model(), weight=0.3), torch.randint(8, (2, 9))
+    batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:], "noise": torch.rand(2, 8, 6)}
+    out = module(batch)
+    imbalance = (out.bit_logits.sigmoid().mean((0, 1)) - 0.5).square().sum()
+    torch.testing.assert_close(module.loss(batch), out.loss + 0.3 * imbalance)
 
 
 def test_own_optimizer(tmp_path):
