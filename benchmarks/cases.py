@@ -24,8 +24,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from freetf.config.schema import RunConfig, TrainConfig
 from freetf.data.config import DataConfig
 from freetf.devices import is_out_of_memory
-from freetf.inference.decoding import Decoder
-from freetf.inference.generation import Sampler
+from freetf.inference.generation import Decoder, Sampler
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.cost import flops_per_token, peak_flops
 from freetf.model.latent import BinaryMapper, LatentTable

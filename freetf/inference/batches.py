@@ -1,9 +1,10 @@
 """From a data batch to the model's arguments."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from freetf.devices import device_memory
 from freetf.errors import UserError
@@ -39,19 +40,19 @@ def require_room(
 
 def sample_noise(
     seed: int, stream: str, indices: Iterable[int], length: int, bits: int, device: torch.device | None = None
-) -> torch.Tensor:
+) -> Tensor:
     """The latent noise (B, length, bits) of the samples with these global indices."""
     return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits, device=device)
 
 
-def prior_inputs(config: FreeTransformerConfig, noise: torch.Tensor) -> dict[str, Any]:
+def prior_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
     """`forward`'s arguments for latents that `noise` (B, T, H) draws from the prior."""
     if config.has_independent_latents:  # quicker, and a subclass's `forward` need not know `draw_from`
         return {"codes": prior_codes(noise)}
     return {"noise": noise, "draw_from": "prior"}
 
 
-def prompt_inputs(config: FreeTransformerConfig, noise: torch.Tensor) -> dict[str, Any]:
+def prompt_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
     """The same for a text that will be continued, whose latents the encoder draws as far as it can."""
     return {"noise": noise} | ({} if config.has_independent_latents else {"draw_from": "prompt"})
 
@@ -64,9 +65,7 @@ def as_batch(given: Any) -> dict[str, Any]:
     names = ("input_ids", "labels", "attention_mask") if "input_ids" in batch else ("tokens", "targets")
     tensors = [batch.pop(name, None) for name in names]
     first, present = tensors[0], [x for x in tensors if x is not None or len(names) == 2]
-    if not all(
-        isinstance(x, torch.Tensor) and x.ndim == 2 and x.shape == first.shape for x in [first, *present]
-    ):
+    if not all(isinstance(x, Tensor) and x.ndim == 2 and x.shape == first.shape for x in [first, *present]):
         raise UserError(
             "cannot read the loader's batch. Give a tensor of ids (B, T + 1), or a dictionary of tensors "
             "of one shape: tokens and targets, or input_ids with labels and attention_mask if there are any."
@@ -113,3 +112,20 @@ def model_inputs(batch: Mapping[str, Any], device: torch.device) -> dict[str, An
     """The batch's tensors that `FreeTransformer.forward` takes, on `device`."""
     names = ("tokens", "targets", "mask", "documents", "noise", "budgeted")
     return {name: batch[name].to(device, non_blocking=True) for name in names if name in batch}
+
+
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Tokens (B, longest), and their mask unless the rows are even."""
+    longest = max(map(len, rows))
+    tokens = torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows], device=device)
+    if all(len(row) == longest for row in rows):
+        return tokens, None
+    padding = torch.tensor([[longest - len(row)] for row in rows], device=device)
+    return tokens, torch.arange(longest, device=device) >= padding
+
+
+def align_noise(noise: Tensor, lengths: Sequence[int], slots: int) -> Tensor:
+    """Noise (B, positions, H) to (B, slots, H), for left-padded rows of these `lengths`."""
+    padding = max(lengths) - torch.tensor(lengths).unsqueeze(1)
+    positions = (torch.arange(slots) - padding).clamp(0, noise.shape[1] - 1)
+    return noise[torch.arange(len(lengths)).unsqueeze(1), positions]

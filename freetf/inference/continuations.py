@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from freetf.errors import UserError
-from freetf.inference.batches import prior_inputs, prompt_inputs, require_room
-from freetf.inference.decoding import align_noise, left_pad
+from freetf.inference.batches import align_noise, left_pad, prior_inputs, prompt_inputs, require_room
 from freetf.inference.particles import Particles, particle_filter
 from freetf.model.cache import KVCache
 from freetf.model.losses import IGNORE

@@ -18,6 +18,55 @@ from freetf.model.losses import IGNORE
 from freetf.model.precision import compute_dtype
 from freetf.model.transformer import FreeTransformer
 
+# Bytes of keys and values that exist at a time, unless a single row's particles need more.
+CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2**27, 2**33
+
+# Reads one position, given its codes (B * K, 1), targets and mask (B, 1), and returns each particle's ce.
+Step = Callable[[slice, Tensor, Tensor, Tensor | None, KVCache], Tensor]
+
+
+@torch.no_grad()
+def particle_filter(
+    model: FreeTransformer,
+    tokens: Tensor,
+    targets: Tensor,
+    particles: int = 16,
+    *,
+    mask: Tensor | None = None,
+    documents: Tensor | None = None,
+    proposal: Literal["posterior", "prior"] = "posterior",
+    seed: int = 0,
+    indices: Sequence[int] | None = None,
+) -> Tensor:
+    """Each position's cost (B, T) in nats, in float64. A row's sum estimates -log p(its scored targets).
+
+    exp(-sum) is unbiased for that probability, so in expectation the sum is an upper bound, which tightens
+    as `particles` grows. Without a latent it is exact. With FSDP, every rank must give the same arguments.
+
+    Args:
+        tokens, targets, mask, documents: (B, T), as for `FreeTransformer.forward`.
+        proposal: where the particles' latents come from. The posterior has seen the whole row, so only a
+            row's sum has a meaning. With the prior no encoder runs, and each cost is that of its target
+            given the text before it.
+        seed, indices: a row's noise depends on the seed and its index alone. By default rows count from 0.
+    """
+    indices = range(len(tokens)) if indices is None else indices
+    _check(model, tokens, targets, particles, proposal, indices)
+    if not (bits := model.config.latent_bits):
+        return model(tokens, targets, mask=mask, documents=documents).ce.double()
+    mask = None if mask is None else mask.bool()
+    targets = targets if mask is None else torch.where(mask, targets, IGNORE)
+    costs = torch.zeros_like(tokens, dtype=torch.float64)
+    size = _rows_at_once(model, tokens.shape[1], particles)
+    positions = min(size, len(tokens)) * particles * tokens.shape[1]
+    require_room(model, cached=positions // 2)  # only the second half's layers differ between particles
+    for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
+        own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
+        proposed, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
+        noise = sample_noise(seed, "particles", indices[rows], tokens.shape[1], particles * bits + 1)
+        costs[rows] = _filter(step, proposed, targets[rows], own_mask, own_documents, noise.to(tokens.device))
+    return costs
+
 
 class Particles:
     """K weighted latent sequences for each of B rows. In `cache` they are the rows' draws."""
@@ -73,56 +122,6 @@ class Particles:
         )
         for vectors in (store.view(-1, store.shape[3]) for store in stores):
             vectors.index_copy_(0, written, vectors.index_select(0, read))  # twice as fast as indexing
-
-
-# Bytes of keys and values that exist at a time, unless a single row's particles need more.
-CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2**27, 2**33
-
-# Reads one position, given its codes (B * K, 1), targets and mask (B, 1), and returns each particle's ce.
-Step = Callable[[slice, Tensor, Tensor, Tensor | None, KVCache], Tensor]
-
-
-@torch.no_grad()
-def particle_filter(
-    model: FreeTransformer,
-    tokens: Tensor,
-    targets: Tensor,
-    particles: int = 16,
-    *,
-    mask: Tensor | None = None,
-    documents: Tensor | None = None,
-    proposal: Literal["posterior", "prior"] = "posterior",
-    seed: int = 0,
-    indices: Sequence[int] | None = None,
-) -> Tensor:
-    """Each position's cost (B, T) in nats, in float64. A row's sum estimates -log p(its scored targets).
-
-    exp(-sum) is unbiased for that probability, so in expectation the sum is an upper bound, which tightens
-    as `particles` grows. Without a latent it is exact. With FSDP, every rank must give the same arguments.
-
-    Args:
-        tokens, targets, mask, documents: (B, T), as for `FreeTransformer.forward`.
-        proposal: where the particles' latents come from. The posterior has seen the whole row, so only a
-            row's sum has a meaning. With the prior no encoder runs, and each cost is that of its target
-            given the text before it.
-        seed, indices: a row's noise depends on the seed and its index alone. By default rows count from 0.
-    """
-    indices = range(len(tokens)) if indices is None else indices
-    _check(model, tokens, targets, particles, proposal, indices)
-    if not (bits := model.config.latent_bits):
-        return model(tokens, targets, mask=mask, documents=documents).ce.double()
-    mask = None if mask is None else mask.bool()
-    targets = targets if mask is None else torch.where(mask, targets, IGNORE)
-    costs = torch.zeros_like(tokens, dtype=torch.float64)
-    size = _rows_at_once(model, tokens.shape[1], particles)
-    positions = min(size, len(tokens)) * particles * tokens.shape[1]
-    require_room(model, cached=positions // 2)  # only the second half's layers differ between particles
-    for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
-        own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
-        proposed, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
-        noise = sample_noise(seed, "particles", indices[rows], tokens.shape[1], particles * bits + 1)
-        costs[rows] = _filter(step, proposed, targets[rows], own_mask, own_documents, noise.to(tokens.device))
-    return costs
 
 
 def _begin(

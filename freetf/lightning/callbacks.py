@@ -34,121 +34,10 @@ from freetf.model.cost import flops_per_token, peak_flops
 log = logging.getLogger(__name__)
 
 
-class BlockNorms(Callback):
-    """Logs `grad_norm/PART` and `weight_norm/PART` every so many steps.
-
-    A part is a block, such as `blocks.3`, or another child of the model, such as `embedding`.
-    """
-
-    def __init__(self, every: int = 1) -> None:
-        self.every, self.due = every, False
-        self.gradients: dict[str, Tensor] = {}
-
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self.due = (trainer.global_step + 1) % self.every == 0
-
-    def on_after_backward(self, trainer: Trainer, module: Any) -> None:
-        """The last micro-batch's figures stand. Any later hook would see a clipped or dropped gradient."""
-        if self.due:
-            self.gradients = _norms({name: p.grad for name, p in module.model.named_parameters()})
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if not self.due:
-            return
-        found = {"grad_norm": self.gradients, "weight_norm": _norms(dict(module.model.named_parameters()))}
-        metrics = {f"{kind}/{part}": gather(x).item() for kind in found for part, x in found[kind].items()}
-        for logger in trainer.loggers:  # `module.log` would repeat them at every step until the next time
-            with tolerated():
-                logger.log_metrics(metrics, trainer.global_step)
-
-
-def _norms(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
-    parts = defaultdict(list)
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            depth = 2 if name.startswith("blocks.") else 1
-            parts[".".join(name.split(".")[:depth])].append(tensor)
-    return {part: torch.nn.utils.get_total_norm(members) for part, members in parts.items()}
-
-
+PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
 # A scheduler sends its warning to all of a job's processes, such as Inductor's compile workers, which would
 # die of it. So those stay blocked between votes, and whatever starts in a fit inherits that.
 _WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
-
-
-@contextmanager
-def blocked_signals() -> Iterator[None]:
-    """Holds the stop signals back. Processes that start meanwhile inherit that, and so survive them."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-
-
-class GracefulStop(Callback):
-    """Stops after a signal, at the step `stop_at`, or after `max_minutes`. Fit within `listening`.
-
-    Lightning's own SIGTERM handler saves nothing, and makes a collective call that can hang the job.
-    """
-
-    def __init__(self, stop_at: int | None = None, max_minutes: float | None = None) -> None:
-        self.stop_at = stop_at
-        self.deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
-        self.wanted = False  # by this rank, for a reason of its own
-        self.signal: signal.Signals | None = None  # the first that this rank got, or heard of
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """A signal only sets a flag, however often it comes: torchrun and SLURM repeat theirs.
-
-        They are blocked until training starts, for the sake of ranks and workers that have no handler yet.
-        """
-        previous = self._listen()
-        try:
-            with blocked_signals():
-                yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def _listen(self) -> dict[signal.Signals, Any]:
-        def note(number: int, frame: object) -> None:
-            self.signal = self.signal or signal.Signals(number)
-
-        allowed = threading.current_thread() is threading.main_thread()
-        return {number: signal.signal(number, note) for number in STOP_SIGNALS if allowed}
-
-    def on_train_start(self, *_: Any) -> None:
-        self._listen()  # again, since Lightning has just set its own handler
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _WARNINGS)
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)  # one that has come arrives now
-        signal.pthread_sigmask(signal.SIG_SETMASK, held)
-        step, late = trainer.global_step, self.deadline is not None and time.monotonic() > self.deadline
-        ballot = [late or self.wanted, *(self.signal == number for number in STOP_SIGNALS)]
-        votes = sum_over_ranks(torch.tensor(ballot, dtype=torch.int32, device=module.device)).tolist()
-        self.signal = (
-            next((n for n, vote in zip(STOP_SIGNALS, votes[1:], strict=True) if vote), None) or self.signal
-        )
-        if any(votes) or step in (self.stop_at, trainer.max_steps):
-            # Lightning validates whenever it is told to stop, which is wanted only at the last step.
-            trainer.should_stop = True
-            if step != trainer.max_steps and step % trainer.val_check_batch:  # type: ignore[operator]
-                trainer.limit_val_batches = 0
-
-
-PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
-
-
-def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
-    """What `freetf.advice` needs to know, under the keys of the command."""
-    optimizer = asdict(module.optimizer) if is_dataclass(module.optimizer) else {}  # type: ignore[arg-type]
-    optimizer |= {"clip": module.options["clip"]} if module.options["clip"] else {}
-    train = module.options | {"steps": trainer.estimated_stepping_batches}
-    sections = {"model": asdict(module.model.config), "optimizer": optimizer, "train": train}
-    return flatten(sections) | {"trainer.precision": trainer.precision.removesuffix("-mixed")}
 
 
 class LatentWarnings(Callback):
@@ -178,6 +67,15 @@ class LatentWarnings(Callback):
 
     def on_fit_end(self, *_: Any) -> None:
         self.course, self.warned = None, ()
+
+
+def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
+    """What `freetf.advice` needs to know, under the keys of the command."""
+    optimizer = asdict(module.optimizer) if is_dataclass(module.optimizer) else {}  # type: ignore[arg-type]
+    optimizer |= {"clip": module.options["clip"]} if module.options["clip"] else {}
+    train = module.options | {"steps": trainer.estimated_stepping_batches}
+    sections = {"model": asdict(module.model.config), "optimizer": optimizer, "train": train}
+    return flatten(sections) | {"trainer.precision": trainer.precision.removesuffix("-mixed")}
 
 
 class Samples(Callback):
@@ -266,6 +164,106 @@ class Throughput(Callback):
         if module.device.type == "cuda":
             metrics["peak_memory_gb"] = torch.cuda.max_memory_allocated(module.device) / 1e9
         log_exactly(module, {f"train/{name}": value for name, value in metrics.items()})
+
+
+class BlockNorms(Callback):
+    """Logs `grad_norm/PART` and `weight_norm/PART` every so many steps.
+
+    A part is a block, such as `blocks.3`, or another child of the model, such as `embedding`.
+    """
+
+    def __init__(self, every: int = 1) -> None:
+        self.every, self.due = every, False
+        self.gradients: dict[str, Tensor] = {}
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.due = (trainer.global_step + 1) % self.every == 0
+
+    def on_after_backward(self, trainer: Trainer, module: Any) -> None:
+        """The last micro-batch's figures stand. Any later hook would see a clipped or dropped gradient."""
+        if self.due:
+            self.gradients = _norms({name: p.grad for name, p in module.model.named_parameters()})
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if not self.due:
+            return
+        found = {"grad_norm": self.gradients, "weight_norm": _norms(dict(module.model.named_parameters()))}
+        metrics = {f"{kind}/{part}": gather(x).item() for kind in found for part, x in found[kind].items()}
+        for logger in trainer.loggers:  # `module.log` would repeat them at every step until the next time
+            with tolerated():
+                logger.log_metrics(metrics, trainer.global_step)
+
+
+def _norms(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    parts = defaultdict(list)
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            depth = 2 if name.startswith("blocks.") else 1
+            parts[".".join(name.split(".")[:depth])].append(tensor)
+    return {part: torch.nn.utils.get_total_norm(members) for part, members in parts.items()}
+
+
+@contextmanager
+def blocked_signals() -> Iterator[None]:
+    """Holds the stop signals back. Processes that start meanwhile inherit that, and so survive them."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+class GracefulStop(Callback):
+    """Stops after a signal, at the step `stop_at`, or after `max_minutes`. Fit within `listening`.
+
+    Lightning's own SIGTERM handler saves nothing, and makes a collective call that can hang the job.
+    """
+
+    def __init__(self, stop_at: int | None = None, max_minutes: float | None = None) -> None:
+        self.stop_at = stop_at
+        self.deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
+        self.wanted = False  # by this rank, for a reason of its own
+        self.signal: signal.Signals | None = None  # the first that this rank got, or heard of
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """A signal only sets a flag, however often it comes: torchrun and SLURM repeat theirs.
+
+        They are blocked until training starts, for the sake of ranks and workers that have no handler yet.
+        """
+        previous = self._listen()
+        try:
+            with blocked_signals():
+                yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _listen(self) -> dict[signal.Signals, Any]:
+        def note(number: int, frame: object) -> None:
+            self.signal = self.signal or signal.Signals(number)
+
+        allowed = threading.current_thread() is threading.main_thread()
+        return {number: signal.signal(number, note) for number in STOP_SIGNALS if allowed}
+
+    def on_train_start(self, *_: Any) -> None:
+        self._listen()  # again, since Lightning has just set its own handler
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _WARNINGS)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)  # one that has come arrives now
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        step, late = trainer.global_step, self.deadline is not None and time.monotonic() > self.deadline
+        ballot = [late or self.wanted, *(self.signal == number for number in STOP_SIGNALS)]
+        votes = sum_over_ranks(torch.tensor(ballot, dtype=torch.int32, device=module.device)).tolist()
+        self.signal = (
+            next((n for n, vote in zip(STOP_SIGNALS, votes[1:], strict=True) if vote), None) or self.signal
+        )
+        if any(votes) or step in (self.stop_at, trainer.max_steps):
+            # Lightning validates whenever it is told to stop, which is wanted only at the last step.
+            trainer.should_stop = True
+            if step != trainer.max_steps and step % trainer.val_check_batch:  # type: ignore[operator]
+                trainer.limit_val_batches = 0
 
 
 class BetweenSteps(Callback):

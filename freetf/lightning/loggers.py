@@ -18,6 +18,34 @@ from freetf.config.schema import LoggerConfig, flatten
 log = logging.getLogger(__name__)
 
 
+FINISH_SECONDS = 30  # that wandb may upload at the end; an outage must not hold up a requeue
+
+
+@contextmanager
+def open_dashboard(
+    config: LoggerConfig,
+    run_dir: Path,
+    run_id: str,
+    settings: Mapping[str, Any],
+    first_step: int | None = None,
+) -> Iterator["_Dashboard | None"]:
+    """The run's dashboard, new or continued. TensorBoard hides what it holds from `first_step` on."""
+    dashboard: _Dashboard | None = None
+    with tolerated():
+        if config.name == "wandb":
+            dashboard = _Wandb(config, run_dir, run_id, settings)
+        elif config.name == "tensorboard":
+            dashboard = _TensorBoard(run_dir, first_step)
+    failed = True
+    try:
+        yield dashboard
+        failed = False
+    finally:
+        with tolerated():
+            if dashboard:
+                dashboard.close(failed)
+
+
 def scalars(prefix: str, metrics: Mapping[str, Any]) -> dict[str, float]:
     """Held-out metrics as flat keys: val/nll, val/kl_per_bit/03, val/sources/books/nll."""
     kept = {key: value for key, value in metrics.items() if key not in ("stderr", "sources")}
@@ -53,9 +81,6 @@ def log_sample(logger: Logger, step: int, text: str, upload: bool = True) -> Non
         logger.experiment.add_text("sample", textwrap.indent(text, "    "), step)
     elif upload and isinstance(logger, MLFlowLogger):
         logger.experiment.log_text(logger.run_id, text, f"samples/step_{step:06d}.txt")
-
-
-FINISH_SECONDS = 30  # that wandb may upload at the end; an outage must not hold up a requeue
 
 
 @contextmanager
@@ -186,28 +211,3 @@ class _TensorBoard(_Dashboard, TensorBoardLogger):
 
     def save(self) -> None:
         """Lightning's would write hparams.yaml, and config.yaml holds the settings."""
-
-
-@contextmanager
-def open_dashboard(
-    config: LoggerConfig,
-    run_dir: Path,
-    run_id: str,
-    settings: Mapping[str, Any],
-    first_step: int | None = None,
-) -> Iterator[_Dashboard | None]:
-    """The run's dashboard, new or continued. TensorBoard hides what it holds from `first_step` on."""
-    dashboard: _Dashboard | None = None
-    with tolerated():
-        if config.name == "wandb":
-            dashboard = _Wandb(config, run_dir, run_id, settings)
-        elif config.name == "tensorboard":
-            dashboard = _TensorBoard(run_dir, first_step)
-    failed = True
-    try:
-        yield dashboard
-        failed = False
-    finally:
-        with tolerated():
-            if dashboard:
-                dashboard.close(failed)

@@ -20,43 +20,117 @@ from freetf.model.lora import adapted, add_adapters
 from freetf.model.ops import baddbmm, matmul
 from freetf.model.transformer import FreeTransformer, is_latent
 
-# torch.optim.Muon computes in bf16, which is many times slower on most CPUs, one matrix at a time.
+# Adapters start at zero, and need a higher rate than what trains in full.
+LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)
+PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
+
+# Tokens that pretraining never saw get the same gradients, so their rows in the head end up alike. This is
+# the distance to the nearest row, as a share of the usual distance from the mean row. For <|im_end|> it is
+# 0.02 in SmolLM2-135M, which never saw that marker, and 0.2 in SmolLM2-135M-Instruct.
+UNTRAINED_DISTANCE = 0.05
+_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of the Newton-Schulz polynomial, as in torch
 STACK_ELEMENTS = 2**27  # bounds the scratch memory
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """(n, rows, columns) with the same singular vectors, and singular values near 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda:
-        x = _iterate(x.bfloat16())
+def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerConfig) -> Optimizer:
+    """For parameters under their names in the model."""
+    alike, lora = defaultdict(list), bool(adapted(parameters))
+    for name, parameter in parameters.items():
+        if not parameter.requires_grad:
+            continue
+        muon = config.name == "muon" and is_hidden_matrix(name, parameter)
+        lr = (config.muon_lr if muon else None) or config.lr
+        # The adapters' rate would wreck a pretrained embedding.
+        if is_latent(name) or (lora and name.startswith(("embedding.", "head."))):
+            lr = config.latent_lr or lr
+        if name.startswith("table."):
+            lr = config.table_lr or lr
+        decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
+        alike[muon, lr, config.weight_decay if decays else 0.0].append(parameter)
+    groups = [
+        {"params": members, "muon": muon, "weight_decay": decay, "lr": lr, PEAK_LR: lr, "base_lr": config.lr}
+        for (muon, lr, decay), members in alike.items()
+    ]
+    adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
+    return MuonWithAdamW(adamw, config.momentum) if config.name == "muon" else adamw
+
+
+def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
+    return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block.", "encoder.blocks."))
+
+
+def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
+    """The share of the peak learning rate at `step`, which counts from 1 to `steps`."""
+    warmup = config.warmup_length(steps)
+    if step <= warmup:
+        return step / warmup
+    if config.schedule == "cosine":
+        left = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     else:
-        x = _iterate_on_gram(x) if x.shape[2] > 1.5 * x.shape[1] else _iterate(x)
-    return (x.mT if tall else x).to(matrices.dtype)
+        decay = config.decay_length(steps)
+        left = min(1.0, (steps - step) / decay) if decay else 1.0
+    return config.final_lr + (1 - config.final_lr) * left
 
 
-def _iterate(x: Tensor) -> Tensor:
-    a, b, c = COEFFICIENTS
-    for _ in range(ITERATIONS):
-        gram = matmul(x, x.mT)
-        x = baddbmm(x, baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+def choose_trained(
+    model: FreeTransformer,
+    freeze_first_half: bool,
+    lora_rank: int | None,
+    lora_alpha: float | None,
+    lora_embeddings: bool,
+    seed: int,
+) -> None:
+    """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
+    add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * model.config.first_half_layers)
+    if freeze_first_half:
+        freeze_lower_half(model)
+    if lora_embeddings:
+        for part in filter(None, (model.embedding, model.head)):
+            part.requires_grad_(True)
 
 
-def _iterate_on_gram(x: Tensor) -> Tensor:
-    """The same, touching the wide matrix only twice. Squaring its condition number needs float32."""
-    a, b, c = COEFFICIENTS
-    gram, total = matmul(x, x.mT), x.new_empty(0)
-    for remaining in reversed(range(ITERATIONS)):
-        factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        total = matmul(factor, total) if total.numel() else factor
-        if remaining:
-            gram = matmul(matmul(factor, gram), factor)
-    return matmul(total, x)
+def freeze_lower_half(model: FreeTransformer) -> None:
+    """The embedding, with a head tied to it, and the blocks before the injection."""
+    for module in (model.embedding, model.blocks[: model.config.first_half_layers]):
+        module.requires_grad_(False)
+
+
+@torch.no_grad()
+def refuse_untrained_marker(model: FreeTransformer, corpus: Corpus, lora: bool) -> None:
+    """A frozen head gives equal rows equal logits, whatever the blocks learn. All ranks call this."""
+    head = _head_weight(model)
+    if head.requires_grad:
+        return
+    rows = gather(head).float()
+    spread = _distances(rows, rows.mean(0)).median()
+    for marker in _end_markers(model, corpus):
+        if _distances(rows, rows[marker]).kthvalue(2).values < UNTRAINED_DISTANCE * spread:
+            cure = "train.lora_embeddings=true" if lora else "train.freeze_first_half=false"
+            name = corpus.tokenizer.id_to_token(marker)
+            raise SharedError(
+                f"the starting model has never learnt the end marker {name!r}, and its head is frozen, so "
+                f"its answers would not end. Give {cure} to train the head, or start from a chat model."
+            )
+
+
+def _head_weight(model: FreeTransformer) -> Tensor:
+    """The matrix with a row for each token's logit."""
+    table = model.embedding.A if isinstance(model.embedding, FEDEmbedding) else model.embedding
+    return (model.head or table).weight
+
+
+def _distances(rows: Tensor, row: Tensor) -> Tensor:
+    return torch.cdist(rows, row[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0]
+
+
+def _end_markers(model: FreeTransformer, corpus: Corpus) -> set[int]:
+    """Those that training scores. A model may list more, which its template never writes."""
+    if corpus.chat is None:
+        return {model.config.eos_id} - {None}  # type: ignore[return-value]
+    ids, scored = corpus.chat.encode(_EXCHANGE)[:2]
+    return {i for i, counts in zip(ids, scored, strict=True) if counts and i in corpus.chat.end_ids}
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
@@ -109,112 +183,34 @@ class MuonWithAdamW(torch.optim.Optimizer):
             local(parameter).add_(local(shard_like(update, parameter)), alpha=-group["lr"] * scale)
 
 
-# Tokens that pretraining never saw get the same gradients, so their rows in the head end up alike. This is
-# the distance to the nearest row, as a share of the usual distance from the mean row. For <|im_end|> it is
-# 0.02 in SmolLM2-135M, which never saw that marker, and 0.2 in SmolLM2-135M-Instruct.
-UNTRAINED_DISTANCE = 0.05
-_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
-
-
-@torch.no_grad()
-def refuse_untrained_marker(model: FreeTransformer, corpus: Corpus, lora: bool) -> None:
-    """A frozen head gives equal rows equal logits, whatever the blocks learn. All ranks call this."""
-    head = _head_weight(model)
-    if head.requires_grad:
-        return
-    rows = gather(head).float()
-    spread = _distances(rows, rows.mean(0)).median()
-    for marker in _end_markers(model, corpus):
-        if _distances(rows, rows[marker]).kthvalue(2).values < UNTRAINED_DISTANCE * spread:
-            cure = "train.lora_embeddings=true" if lora else "train.freeze_first_half=false"
-            name = corpus.tokenizer.id_to_token(marker)
-            raise SharedError(
-                f"the starting model has never learnt the end marker {name!r}, and its head is frozen, so "
-                f"its answers would not end. Give {cure} to train the head, or start from a chat model."
-            )
-
-
-def _head_weight(model: FreeTransformer) -> Tensor:
-    """The matrix with a row for each token's logit."""
-    table = model.embedding.A if isinstance(model.embedding, FEDEmbedding) else model.embedding
-    return (model.head or table).weight
-
-
-def _distances(rows: Tensor, row: Tensor) -> Tensor:
-    return torch.cdist(rows, row[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0]
-
-
-def _end_markers(model: FreeTransformer, corpus: Corpus) -> set[int]:
-    """Those that training scores. A model may list more, which its template never writes."""
-    if corpus.chat is None:
-        return {model.config.eos_id} - {None}  # type: ignore[return-value]
-    ids, scored = corpus.chat.encode(_EXCHANGE)[:2]
-    return {i for i, counts in zip(ids, scored, strict=True) if counts and i in corpus.chat.end_ids}
-
-
-# Adapters start at zero, and need a higher rate than what trains in full.
-LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)
-PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
-
-
-def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
-    return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block.", "encoder.blocks."))
-
-
-def freeze_lower_half(model: FreeTransformer) -> None:
-    """The embedding, with a head tied to it, and the blocks before the injection."""
-    for module in (model.embedding, model.blocks[: model.config.first_half_layers]):
-        module.requires_grad_(False)
-
-
-def choose_trained(
-    model: FreeTransformer,
-    freeze_first_half: bool,
-    lora_rank: int | None,
-    lora_alpha: float | None,
-    lora_embeddings: bool,
-    seed: int,
-) -> None:
-    """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
-    add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * model.config.first_half_layers)
-    if freeze_first_half:
-        freeze_lower_half(model)
-    if lora_embeddings:
-        for part in filter(None, (model.embedding, model.head)):
-            part.requires_grad_(True)
-
-
-def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerConfig) -> Optimizer:
-    """For parameters under their names in the model."""
-    alike, lora = defaultdict(list), bool(adapted(parameters))
-    for name, parameter in parameters.items():
-        if not parameter.requires_grad:
-            continue
-        muon = config.name == "muon" and is_hidden_matrix(name, parameter)
-        lr = (config.muon_lr if muon else None) or config.lr
-        # The adapters' rate would wreck a pretrained embedding.
-        if is_latent(name) or (lora and name.startswith(("embedding.", "head."))):
-            lr = config.latent_lr or lr
-        if name.startswith("table."):
-            lr = config.table_lr or lr
-        decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
-        alike[muon, lr, config.weight_decay if decays else 0.0].append(parameter)
-    groups = [
-        {"params": members, "muon": muon, "weight_decay": decay, "lr": lr, PEAK_LR: lr, "base_lr": config.lr}
-        for (muon, lr, decay), members in alike.items()
-    ]
-    adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
-    return MuonWithAdamW(adamw, config.momentum) if config.name == "muon" else adamw
-
-
-def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The share of the peak learning rate at `step`, which counts from 1 to `steps`."""
-    warmup = config.warmup_length(steps)
-    if step <= warmup:
-        return step / warmup
-    if config.schedule == "cosine":
-        left = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """(n, rows, columns) with the same singular vectors, and singular values near 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda:
+        x = _iterate(x.bfloat16())
     else:
-        decay = config.decay_length(steps)
-        left = min(1.0, (steps - step) / decay) if decay else 1.0
-    return config.final_lr + (1 - config.final_lr) * left
+        x = _iterate_on_gram(x) if x.shape[2] > 1.5 * x.shape[1] else _iterate(x)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def _iterate(x: Tensor) -> Tensor:
+    a, b, c = COEFFICIENTS
+    for _ in range(ITERATIONS):
+        gram = matmul(x, x.mT)
+        x = baddbmm(x, baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """The same, touching the wide matrix only twice. Squaring its condition number needs float32."""
+    a, b, c = COEFFICIENTS
+    gram, total = matmul(x, x.mT), x.new_empty(0)
+    for remaining in reversed(range(ITERATIONS)):
+        factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        total = matmul(factor, total) if total.numel() else factor
+        if remaining:
+            gram = matmul(matmul(factor, gram), factor)
+    return matmul(total, x)

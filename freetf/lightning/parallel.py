@@ -20,31 +20,6 @@ from freetf.model.layers import Block
 from freetf.model.transformer import FreeTransformer
 
 
-class _StaysOnDevice(Strategy):
-    def teardown(self) -> None:
-        """Lightning's would copy 16 bytes a parameter from every device to the host, even after an error."""
-        assert self.accelerator is not None
-        self.precision_plugin.teardown()
-        self.accelerator.teardown()
-        self.checkpoint_io.teardown()
-
-
-# As the second base, it replaces only the last of the chain of `teardown` methods.
-class OneDevice(SingleDeviceStrategy, _StaysOnDevice):
-    """One process."""
-
-
-class Replicated(DDPStrategy, _StaysOnDevice):
-    """DDP."""
-
-
-def free_training_state(trainer: Trainer) -> None:
-    """Drops the gradients and the optimizer's state of a fit that is over, and leaves the weights."""
-    trainer.lightning_module.zero_grad()
-    for optimizer in trainer.optimizers:
-        optimizer.state.clear()
-
-
 def wrap_blocks(
     model: FreeTransformer, recompute: bool = False, compiler: Callable[[Callable], Callable] | None = None
 ) -> None:
@@ -56,6 +31,35 @@ def wrap_blocks(
         for block in _blocks(model):
             block.forward = partial(_forward, run, block)  # type: ignore[method-assign]
         model.fuse_loss = compiler is compile_block
+
+
+def compile_block(function: Callable, backend: str | Callable = "inductor") -> Callable:
+    compiled = torch.compile(function, backend=backend, dynamic=False)
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        # Three kinds of block, with and without masks and at two batch sizes, pass the default limit of 8.
+        # DDP already overlaps its reductions between the blocks, and need not split their graphs.
+        with torch._dynamo.config.patch(recompile_limit=64, optimize_ddp=False):
+            return compiled(*args, **kwargs)
+
+    return run
+
+
+def _blocks(model: FreeTransformer) -> list[Block]:
+    return [module for module in model.modules() if isinstance(module, Block)]
+
+
+def _plain(block: Block, *args: Any, **kwargs: Any) -> Tensor:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def _recomputed(block: Block, *args: Any, **kwargs: Any) -> Tensor:
+    return checkpoint(_plain, block, *args, use_reentrant=False, **kwargs)
+
+
+def _forward(run: Callable, block: Block, *args: Any, **kwargs: Any) -> Tensor:
+    """Validation and sampling stay eager: each of their many shapes would compile anew."""
+    return (run if torch.is_grad_enabled() else _plain)(block, *args, **kwargs)
 
 
 def data_mesh(mesh: DeviceMesh, nodes: int, within_node: bool) -> DeviceMesh:
@@ -104,35 +108,6 @@ def materialise(model: FreeTransformer, device: torch.device, seed: int) -> None
     model.initialise(seed, assign)
 
 
-def compile_block(function: Callable, backend: str | Callable = "inductor") -> Callable:
-    compiled = torch.compile(function, backend=backend, dynamic=False)
-
-    def run(*args: Any, **kwargs: Any) -> Tensor:
-        # Three kinds of block, with and without masks and at two batch sizes, pass the default limit of 8.
-        # DDP already overlaps its reductions between the blocks, and need not split their graphs.
-        with torch._dynamo.config.patch(recompile_limit=64, optimize_ddp=False):
-            return compiled(*args, **kwargs)
-
-    return run
-
-
-def _blocks(model: FreeTransformer) -> list[Block]:
-    return [module for module in model.modules() if isinstance(module, Block)]
-
-
-def _plain(block: Block, *args: Any, **kwargs: Any) -> Tensor:
-    return type(block).forward(block, *args, **kwargs)
-
-
-def _recomputed(block: Block, *args: Any, **kwargs: Any) -> Tensor:
-    return checkpoint(_plain, block, *args, use_reentrant=False, **kwargs)
-
-
-def _forward(run: Callable, block: Block, *args: Any, **kwargs: Any) -> Tensor:
-    """Validation and sampling stay eager: each of their many shapes would compile anew."""
-    return (run if torch.is_grad_enabled() else _plain)(block, *args, **kwargs)
-
-
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     if rank_and_size()[1] > 1:
         dist.all_reduce(tensor)
@@ -156,3 +131,28 @@ def gather(tensor: Tensor) -> Tensor:
 
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class _StaysOnDevice(Strategy):
+    def teardown(self) -> None:
+        """Lightning's would copy 16 bytes a parameter from every device to the host, even after an error."""
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+
+
+# As the second base, it replaces only the last of the chain of `teardown` methods.
+class OneDevice(SingleDeviceStrategy, _StaysOnDevice):
+    """One process."""
+
+
+class Replicated(DDPStrategy, _StaysOnDevice):
+    """DDP."""
+
+
+def free_training_state(trainer: Trainer) -> None:
+    """Drops the gradients and the optimizer's state of a fit that is over, and leaves the weights."""
+    trainer.lightning_module.zero_grad()
+    for optimizer in trainer.optimizers:
+        optimizer.state.clear()

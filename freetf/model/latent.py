@@ -10,10 +10,63 @@ from torch import Tensor, nn
 
 from freetf.model import ops
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.context import repeat_rows
+from freetf.model.context import Spans, repeat_rows
 from freetf.model.initialisation import GAIN, normal
 from freetf.model.precision import compute_dtype, widen, without_autocast
-from freetf.model.spans import Spans
+
+# About the RMS that the first half's output has after a few dozen steps. A factorised or tied embedding
+# starts far smaller, and a table sized to that is soon drowned.
+TABLE_RMS = 0.6
+READOUT_GAIN = 0.24  # starts the KL near 0.16 bits at H = 16
+# (tokens, table rows) scored at a time in the backward pass: cache-sized on a CPU, chip-filling on a GPU.
+CPU_TILE = (512, 2048)
+GPU_TILE = (4096, 32768)
+
+
+class BinaryMapper(nn.Module):
+    """Draws one of 2^H codes for each feature vector, as H independent bits."""
+
+    def __init__(self, latent_bits: int = 16, embedding_dimension: int = 256) -> None:
+        super().__init__()
+        if latent_bits <= 0 or embedding_dimension <= 0:
+            raise ValueError(f"both sizes must be positive, not {latent_bits} and {embedding_dimension}")
+        self.latent_bits, self.latent_dim = latent_bits, 2**latent_bits
+        self.embedding_dimension = embedding_dimension
+        self.logit_projection = nn.Linear(embedding_dimension, latent_bits)
+
+    @property
+    def bit_patterns(self) -> Tensor:
+        """(2^H, H); column h is bit h. Built on demand, since the model never needs it."""
+        return bit_patterns(self.latent_bits, self.logit_projection.weight)
+
+    def bit_logits(self, features: Tensor) -> Tensor:
+        """Features (..., E) to logits (..., H), in at least float32."""
+        return widen(self.logit_projection(features)).clone()  # FSDP warns of outputs that are views
+
+    def draw(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Codes (...) for logits (..., H). A bit is set where uniform `noise` is below its probability."""
+        return pack_bits((torch.rand_like(logits) if noise is None else noise) < torch.sigmoid(logits))
+
+    def forward(self, features: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor]:
+        """Features (B, T, E) or (B, E) to `(one_hot (..., 2^H), logits (..., H))`.
+
+        `one_hot` is exactly zeros and ones, and has the gradient of the codes' distribution.
+        """
+        logits = self.bit_logits(features)
+        codes = pack_bits(logits > 0) if deterministic else self.draw(logits)
+        distribution = code_distribution(logits)
+        one_hot = torch.zeros_like(distribution).scatter_(-1, codes.unsqueeze(-1), 1.0)
+        return (one_hot + (distribution - distribution.detach())).to(features.dtype), logits
+
+
+def binary_mapper(config: FreeTransformerConfig) -> BinaryMapper:
+    """The model's mapper, which starts close to the prior."""
+    bits, width = config.latent_bits, config.d_model
+    std = (GAIN if config.latent_init == "plain" else READOUT_GAIN) / math.sqrt(width)
+    mapper = BinaryMapper(bits, width)
+    mapper.logit_projection.weight = nn.Parameter(normal("mapper.logit_projection.weight", std, bits, width))
+    nn.init.zeros_(mapper.logit_projection.bias)
+    return mapper
 
 
 class LearnedPrior(nn.Module):
@@ -73,94 +126,6 @@ class BitDistributions:
 
     def _shared(self, values: Tensor) -> Tensor:
         return values if self.spans is None else values / self.spans.sizes
-
-
-# About the RMS that the first half's output has after a few dozen steps. A factorised or tied embedding
-# starts far smaller, and a table sized to that is soon drowned.
-TABLE_RMS = 0.6
-READOUT_GAIN = 0.24  # starts the KL near 0.16 bits at H = 16
-# (tokens, table rows) scored at a time in the backward pass: cache-sized on a CPU, chip-filling on a GPU.
-CPU_TILE = (512, 2048)
-GPU_TILE = (4096, 32768)
-
-
-def pack_bits(bits: Tensor) -> Tensor:
-    """Bits (..., H) to codes (...): bit h is worth 2^h."""
-    return (bits.long() << torch.arange(bits.shape[-1], device=bits.device)).sum(-1)
-
-
-def unpack_bits(codes: Tensor, n_bits: int) -> Tensor:
-    """Codes (...) to int64 bits (..., n_bits)."""
-    return (codes.unsqueeze(-1) >> torch.arange(n_bits, device=codes.device)) & 1
-
-
-def prior_codes(noise: Tensor) -> Tensor:
-    """Uniform codes (...) from uniform noise (..., H): the mapper's draw when every logit is zero."""
-    return pack_bits(noise < 0.5)
-
-
-def bit_kl(logits: Tensor) -> Tensor:
-    """Each bit's KL from a fair coin, in nats."""
-    p = torch.sigmoid(logits)
-    return math.log(2) + p * F.logsigmoid(logits) + (1 - p) * F.logsigmoid(-logits)
-
-
-def bit_patterns(n_bits: int, like: Tensor) -> Tensor:
-    """(2^n_bits, n_bits), column h holding bit h of each code, with the type and device of `like`."""
-    return unpack_bits(torch.arange(2**n_bits, device=like.device), n_bits).to(like.dtype)
-
-
-def code_distribution(logits: Tensor) -> Tensor:
-    """The probability (..., 2^H) of each code under independent bits with `logits` (..., H)."""
-    patterns = bit_patterns(logits.shape[-1], logits)
-    with without_autocast(logits):
-        return torch.exp(F.logsigmoid(logits) @ patterns.T + F.logsigmoid(-logits) @ (1 - patterns).T)
-
-
-class BinaryMapper(nn.Module):
-    """Draws one of 2^H codes for each feature vector, as H independent bits."""
-
-    def __init__(self, latent_bits: int = 16, embedding_dimension: int = 256) -> None:
-        super().__init__()
-        if latent_bits <= 0 or embedding_dimension <= 0:
-            raise ValueError(f"both sizes must be positive, not {latent_bits} and {embedding_dimension}")
-        self.latent_bits, self.latent_dim = latent_bits, 2**latent_bits
-        self.embedding_dimension = embedding_dimension
-        self.logit_projection = nn.Linear(embedding_dimension, latent_bits)
-
-    @property
-    def bit_patterns(self) -> Tensor:
-        """(2^H, H); column h is bit h. Built on demand, since the model never needs it."""
-        return bit_patterns(self.latent_bits, self.logit_projection.weight)
-
-    def bit_logits(self, features: Tensor) -> Tensor:
-        """Features (..., E) to logits (..., H), in at least float32."""
-        return widen(self.logit_projection(features)).clone()  # FSDP warns of outputs that are views
-
-    def draw(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Codes (...) for logits (..., H). A bit is set where uniform `noise` is below its probability."""
-        return pack_bits((torch.rand_like(logits) if noise is None else noise) < torch.sigmoid(logits))
-
-    def forward(self, features: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor]:
-        """Features (B, T, E) or (B, E) to `(one_hot (..., 2^H), logits (..., H))`.
-
-        `one_hot` is exactly zeros and ones, and has the gradient of the codes' distribution.
-        """
-        logits = self.bit_logits(features)
-        codes = pack_bits(logits > 0) if deterministic else self.draw(logits)
-        distribution = code_distribution(logits)
-        one_hot = torch.zeros_like(distribution).scatter_(-1, codes.unsqueeze(-1), 1.0)
-        return (one_hot + (distribution - distribution.detach())).to(features.dtype), logits
-
-
-def binary_mapper(config: FreeTransformerConfig) -> BinaryMapper:
-    """The model's mapper, which starts close to the prior."""
-    bits, width = config.latent_bits, config.d_model
-    std = (GAIN if config.latent_init == "plain" else READOUT_GAIN) / math.sqrt(width)
-    mapper = BinaryMapper(bits, width)
-    mapper.logit_projection.weight = nn.Parameter(normal("mapper.logit_projection.weight", std, bits, width))
-    nn.init.zeros_(mapper.logit_projection.bias)
-    return mapper
 
 
 class LatentTable(nn.Module):
@@ -240,3 +205,36 @@ def _logit_gradient(d_rows: Tensor, logits: Tensor, tables: Tensor, tile_rows: i
         for half, mass in zip(halves, masses, strict=True)
     ]
     return torch.cat(gradients, -1)
+
+
+def pack_bits(bits: Tensor) -> Tensor:
+    """Bits (..., H) to codes (...): bit h is worth 2^h."""
+    return (bits.long() << torch.arange(bits.shape[-1], device=bits.device)).sum(-1)
+
+
+def unpack_bits(codes: Tensor, n_bits: int) -> Tensor:
+    """Codes (...) to int64 bits (..., n_bits)."""
+    return (codes.unsqueeze(-1) >> torch.arange(n_bits, device=codes.device)) & 1
+
+
+def prior_codes(noise: Tensor) -> Tensor:
+    """Uniform codes (...) from uniform noise (..., H): the mapper's draw when every logit is zero."""
+    return pack_bits(noise < 0.5)
+
+
+def bit_kl(logits: Tensor) -> Tensor:
+    """Each bit's KL from a fair coin, in nats."""
+    p = torch.sigmoid(logits)
+    return math.log(2) + p * F.logsigmoid(logits) + (1 - p) * F.logsigmoid(-logits)
+
+
+def bit_patterns(n_bits: int, like: Tensor) -> Tensor:
+    """(2^n_bits, n_bits), column h holding bit h of each code, with the type and device of `like`."""
+    return unpack_bits(torch.arange(2**n_bits, device=like.device), n_bits).to(like.dtype)
+
+
+def code_distribution(logits: Tensor) -> Tensor:
+    """The probability (..., 2^H) of each code under independent bits with `logits` (..., H)."""
+    patterns = bit_patterns(logits.shape[-1], logits)
+    with without_autocast(logits):
+        return torch.exp(F.logsigmoid(logits) @ patterns.T + F.logsigmoid(-logits) @ (1 - patterns).T)

@@ -14,57 +14,47 @@ from freetf.model.initialisation import GAIN, VECTOR_RMS, Rebuildable, normal
 ENCODER = -1  # the `layer` of the encoder's last block; its others count on downwards
 
 
-class Linear(nn.Linear):
-    """`name` keys the initial weights. A layer that is one of n to add to the stream has `shares=n`."""
+class Block(Rebuildable):
+    """A pre-norm block, number `layer` from 0. A subclass can be a model's `block_class`."""
 
-    def __init__(self, name: str, inputs: int, outputs: int, bias: bool, shares: int = 1) -> None:
-        super().__init__(inputs, outputs, bias=False, device="meta")
-        self.weight = nn.Parameter(
-            normal(f"{name}.weight", GAIN / math.sqrt(inputs * shares), outputs, inputs)
-        )
-        if bias:
-            self.bias = nn.Parameter(torch.zeros(outputs))
-        self.lora: Adapter | None = None
-
-    def forward(self, input: Tensor) -> Tensor:
-        output = ops.linear(input, self.weight, self.bias)
-        return output if self.lora is None else output + self.lora(input)
-
-
-class Adapter(nn.Module):
-    """LoRA's update to the Linear `name`: `scale * up @ down`, which starts at zero."""
-
-    def __init__(self, name: str, outputs: int, inputs: int, rank: int, scale: float) -> None:
+    def __init__(self, config: FreeTransformerConfig, layer: int) -> None:
         super().__init__()
-        self.scale = scale
-        self.down = nn.Parameter(normal(f"{name}.lora.down", GAIN / math.sqrt(inputs), rank, inputs))
-        self.up = nn.Parameter(torch.zeros(outputs, rank))
+        name = f"blocks.{layer}" if layer >= 0 else f"encoder.blocks.{ENCODER - 1 - layer}"
+        name = "encoder.block" if layer == ENCODER else name
+        self.attention_norm = RMSNorm(config)
+        self.attention = Attention(config, layer, f"{name}.attention")
+        self.feed_forward_norm = RMSNorm(config)
+        self.feed_forward = FeedForward(config, f"{name}.feed_forward")
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(F.linear(x, self.down) * self.scale, self.up)
+    def forward(self, x: Tensor, context: AttentionContext, source: Tensor | None = None) -> Tensor:
+        """x (B, T, d) gives the queries and the residual; `source`, x by default, the keys and values.
+
+        Only the block that receives the latent gets a `source`. `context` holds positions, masks and the
+        cache, and is passed on to attention as it is.
+        """
+        normed = self.attention_norm(x)
+        x = x + self.attention(normed, normed if source is None else self.attention_norm(source), context)
+        return x + self.feed_forward(self.feed_forward_norm(x))
 
 
-class RMSNorm(nn.Module):
+class Encoder(nn.Module):
+    """The non-causal `block`. Its queries are one learned vector, told apart by RoPE alone.
+
+    A deeper encoder first passes its input through ordinary `blocks`, also without a causal mask.
+    """
+
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
-        self.eps = config.norm_eps
-        self.weight = nn.Parameter(torch.ones(config.d_model))
+        self.query = nn.Parameter(normal("encoder.query", VECTOR_RMS, config.d_model))
+        self.blocks = nn.ModuleList(Block(config, ENCODER - 1 - i) for i in range(config.encoder_layers - 1))
+        self.block = Block(config, ENCODER)
+        self.norm = RMSNorm(config)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight.to(x.dtype), self.eps)
-
-
-class HeadNorm(nn.Module):
-    """QK-norm: an RMSNorm on each head of (..., heads * head size), with one `weight` for all heads."""
-
-    def __init__(self, config: FreeTransformerConfig, gain: float) -> None:
-        super().__init__()
-        self.eps = config.norm_eps
-        self.weight = nn.Parameter(torch.full((config.head_size,), gain))
-
-    def forward(self, x: Tensor) -> Tensor:
-        heads = x.unflatten(-1, (-1, len(self.weight)))
-        return ops.rms_norm(heads, self.weight.to(x.dtype), self.eps).flatten(-2).to(x.dtype)
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """The first half's output (B, T, d) to the features (B, T, d) that the bits are read from."""
+        for block in self.blocks:
+            x = block(x, context, None)
+        return self.norm(self.block(self.query.to(x.dtype).view(1, 1, -1), context, x))
 
 
 class Attention(nn.Module):
@@ -131,44 +121,54 @@ class FeedForward(nn.Module):
         return self.down(ops.swiglu(self.gate_up(x)))
 
 
-class Block(Rebuildable):
-    """A pre-norm block, number `layer` from 0. A subclass can be a model's `block_class`."""
+class Linear(nn.Linear):
+    """`name` keys the initial weights. A layer that is one of n to add to the stream has `shares=n`."""
 
-    def __init__(self, config: FreeTransformerConfig, layer: int) -> None:
+    def __init__(self, name: str, inputs: int, outputs: int, bias: bool, shares: int = 1) -> None:
+        super().__init__(inputs, outputs, bias=False, device="meta")
+        self.weight = nn.Parameter(
+            normal(f"{name}.weight", GAIN / math.sqrt(inputs * shares), outputs, inputs)
+        )
+        if bias:
+            self.bias = nn.Parameter(torch.zeros(outputs))
+        self.lora: Adapter | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = ops.linear(input, self.weight, self.bias)
+        return output if self.lora is None else output + self.lora(input)
+
+
+class Adapter(nn.Module):
+    """LoRA's update to the Linear `name`: `scale * up @ down`, which starts at zero."""
+
+    def __init__(self, name: str, outputs: int, inputs: int, rank: int, scale: float) -> None:
         super().__init__()
-        name = f"blocks.{layer}" if layer >= 0 else f"encoder.blocks.{ENCODER - 1 - layer}"
-        name = "encoder.block" if layer == ENCODER else name
-        self.attention_norm = RMSNorm(config)
-        self.attention = Attention(config, layer, f"{name}.attention")
-        self.feed_forward_norm = RMSNorm(config)
-        self.feed_forward = FeedForward(config, f"{name}.feed_forward")
+        self.scale = scale
+        self.down = nn.Parameter(normal(f"{name}.lora.down", GAIN / math.sqrt(inputs), rank, inputs))
+        self.up = nn.Parameter(torch.zeros(outputs, rank))
 
-    def forward(self, x: Tensor, context: AttentionContext, source: Tensor | None = None) -> Tensor:
-        """x (B, T, d) gives the queries and the residual; `source`, x by default, the keys and values.
-
-        Only the block that receives the latent gets a `source`. `context` holds positions, masks and the
-        cache, and is passed on to attention as it is.
-        """
-        normed = self.attention_norm(x)
-        x = x + self.attention(normed, normed if source is None else self.attention_norm(source), context)
-        return x + self.feed_forward(self.feed_forward_norm(x))
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(F.linear(x, self.down) * self.scale, self.up)
 
 
-class Encoder(nn.Module):
-    """The non-causal `block`. Its queries are one learned vector, told apart by RoPE alone.
-
-    A deeper encoder first passes its input through ordinary `blocks`, also without a causal mask.
-    """
-
+class RMSNorm(nn.Module):
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
-        self.query = nn.Parameter(normal("encoder.query", VECTOR_RMS, config.d_model))
-        self.blocks = nn.ModuleList(Block(config, ENCODER - 1 - i) for i in range(config.encoder_layers - 1))
-        self.block = Block(config, ENCODER)
-        self.norm = RMSNorm(config)
+        self.eps = config.norm_eps
+        self.weight = nn.Parameter(torch.ones(config.d_model))
 
-    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        """The first half's output (B, T, d) to the features (B, T, d) that the bits are read from."""
-        for block in self.blocks:
-            x = block(x, context, None)
-        return self.norm(self.block(self.query.to(x.dtype).view(1, 1, -1), context, x))
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight.to(x.dtype), self.eps)
+
+
+class HeadNorm(nn.Module):
+    """QK-norm: an RMSNorm on each head of (..., heads * head size), with one `weight` for all heads."""
+
+    def __init__(self, config: FreeTransformerConfig, gain: float) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = nn.Parameter(torch.full((config.head_size,), gain))
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = x.unflatten(-1, (-1, len(self.weight)))
+        return ops.rms_norm(heads, self.weight.to(x.dtype), self.eps).flatten(-2).to(x.dtype)
