@@ -54,6 +54,16 @@ def test_flex_attention_gives_the_gradients_of_a_plain_mask(monkeypatch, compile
     assert masks == [True, False]
 
 
+@pytest.mark.parametrize(("length", "dense"), [(1, True), (127, True), (128, False)])
+def test_rows_too_short_for_flex_attention_get_a_dense_mask(monkeypatch, length, dense):
+    class OnGPU(torch.Tensor):
+        is_cuda = True
+
+    monkeypatch.setattr(attention, "block_mask", lambda *_: "block mask")
+    segments = torch.zeros(2, length).long().as_subclass(OnGPU)
+    assert isinstance(ops.segment_mask(segments, True, 64, False), torch.Tensor) == dense
+
+
 @pytest.mark.parametrize(
     ("dtype", "masked", "key_heads"),
     [(torch.bfloat16, False, 2), (torch.bfloat16, True, 4), (torch.float32, False, 4)],

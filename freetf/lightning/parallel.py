@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,17 +24,17 @@ from freetf.model.transformer import FreeTransformer
 def wrap_blocks(
     model: FreeTransformer, recompute: bool = False, compiler: Callable[[Callable], Callable] | None = None
 ) -> None:
-    """Changes the model in place, and keeps its parameters' names. It may be on the meta device."""
+    """Adds activation checkpointing and compilation in place, on any device. Parameters keep their names."""
     if recompute or compiler:
         # Blocks are passed as an argument, so that all of a kind share one compiled graph.
-        run: Callable = _recomputed if recompute else _plain
-        run = compiler(run) if compiler else run
+        plain, recomputed = (compiler(run) if compiler else run for run in (_plain, _recomputed))
         for block in _blocks(model):
-            block.forward = partial(_forward, run, block)  # type: ignore[method-assign]
+            block.forward = partial(_forward, plain, recomputed if recompute else plain, block)  # type: ignore[method-assign]
         model.fuse_loss = compiler is compile_block
 
 
 def compile_block(function: Callable, backend: str | Callable = "inductor") -> Callable:
+    """torch.compile, with the settings that suit a model's blocks."""
     compiled = torch.compile(function, backend=backend, dynamic=False)
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
@@ -57,13 +58,18 @@ def _recomputed(block: Block, *args: Any, **kwargs: Any) -> Tensor:
     return checkpoint(_plain, block, *args, use_reentrant=False, **kwargs)
 
 
-def _forward(run: Callable, block: Block, *args: Any, **kwargs: Any) -> Tensor:
-    """Validation and sampling stay eager: each of their many shapes would compile anew."""
-    return (run if torch.is_grad_enabled() else _plain)(block, *args, **kwargs)
+def _forward(frozen: Callable, trained: Callable, block: Block, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs the block by `trained` if a gradient will pass through it, and otherwise by `frozen`."""
+    if not torch.is_grad_enabled():  # validation and sampling stay eager: each shape would compile anew
+        return _plain(block, *args, **kwargs)
+    # A checkpoint with no backward pass saves nothing, and torch.compile fails on one.
+    inputs = chain(args, kwargs.values(), block.parameters())
+    run = trained if any(isinstance(x, Tensor) and x.requires_grad for x in inputs) else frozen
+    return run(block, *args, **kwargs)
 
 
 def data_mesh(mesh: DeviceMesh, nodes: int, within_node: bool) -> DeviceMesh:
-    """From ModelParallelStrategy's mesh, the one to shard over."""
+    """The mesh to shard over, from ModelParallelStrategy's. With `within_node`, nodes are replicas."""
     if mesh["tensor_parallel"].size() > 1:
         raise UserError(
             "the model has no tensor parallelism: give ModelParallelStrategy tensor_parallel_size=1, "
@@ -120,20 +126,25 @@ def assign(parameter: Tensor, whole: Tensor) -> None:
 
 
 def shard_like(whole: Tensor, like: Tensor) -> Tensor:
+    """This rank's shard of `whole`, laid out as `like` is; all of it if `like` is not sharded."""
     if not isinstance(like, DTensor):
         return whole
     return distribute_tensor(whole.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
 
 
 def gather(tensor: Tensor) -> Tensor:
+    """The whole of a tensor that may be sharded. Every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class _StaysOnDevice(Strategy):
+    """A strategy that leaves the model and its optimizer on their device when a fit ends."""
+
     def teardown(self) -> None:
         """Lightning's would copy 16 bytes a parameter from every device to the host, even after an error."""
         assert self.accelerator is not None
@@ -144,11 +155,11 @@ class _StaysOnDevice(Strategy):
 
 # As the second base, it replaces only the last of the chain of `teardown` methods.
 class OneDevice(SingleDeviceStrategy, _StaysOnDevice):
-    """One process."""
+    """The strategy for one process."""
 
 
 class Replicated(DDPStrategy, _StaysOnDevice):
-    """DDP."""
+    """The strategy for DDP."""
 
 
 def free_training_state(trainer: Trainer) -> None:

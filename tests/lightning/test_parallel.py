@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from freetf import generate
 from freetf.data.tokenizer import byte_tokenizer
+from freetf.lightning import parallel
 from freetf.lightning.parallel import compile_block, wrap_blocks
 from tests.tiny import gradients, tiny_model
 
@@ -40,3 +41,28 @@ def test_activation_checkpointing_saves_less_and_changes_nothing():
     after, found = run()
     assert after < before / 4
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_block_that_no_gradient_reaches_is_not_checkpointed():
+    torch._dynamo.reset()
+    model, tokens, noise = tiny_model(n_layers=4), torch.randint(40, (2, 9)), torch.rand(2, 9, 6)
+    for part in (model.embedding, *model.blocks[:2], model.blocks[3]):
+        part.requires_grad_(False)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    expected = torch.autograd.grad(model(tokens, tokens, noise=noise).loss, trained)
+    checkpointed = []
+
+    def compiler(run):
+        compiled = compile_block(run, backend="aot_eager")
+
+        def spy(block, *args):
+            if run is parallel._recomputed:
+                checkpointed.append(block)
+            return compiled(block, *args)
+
+        return spy
+
+    wrap_blocks(model, recompute=True, compiler=compiler)
+    found = torch.autograd.grad(model(tokens, tokens, noise=noise).loss, trained)
+    torch.testing.assert_close(found, expected)
+    assert checkpointed == [model.encoder.block, *model.blocks[2:]]

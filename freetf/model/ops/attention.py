@@ -13,10 +13,11 @@ from freetf.model.ops.products import baddbmm, in_func_transform, matmul, use_cp
 
 BLOCK = 64  # queries
 LENGTHS = range(3 * BLOCK, 512 + 1)  # that `_ShortAttention` takes; shorter rows gain nothing
+FLEX_MIN_LENGTH, FLEX_MIN_HEAD_SIZE = 128, 16  # below these, flex attention does not compile
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
-    """q is (B, heads, T, head size), and k and v may have fewer heads. `causal` stands in for a `mask`."""
+    """Attention for q (B, heads, T, head size); k and v may have fewer heads. `causal` replaces a `mask`."""
     group = q.shape[1] // k.shape[1]
     if mask is not None and not isinstance(mask, Tensor):
         from torch.nn.attention.flex_attention import flex_attention
@@ -49,7 +50,8 @@ def segment_mask(segments: Tensor, causal: bool, head_size: int, cached: bool) -
     """A mask for `attend` that keeps attention within the `segments` (B, T)."""
     # Flex attention compiles for each shape and has no CPU backward: it pays in GPU training only.
     training = torch.is_grad_enabled() and not cached
-    if segments.is_cuda and training and head_size >= 16 and not in_func_transform():
+    compiles = segments.shape[1] >= FLEX_MIN_LENGTH and head_size >= FLEX_MIN_HEAD_SIZE
+    if segments.is_cuda and training and compiles and not in_func_transform():
         return block_mask(segments, causal)
     same = segments[:, None, :, None] == segments[:, None, None, :]
     return same.tril() if causal else same
