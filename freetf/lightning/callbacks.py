@@ -72,8 +72,8 @@ class LatentWarnings(Callback):
 def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
     """What `freetf.advice` needs to know, under the keys of the command."""
     optimizer = asdict(module.optimizer) if is_dataclass(module.optimizer) else {}  # type: ignore[arg-type]
-    optimizer |= {"clip": module.options["clip"]} if module.options["clip"] else {}
-    train = module.options | {"steps": trainer.estimated_stepping_batches}
+    optimizer |= {"clip": module.hparams["clip"]} if module.hparams["clip"] else {}
+    train = dict(module.hparams) | {"steps": trainer.estimated_stepping_batches}
     sections = {"model": asdict(module.model.config), "optimizer": optimizer, "train": train}
     return flatten(sections) | {"trainer.precision": trainer.precision.removesuffix("-mixed")}
 

@@ -1,4 +1,4 @@
-"""Keys and values of the positions that a model has already read."""
+"""The KV cache: the keys and values of the positions that a model has already read."""
 
 import copy
 
@@ -9,7 +9,7 @@ from freetf.errors import UserError
 
 
 class KVCache:
-    """Room for `capacity` slots a row, padding included. Tensors are allocated by the first forward pass.
+    """A KV cache of `capacity` slots a row, padding included. The first forward pass allocates it.
 
     A `static` cache always shows attention every slot and counts on the device, so that a decoding
     step has fixed shapes and can be replayed as a CUDA graph.
@@ -41,7 +41,7 @@ class KVCache:
         return positions
 
     def visible(self) -> Tensor | None:
-        """Which slots the newest tokens may attend to, (B, 1, T, slots); None if all of them."""
+        """The mask (B, 1, T, slots) of the slots that the newest tokens may attend to; None if all."""
         if len(self.slots) == 1 and not (self.padded or self.static):
             return None
         keys = torch.arange(self._shown, device=self.slots.device)

@@ -1,4 +1,4 @@
-"""Where each token stands, as rotary angles, and which tokens it may attend to."""
+"""Where each token stands: its rotary angles, the tokens that it may attend to, and its latent's span."""
 
 import math
 from dataclasses import dataclass, fields
@@ -17,7 +17,7 @@ PADDING = -1
 
 @dataclass
 class AttentionContext:
-    """What attention needs to know of a batch."""
+    """A batch's rotary angles, attention mask and KV cache."""
 
     rotation: ops.Rotation
     mask: Any  # None, a boolean (B, 1, T, keys), or what `ops.segment_mask` gives
@@ -46,12 +46,12 @@ class Positions:
         else:
             positions = torch.arange(x.shape[1], device=x.device).unsqueeze(0)
         self.cos, self.sin = rotation(config, positions, x.dtype)
-        self.spans: Spans | None = None  # if each position has a latent of its own
+        self.spans: Spans | None = None  # None if each position has a latent of its own
         if config.latent_bits and config.latent_span != 1:
             self.spans = find_spans(config.latent_span, positions.expand(x.shape[:2]), mask, documents)
 
     def decoder(self, draws: int = 1) -> AttentionContext:
-        """For the causal blocks, with every row repeated `draws` times."""
+        """The context of the causal blocks, with every row repeated `draws` times."""
         if self.cache is not None and self.continues:
             mask = repeat_rows(self.cache.visible(), draws)
         else:
@@ -60,7 +60,7 @@ class Positions:
         return AttentionContext(ops.Rotation(cos, sin), mask, mask is None and not self.continues, self.cache)
 
     def encoder(self) -> AttentionContext:
-        """For the non-causal block, which sees the tokens of this pass and no cache."""
+        """The context of the encoder, which sees all the tokens of this pass and no cache."""
         return AttentionContext(ops.Rotation(self.cos, self.sin), self._mask(self.segments, False), False)
 
     def _mask(self, segments: Tensor | None, causal: bool) -> Any:
@@ -79,7 +79,7 @@ def find_segments(mask: Tensor | None, documents: Tensor | None) -> Tensor | Non
 
 @dataclass
 class Spans:
-    """The span of each position in one forward pass; every field is (B, T).
+    """The runs of positions that share one latent, in one forward pass. Every field is (B, T).
 
     Padding belongs to the span before it, and counts for nothing.
     """
@@ -132,7 +132,7 @@ class Spans:
         return (self.starts == self.starts[:, -1:]) & (self.sizes != length)
 
     def repeat(self, draws: int) -> "Spans":
-        """With each row `draws` times."""
+        """A copy with each row `draws` times."""
         if draws == 1:
             return self
         return Spans(*(getattr(self, field.name).repeat_interleave(draws, 0) for field in fields(self)))

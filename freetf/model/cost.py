@@ -1,4 +1,4 @@
-"""What a model costs, from its config alone, and what a device offers."""
+"""A model's parameters and FLOPs, from its config alone, and a GPU's peak FLOP/s."""
 
 import re
 
@@ -15,7 +15,7 @@ _PEAKS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
-    """What a GPU can do at best, for MFU. None if it is unknown, as for a MIG slice."""
+    """A GPU's peak bf16 FLOP/s, for MFU. None if it is unknown, as for a MIG slice."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     words = set(re.split(r"\W+", name))
     peaks = (peak * 1e12 for kind, peak in _PEAKS.items() if words >= set(kind.split()))

@@ -38,6 +38,7 @@ class FEDEmbedding(nn.Module):
 
 
 def token_embedding(config: FreeTransformerConfig) -> nn.Embedding | FEDEmbedding:
+    """The model's embedding: a full table, or with `embedding_rank` two factors."""
     c = config
     if c.embedding_rank is None:
         std = GAIN / math.sqrt(c.d_model) if c.tie_embeddings else VECTOR_RMS

@@ -47,7 +47,7 @@ def model_seed() -> int:
 
 @contextmanager
 def seeded(seed: int, name: str) -> Iterator[None]:
-    """For building the module `name`. torch's generators are seeded for it, and put back afterwards."""
+    """A block that builds the module `name`: torch's generators are seeded for it, and then restored."""
     device = torch.get_default_device()
     gpus = [device.index] if device.type == "cuda" else []
     token = _seed.set(seed)
@@ -75,7 +75,7 @@ def rebuild(part: Any, seed: int, name: str, device: torch.device | str) -> Any:
 
 
 def generator(name: str) -> torch.Generator | None:
-    """The source of the built-in tensor `name`. Outside a model it is None, which means torch's own."""
+    """The generator for the built-in tensor `name`. Outside a model it is None, which means torch's own."""
     seed, device = _seed.get(), torch.get_default_device()
     if seed is None or device.type == "meta":
         return None
@@ -83,5 +83,6 @@ def generator(name: str) -> torch.Generator | None:
 
 
 def normal(name: str, std: float, *shape: int) -> Tensor:
+    """The initial values of the built-in tensor `name`, normally distributed around zero."""
     values = torch.empty(shape)
     return values if values.is_meta else values.normal_(0, std, generator=generator(name))

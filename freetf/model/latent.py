@@ -24,7 +24,7 @@ GPU_TILE = (4096, 32768)
 
 
 class BinaryMapper(nn.Module):
-    """Draws one of 2^H codes for each feature vector, as H independent bits."""
+    """The paper's binary mapper: it draws one of 2^H codes for each feature vector, as H independent bits."""
 
     def __init__(self, latent_bits: int = 16, embedding_dimension: int = 256) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ def binary_mapper(config: FreeTransformerConfig) -> BinaryMapper:
 
 
 class LearnedPrior(nn.Module):
-    """Reads bit logits from the first half's output, which is causal. It starts uniform."""
+    """A prior that reads its bit logits from the first half's causal output. It starts uniform."""
 
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class BitDistributions:
     spans: Spans | None  # None if each position has a latent of its own
 
     def repeat(self, draws: int) -> "BitDistributions":
-        """With each row `draws` times."""
+        """A copy with each row `draws` times."""
         spans = self.spans and self.spans.repeat(draws)
         return BitDistributions(repeat_rows(self.posterior, draws), repeat_rows(self.prior, draws), spans)
 
@@ -103,7 +103,7 @@ class BitDistributions:
         return codes if own.spans is None else own.spans.from_start(codes)
 
     def without_encoder(self) -> "BitDistributions":
-        """With p in the place of q."""
+        """A copy with the prior in the place of the posterior."""
         return replace(self, posterior=torch.zeros_like(self.posterior) if self.prior is None else self.prior)
 
     def bit_kl(self) -> Tensor:
@@ -115,7 +115,7 @@ class BitDistributions:
         return torch.sigmoid(q) * on + torch.sigmoid(-q) * off
 
     def kl(self) -> Tensor:
-        """(B, T) in nats. A span's is shared evenly by its positions, so a budget per token still applies."""
+        """KL(q || p) (B, T) in nats. A span's positions share its KL evenly, as budgets are per token."""
         return self._shared(self.bit_kl().sum(-1))
 
     def log_ratio(self, codes: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ class BitDistributions:
 
 
 class LatentTable(nn.Module):
-    """`one_hot @ weight` with the mapper's gradient, as a row lookup. Each group of bits has its own rows."""
+    """The codes' vectors: `one_hot @ weight` with the mapper's gradient, as a lookup in each group's rows."""
 
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()

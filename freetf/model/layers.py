@@ -1,4 +1,4 @@
-"""The Llama block, and the encoder built from one."""
+"""The network's layers: the Llama block and its parts, the encoder, and the token embedding."""
 
 import math
 
@@ -38,7 +38,7 @@ class Block(Rebuildable):
 
 
 class Encoder(nn.Module):
-    """The non-causal `block`. Its queries are one learned vector, told apart by RoPE alone.
+    """The encoder: a non-causal `block` whose queries are one learned vector, told apart by RoPE alone.
 
     A deeper encoder first passes its input through ordinary `blocks`, also without a causal mask.
     """
@@ -109,7 +109,7 @@ def _focus(config: FreeTransformerConfig, length: float, ahead: list[int]) -> nn
 
 
 class FeedForward(nn.Module):
-    """SwiGLU."""
+    """The SwiGLU feed-forward layer."""
 
     def __init__(self, config: FreeTransformerConfig, name: str) -> None:
         super().__init__()
@@ -122,7 +122,10 @@ class FeedForward(nn.Module):
 
 
 class Linear(nn.Linear):
-    """`name` keys the initial weights. A layer that is one of n to add to the stream has `shares=n`."""
+    """A linear layer that can take a LoRA adapter.
+
+    `name` keys the initial weights. A layer that is one of n to add to the stream has `shares=n`.
+    """
 
     def __init__(self, name: str, inputs: int, outputs: int, bias: bool, shares: int = 1) -> None:
         super().__init__(inputs, outputs, bias=False, device="meta")
@@ -152,6 +155,8 @@ class Adapter(nn.Module):
 
 
 class RMSNorm(nn.Module):
+    """Root mean square normalisation with a learned gain."""
+
     def __init__(self, config: FreeTransformerConfig) -> None:
         super().__init__()
         self.eps = config.norm_eps

@@ -59,6 +59,6 @@ def adapters(model: nn.Module) -> list[Adapter]:
 
 
 def adapted(names: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """Among a model's tensors, each matrix that has an adapter, with the names of its `up` and `down`."""
+    """The matrices among `names` that have an adapter, each with the names of its `up` and `down`."""
     layers = [name.removesuffix(".lora.up") for name in names if name.endswith(".lora.up")]
     return {f"{layer}.weight": (f"{layer}.lora.up", f"{layer}.lora.down") for layer in layers}

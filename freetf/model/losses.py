@@ -1,4 +1,4 @@
-"""Which positions pay for their latent, and how much: the free-bits KL."""
+"""The latent's part of the loss: the KL above the free bits, and the positions that pay it."""
 
 import math
 from dataclasses import replace
@@ -30,7 +30,7 @@ def kl_penalty(
     budgeted: Tensor | None = None,
     kl_floor: float | None = None,
 ) -> Tensor:
-    """What the latents add to the loss: the KL above the budget, and `kl_floor` times the KL below it."""
+    """The latents' term of the summed loss: the KL above the budget, and `kl_floor` times the KL below."""
     budget: float | Tensor = config.free_bits if free_bits is None else free_bits
     if budgeted is not None and bits.spans is not None:  # a span has the free bits of its positions together
         share = bits.spans.share(budgeted)

@@ -1,4 +1,4 @@
-"""Which number type computes what."""
+"""Mixed precision: the choice between bf16 and fp32, and the type that a computation runs in."""
 
 from contextlib import AbstractContextManager, nullcontext
 

@@ -25,7 +25,7 @@ Source = Literal["encoder", "prompt", "prior"]
 
 @dataclass
 class Output:
-    """What a forward pass returns. With given codes the KL is zero and there are no bit logits."""
+    """The result of a forward pass. With given codes the KL is zero, and there are no bit logits."""
 
     codes: Tensor  # (B, T)
     kl: Tensor  # (B, T), nats; zero on padding
@@ -34,15 +34,13 @@ class Output:
     loss: Tensor | None = None  # the objective, in nats per scored target
     ce: Tensor | None = None  # (B, T), nats; zero where there is no target; has no gradient
     charged: Tensor | None = None  # (B, T), the positions whose KL counts
-    distributions: BitDistributions | None = None  # that the codes were drawn from, and their prior
-
-    def __post_init__(self) -> None:
-        if self.distributions is None and self.bit_logits is not None:  # from a subclass's own `forward`
-            self.distributions = BitDistributions(self.bit_logits, None, None)
+    distributions: BitDistributions | None = (
+        None  # the posterior that the codes were drawn from, and the prior
+    )
 
 
 class FreeTransformer(Rebuildable):
-    """With `latent_bits=0`, a plain Llama decoder.
+    """A Llama decoder with a latent at mid-depth; with `latent_bits=0`, the plain decoder.
 
     A subclass may set `block_class` for the decoder's blocks; the encoder's is always a `Block`.
     """
@@ -113,7 +111,7 @@ class FreeTransformer(Rebuildable):
         context, bits, bit_logits = positions.decoder(), None, None
         x = self.first_half(x, context)
         if c.latent_bits:
-            if codes is None:
+            if codes is None:  # the encoder gives each bit a logit, and the binary mapper draws the bits
                 bits = self.distributions(x, positions, draw_from).repeat(draws)
                 bit_logits = bits.posterior
                 codes = self.mapper.draw(bit_logits, noise)
@@ -143,6 +141,7 @@ class FreeTransformer(Rebuildable):
         return out
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Tokens (B, T) to vectors (B, T, d), in the type that the blocks compute in."""
         x = self.embedding(tokens)
         return x.to(compute_dtype(x))
 
@@ -153,7 +152,7 @@ class FreeTransformer(Rebuildable):
         return x
 
     def distributions(self, x: Tensor, positions: Positions, source: Source = "encoder") -> BitDistributions:
-        """What to draw the latents from, and their prior, for the first half's output (B, T, d)."""
+        """The distribution to draw the latents from, and the prior, for the first half's output (B, T, d)."""
         spans, prior = positions.spans, None if self.prior is None else self.prior(x)
         if prior is not None and spans is not None:
             prior = spans.from_start(prior)  # later ones have seen tokens that the latent helps to choose
@@ -252,6 +251,7 @@ class FreeTransformer(Rebuildable):
         draws: int,
         source: Source = "encoder",
     ) -> None:
+        """Refuses arguments of `forward` that do not fit each other or the model."""
         if source not in get_args(Source):
             raise UserError(f"draw_from must be encoder, prompt or prior, not {source!r}")
         if tokens.ndim != 2 or tokens.numel() == 0:
@@ -282,5 +282,6 @@ def is_latent(name: str) -> bool:
 
 
 def _tensors(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """The module's parameters and buffers by name, tied ones under each of their names."""
     parameters = module.named_parameters(prefix, remove_duplicate=False)
     return dict([*parameters, *module.named_buffers(prefix, remove_duplicate=False)])

@@ -18,6 +18,7 @@ from freetf.inference.diagnostics import (
     token_gains,
 )
 from freetf.inference.likelihood import Scorer
+from freetf.model.latent import BitDistributions
 from freetf.model.transformer import Output
 from tests.tiny import tiny_model
 
@@ -46,9 +47,8 @@ class Planted:
         codes = self.mapper.draw(logits, noise) if codes is None else codes
         ce = -torch.where((codes.roll(self.shift, 1) & 2).bool() == is_a, 0.9, 0.1).log()
         ce[:, : self.shift] = math.log(2)
-        return Output(
-            codes, torch.full_like(ce, 2 * math.log(2)), logits, ce=ce, charged=torch.ones_like(is_a)
-        )
+        kl, bits = torch.full_like(ce, 2 * math.log(2)), BitDistributions(logits, None, None)
+        return Output(codes, kl, logits, ce=ce, charged=torch.ones_like(is_a), distributions=bits)
 
 
 class Rows:

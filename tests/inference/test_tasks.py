@@ -111,7 +111,9 @@ def folder(tmp_path_factory):
         group = {"group": name, "task": members, "aggregate_metric_list": [{"metric": "acc"}]}
         (folder / f"{name}.yaml").write_text(json.dumps(group))
     torch.manual_seed(0)
-    config = freetf.FreeTransformerConfig(257, 32, 2, 2, d_ff=32, max_seq_len=64, latent_bits=4, eos_id=256)
+    config = freetf.FreeTransformerConfig(
+        vocab_size=257, d_model=32, n_layers=2, n_heads=2, d_ff=32, max_seq_len=64, latent_bits=4, eos_id=256
+    )
     config.bos_id = 256
     freetf.save(freetf.FreeTransformer(config), byte_tokenizer(), folder / "model")
     return folder

@@ -155,7 +155,7 @@ def test_a_trainer_of_ones_own_uses_the_models_template_and_saves_it(instruct, c
         model, tokenizer = freetf.from_pretrained(instruct, latent_bits=2)
     else:
         model, tokenizer = (
-            FreeTransformer(FreeTransformerConfig(257, latent_bits=2, **TINY)),
+            FreeTransformer(FreeTransformerConfig(vocab_size=257, latent_bits=2, **TINY)),
             byte_tokenizer(),
         )
     config = DataConfig("files", str(chats), seq_len=64, cache_dir=str(tmp_path / "cache"))

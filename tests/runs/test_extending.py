@@ -176,7 +176,9 @@ def test_sharded_ranks_share_out_own_data_and_train_the_modules_layers(tiny, tmp
 
 
 def test_a_given_module_and_data_module_replace_their_settings(run, text_file):
-    config = freetf.FreeTransformerConfig(257, 16, 2, 2, d_ff=8, latent_bits=2)
+    config = freetf.FreeTransformerConfig(
+        vocab_size=257, d_model=16, n_layers=2, n_heads=2, d_ff=8, latent_bits=2
+    )
     module = freetf.FreeTransformerModule(freetf.FreeTransformer(config), freetf.OptimizerConfig(lr=0.125))
     source = freetf.DataConfig(source="files", path=text_file, tokenizer="bytes", seq_len=8)
     settings = ["train.steps=2", "logger=none", "trainer.accelerator=cpu", "train.sample_tokens=0"]

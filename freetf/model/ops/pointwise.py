@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """(..., 2 n), gates first, to (..., n)."""
+    """silu(gate) * up (..., n), for (..., 2 n) with the gates first."""
     if use_cpu_kernels(gate_up) and gate_up.requires_grad:
         return _SwiGLU.apply(gate_up.contiguous())
     gate, up = gate_up.chunk(2, -1)

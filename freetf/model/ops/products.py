@@ -37,7 +37,7 @@ def use_cpu_kernels(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear."""
+    """F.linear, by the fastest kernel for these sizes."""
     if not use_cpu_kernels(x):
         return F.linear(x, weight, bias)
     outputs, width = weight.shape
@@ -102,9 +102,10 @@ def onednn_keeps_float32() -> bool:
 
 @contextmanager
 def _onednn() -> Iterator[None]:
-    """torch hands a float32 product to oneDNN only with leave to round it to bf16.
+    """A block whose float32 products go to oneDNN.
 
-    oneDNN uses that leave only on processors with AMX; `onednn_keeps_float32` makes sure.
+    torch hands one over only with leave to round it to bf16. oneDNN uses that leave only on processors
+    with AMX; `onednn_keeps_float32` makes sure.
     """
     setting: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if (before := setting.fp32_precision) == "bf16":  # the user's choice, or another thread's to undo
@@ -118,7 +119,7 @@ def _onednn() -> Iterator[None]:
 
 
 def _suits_onednn(a: Tensor, b: Tensor, *sides: int) -> bool:
-    """`sides` are a stack's length, if there is one, and the product's three."""
+    """Whether oneDNN is faster. `sides` are a stack's length, if there is one, and the product's three."""
     return (
         _may_use_onednn(a, b)
         and math.prod(sides) >= ONEDNN_WORK
