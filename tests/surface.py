@@ -5,6 +5,7 @@ import io
 import re
 import sys
 from contextlib import redirect_stdout, suppress
+from dataclasses import fields
 from importlib import import_module
 from unittest import mock
 
@@ -12,6 +13,7 @@ import yaml
 
 import freetf
 from freetf.cli.main import COMMANDS, main
+from freetf.config.schema import ModuleOptions
 
 # What the manual names, besides the package's exports.
 DOCUMENTED = {
@@ -31,7 +33,7 @@ DOCUMENTED = {
         "load_latents",
         "save_latents",
     ],
-    "freetf.inference.tasks": ["run_tasks"],
+    "freetf.inference.tasks": ["run_tasks", "TaskSuite"],
     "freetf.lightning.callbacks": ["LatentWarnings", "Samples", "Throughput"],
     "freetf.lightning.tasks": ["Tasks"],
     "freetf.model.cache": ["KVCache"],
@@ -63,6 +65,8 @@ def python_names():
                     yield from arguments(f"{module}.{name}.{member}", inner)
                 elif isinstance(inner, property):
                     yield f"{module}.{name}.{member}"
+    for option in fields(ModuleOptions):  # which the module takes as **options
+        yield f"freetf.FreeTransformerModule({option.name}=...)"
 
 
 def help_text(*words):

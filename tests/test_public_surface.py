@@ -9,6 +9,8 @@ from tests.surface import surface
 
 def without_value(line):
     """The first release also listed each default, and each value of a preset."""
+    line = re.sub(r"(FreeTransformerConfig\()\d+: ", r"\1", line)  # its fields are now keyword-only
+    line = re.sub(r"run_tasks(?=\(\w+=)", "TaskSuite", line)  # it passes its options on
     if preset := re.match(rf"train ({'|'.join(GROUPS)})=\w+", line):
         return preset[0]
     return re.sub(r"=.*", "=...)" if line.startswith("freetf.") else "=...", line)
