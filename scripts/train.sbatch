@@ -1,7 +1,8 @@
 #!/bin/bash
 # A training job that saves and requeues itself shortly before each time limit, until it is finished.
 #
-#   sbatch --nodes=4 --ntasks-per-node=8 --gpus-per-node=8 scripts/train.sbatch trainer=fsdp run_dir=runs/a
+#   sbatch --nodes=4 --ntasks-per-node=8 --gpus-per-node=8 scripts/train.sbatch \
+#       experiment=paper_1_5b data.cache_dir=/cluster/cache run_dir=/cluster/runs/paper
 #
 # Submit it with freetf's environment active, and with one task for each GPU. Options before the
 # script's name replace those below; arguments after it go to `freetf train`.
