@@ -3,11 +3,11 @@
 import gzip
 import sys
 
-from freetf.config.loading import read_run_config
+from freetf.config.loading import as_settings
 from freetf.data.corpus import prepare
 
 if __name__ == "__main__":
-    settings, _ = read_run_config(sys.argv[1:])
+    settings = as_settings(sys.argv[1:])
     corpus = prepare(settings.data)
     sources = corpus.validation(settings.train.val_tokens).values()
     rows = [row for windows in sources for row in windows.batch(range(len(windows)))["targets"]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measure import CUDA, peak_tensor_memory
 from freetf.cli.output import print_table, quiet_lightning
-from freetf.config.loading import read_run_config
+from freetf.config.loading import as_settings
 from freetf.runs.capacity import estimate_memory
 from freetf.runs.spec import make_spec
 from freetf.runs.train import train
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     logging.getLogger("freetf").setLevel(logging.ERROR)
     rows = []
     for case in CASES:
-        settings, _ = read_run_config([*case.split(), *SHORT])
+        settings = as_settings([*case.split(), *SHORT])
         estimate = sum(estimate_memory(make_spec(settings).model, settings, 1, 1, CUDA).values())
         with tempfile.TemporaryDirectory() as folder:
             measured = peak_tensor_memory(partial(train, settings, Path(folder)))

@@ -22,7 +22,7 @@ from benchmarks.gpu.jobs import CHECKOUT, TURNS, Part, Schedule
 from benchmarks.gpu.resuming import compare
 from benchmarks.processes import Skipped
 from benchmarks.workloads import WORKLOADS
-from freetf.config.loading import read_run_config
+from freetf.config.loading import as_settings
 from freetf.runs.spec import make_spec
 from tests.benchmarks.parts import reaches
 
@@ -189,7 +189,7 @@ def test_the_report_holds_nothing_private(monkeypatch):
 
 def test_the_workloads_are_the_recipes():
     for work in (WORKLOADS["124M"], WORKLOADS["1.5B"]):
-        settings = read_run_config([f"experiment={work.recipe}"])[0]
+        settings = as_settings([f"experiment={work.recipe}"])
         assert work.config == replace(make_spec(settings).model, vocab_size=settings.data.vocab_size)
         assert work.micro_rows == settings.train.micro_batch_size
     names = [each.name for each in plan_measurements(toy=False)]
@@ -198,7 +198,7 @@ def test_the_workloads_are_the_recipes():
 
 def test_the_script_trains_the_bare_loops_model(monkeypatch):
     monkeypatch.setattr(cases, "CUDA", False)
-    assert make_spec(read_run_config(cases.like_the_loop())[0]).model == cases.GROUPED
+    assert make_spec(as_settings(cases.like_the_loop())).model == cases.GROUPED
 
 
 def test_a_small_gpu_gets_a_smaller_micro_batch_or_skips_the_case(monkeypatch):

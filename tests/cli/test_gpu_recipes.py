@@ -5,7 +5,7 @@ import re
 import pytest
 
 from freetf.cli import train
-from freetf.config.loading import read_run_config
+from freetf.config.loading import as_settings
 from freetf.runs.spec import make_spec
 
 
@@ -27,7 +27,7 @@ def test_a_recipe_fits_gpus_of_80_gb_and_sees_no_token_twice(
     found = {name: float(value.replace(",", "")) for name, value in rows}
     assert found["parameters"] == pytest.approx(parameters, rel=0.005)
     assert found["tokens"] == pytest.approx(tokens, rel=1e-4)
-    assert found["tokens"] < read_run_config(arguments.split())[0].data.max_tokens
+    assert found["tokens"] < as_settings(arguments.split()).data.max_tokens
     assert found["estimated memory per device"] < 60 and not list(tmp_path.iterdir())
 
 
@@ -35,7 +35,7 @@ def test_a_recipe_fits_gpus_of_80_gb_and_sees_no_token_twice(
     ("name", "shape"), [("paper_1_5b", (28, 1536, 12, 2, True)), ("paper_8b", (32, 4096, 32, 8, False))]
 )
 def test_the_papers_recipes_have_its_model_and_none_of_our_departures(name, shape):
-    settings = read_run_config([f"experiment={name}"])[0]
+    settings = as_settings([f"experiment={name}"])
     c = make_spec(settings).model
     assert (c.n_layers, c.d_model, c.n_heads, c.kv_heads, c.tie_embeddings) == shape
     assert c.vocab_size == settings.data.vocab_size == 2**17 and c.embedding_rank is None
