@@ -14,6 +14,10 @@ from freetf.distributed import is_first_rank
 
 log = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
+
+LINE_EVERY = 20  # seconds between two lines of progress in a log file
+PROGRESS_FILE = "FREETF_PROGRESS_FILE"  # the environment variable
 # All control characters but tabs and line ends, also as the undecodable bytes of a file's name.
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\udc80-\udc9f]|\r(?!\n)")
 
@@ -30,16 +34,10 @@ def echo(*values: object, sep: str = " ", end: str = "\n", file: IO[str] | None 
     print(shown(sep.join(map(str, values)), file), end=end, file=file, flush=True)
 
 
-Item = TypeVar("Item")
-
-LINE_EVERY = 20  # seconds between two lines of progress in a log file
-PROGRESS_FILE = "FREETF_PROGRESS_FILE"  # the environment variable
-
-
 def note_progress() -> None:
-    """Call it once work is on the disk that the next job need not do again, such as a checkpoint.
+    """Tells the job's launcher of work on the disk that the next job need not repeat, such as a checkpoint.
 
-    A job's exit status cannot tell that: it is the same whether a signal killed it or made it save.
+    The exit status cannot: it is the same whether a signal killed the job or made it save.
     """
     if name := os.environ.get(PROGRESS_FILE):
         with suppress(OSError), Path(name).open("a") as file:

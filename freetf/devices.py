@@ -10,14 +10,16 @@ from pathlib import Path
 
 from freetf.errors import UserError
 
+# torch has a class of its own only for its GPU allocator's failure, and that one says "out of memory" too.
+_EXHAUSTED = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED")
 _warn_once = cache(logging.getLogger(__name__).warning)
 
 
 def count_gpus(accelerator: str = "auto") -> int:
-    """For a job that asks for "cpu", "cuda" or "auto". GPUs that torch cannot use are an error for "cuda"."""
+    """The usable GPUs of a job that asks for "cpu", "cuda" or "auto". For "cuda", others are an error."""
     import torch
 
-    if (count := torch.cuda.device_count()) and (fault := _fault()):
+    if (count := torch.cuda.device_count()) and (fault := _cuda_fault()):
         message = (
             f"torch {torch.__version__} cannot use this machine's GPU ({fault}): "
             "install a build of torch that suits the GPU and its driver, or update the driver."
@@ -31,8 +33,8 @@ def count_gpus(accelerator: str = "auto") -> int:
     return 0 if accelerator == "cpu" else count
 
 
-def _fault() -> str | None:
-    """Only a start tells. `device_count` does not ask CUDA, nor does `is_available` under Lightning."""
+def _cuda_fault() -> str | None:
+    """Why torch cannot use the GPU, if so. `device_count` does not start CUDA, and so cannot tell."""
     import torch
 
     try:
@@ -44,10 +46,6 @@ def _fault() -> str | None:
     if 10 * major + minor < min(built, default=0):
         return f"it has compute capability {major}.{minor}, and this build starts at {min(built) / 10}"
     return None
-
-
-# torch has a class of its own only for its GPU allocator's failure, and that one says "out of memory" too.
-_EXHAUSTED = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -69,7 +67,7 @@ def explaining_memory(cure: str) -> Iterator[None]:
 
 
 def device_memory(accelerator: str) -> int:
-    """Bytes in all, free or not: of one GPU for "cuda", else of this machine or of its container."""
+    """The total memory in bytes: of one GPU for "cuda", else of this machine or of its container."""
     if accelerator == "cuda":
         import torch
 

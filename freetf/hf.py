@@ -23,7 +23,8 @@ from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.weights import tensors
 from freetf.weights.description import COMPANIONS, FORMAT_VERSION, TOKENIZER, config_entries, read_description
-from freetf.weights.folder import CONFIG, WEIGHTS, custom_class_error
+from freetf.weights.folder import custom_class_error
+from freetf.weights.locating import CONFIG, WEIGHTS
 
 __all__ = ["FreetfConfig", "FreetfForCausalLM", "FreetfTokenizer"]
 

@@ -15,8 +15,8 @@ from freetf.lightning import parallel
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.parallel import gather
 from freetf.model.transformer import FreeTransformer
+from freetf.runs import export
 from freetf.runs import folder as run_folder
-from freetf.weights import folder as model_folder
 from freetf.weights import tensors as tensor_file
 
 
@@ -209,9 +209,15 @@ def record_group_timeouts(path, minutes):
 
 
 @hook
-def limit_file_size(step, size, ranks=None):
-    """As good as a full disk, and it binds root too."""
-    _in_step(step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)), ranks)
+def limit_file_size(step, size, ranks=None, saved=None):
+    """As good as a full disk, and it binds root too. The checkpoint `saved` may still be in the writing."""
+
+    def limit():
+        if saved:
+            wait_for(saved)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    _in_step(step, limit, ranks)
 
 
 @hook
@@ -235,7 +241,7 @@ def fail_export():
     def refuse(folder, *args):
         folder.write_text("in the way")
 
-    _before(model_folder, "write_weights", refuse)
+    _before(export, "write_model", refuse)
 
 
 @hook

@@ -1,6 +1,5 @@
 """`freetf export`: a checkpoint as a model folder."""
 
-import math
 import re
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from freetf.console import echo
 from freetf.errors import UserError
 from freetf.io import writing
 from freetf.weights import checkpoint
-from freetf.weights.description import read_description
+from freetf.weights.description import read_description, stored_class
 from freetf.weights.locating import BEST, RUN_CONFIG, find_run, holding, stored_step
 
 _LEFTOVER = r"\.model\.safetensors\.[0-9a-f]{8}\.partial"  # of an export that was killed
@@ -33,17 +32,14 @@ def _export(source: Path, target: Path) -> int:
     step, (config, tokenizer) = stored_step(source), read_description(source)
     summary = checkpoint.read_manifest(_checkpoint(source))["state"].get("summary", {})
     figures = summary if summary.get("step") == step else {"step": step}  # else they are of earlier weights
-    from freetf.weights import folder
+    from freetf.weights.folder import write_model
     from freetf.weights.loading import open_weights
 
-    weights, model_class = open_weights(source), folder.stored_class(source)
     with writing(target):
         for path in target.glob(".*"):
             if re.fullmatch(_LEFTOVER, path.name):
                 path.unlink()
-    folder.write_weights(target, weights)
-    folder.write_card(target, config, sum(math.prod(w.shape) for w in weights.values()), figures, model_class)
-    folder.write_description(target, config, tokenizer, step, model_class)
+    write_model(target, config, tokenizer, open_weights(source), figures, stored_class(source))
     return step
 
 

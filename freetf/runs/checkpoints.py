@@ -1,4 +1,10 @@
-"""A run's checkpoints: saving in the background and restoring, under any strategy."""
+"""Saving a run's checkpoints in the background, and restoring one, under any strategy.
+
+Lightning's checkpoints are pickles, are not atomic when sharded, and differ from one strategy to another.
+Its AsyncCheckpointIO copies every tensor on its own device, and lets saves pile up. torch's `async_save`
+copies all that a rank holds, which under DDP is everything on every rank, and its safetensors writer builds
+the whole file in memory, twice over. The shards here are laid out as that writer's are, so torch reads them.
+"""
 
 import json
 import logging
@@ -6,12 +12,9 @@ import math
 import shutil
 import time
 import traceback
-import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from safetensors import safe_open
 from safetensors.torch import save as to_safetensors
-from tokenizers import Tokenizer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -29,9 +31,9 @@ from freetf.advice import Course, non_finite_cure, scored_text
 from freetf.config.schema import TrainConfig
 from freetf.console import note_progress
 from freetf.data.corpus import Corpus
-from freetf.distributed import TIMEOUT, rank_and_size
+from freetf.distributed import TIMEOUT, failing_together, on_every_rank, on_first_rank, rank_and_size
 from freetf.errors import SharedError, UserError
-from freetf.io import replacing, sync, writing
+from freetf.io import partial_path, replacing, sync, writing
 from freetf.lightning.callbacks import (
     BetweenSteps,
     GracefulStop,
@@ -45,28 +47,272 @@ from freetf.lightning.optimizers import PEAK_LR
 from freetf.lightning.parallel import assign
 from freetf.model.lora import adapters
 from freetf.model.noise import stream_key
-from freetf.runs.cluster import failing_together, on_every_rank, on_first_rank
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
 from freetf.weights import checkpoint
 from freetf.weights import tensors as tensor_file
-from freetf.weights.checkpoint import fingerprint_file, list_checkpoints
-from freetf.weights.folder import class_name, stored_class, write_description
+from freetf.weights.checkpoint import Fingerprints, fingerprint_file, list_checkpoints
+from freetf.weights.description import stored_class, write_description
+from freetf.weights.folder import class_name
 from freetf.weights.loading import open_base
 from freetf.weights.locating import BEST
-from freetf.weights.tensors import Weights, in_memory
+from freetf.weights.tensors import Weights, fill_tensors, in_memory, stored_tensors
 
 log = logging.getLogger(__name__)
 
-
-# torch's `async_save` copies all that a rank holds, which under DDP is everything on every rank. Its
-# safetensors writer then builds the whole file in memory, twice over. The files here are laid out as that
-# writer's are, and torch.distributed.checkpoint reads them.
-
+EXTRAS = "extras.safetensors"  # the state of the user's own optimizer, scheduler and callbacks
 Parts = Mapping[str, Mapping[str, Tensor]]  # a checkpoint's subfolders; all ranks have the same names in them
 
 
+class RunCheckpoints(BetweenSteps):
+    """The callback that keeps a run: it restores a checkpoint, logs each step, and saves when that is due.
+
+    The Trainer needs its `logger`, and its `throughput`, `stop`, `samples` and `warnings` before it.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: TrainConfig,
+        seed: int,
+        corpus: Corpus,
+        stop: GracefulStop,
+        resume_from: Path | None,
+        starting_weights: Callable[[Any, Path], tuple[Weights, dict[str, Any] | None]] | None,
+        upload_samples: bool,
+    ) -> None:
+        self.folder, self.config, self.seed, self.tokenizer = folder, config, seed, corpus.tokenizer
+        self.stop, length, prompt = stop, config.sample_tokens, corpus.sample_ids or corpus.sample_prompt
+        self.samples = (
+            Samples(corpus.tokenizer, prompt, length, upload_samples) if length and prompt else None
+        )
+        self.resume_from, self.starting_weights = resume_from, starting_weights
+        self.logger, self.throughput, self.state = MetricsLogger(folder.path), Throughput(), RunState()
+        self.warnings = LatentWarnings()
+        self.log_error: UserError | None = None
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        """Sets the loop's counters here, since each strategy would load a checkpoint in its own way."""
+        # Lightning may only now have started the other ranks.
+        self.resume_from = on_first_rank(lambda: self.resume_from)
+        self.state = state = read_state(self.resume_from) if self.resume_from else RunState()
+        if every := self.config.milestone_every:  # those that a job without the key has left count too
+            saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
+            state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
+        self.writer, self.first_step = CheckpointWriter(), state.step + 1
+        if trainer.is_global_zero:
+            self.warnings.course = Course(module.model.config.vocab_size, self.folder.stream_metrics())
+        loop = trainer.fit_loop.epoch_loop
+        loop.manual_optimization.optim_step_progress.total.ready = state.step
+        loop.manual_optimization.optim_step_progress.total.completed = state.step
+        loop.batch_progress.increment_by(state.step)
+        loop.on_load_checkpoint({"_batches_that_stepped": state.step + 1})  # so loggers count steps from 1
+        module.tokens, self.throughput.seconds = state.tokens, state.seconds
+        if isinstance(data := getattr(trainer, "datamodule", None), CorpusDataModule):
+            data.corpus.carry_on(state.order)
+            if state.samples is not None:
+                data.load_state_dict({"step": state.step, "samples": state.samples})
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        base = (self.state.lora or {}).get("base")
+        with failing_together():
+            if self.resume_from is not None:
+                restore(self.resume_from, trainer)
+            elif self.starting_weights is not None:
+                weights, base = self.starting_weights(module.model, self.folder.path)
+                assign_weights(module.model, weights)
+        if found := adapters(module.model):
+            self.state.lora = {"scale": found[0].scale, "base": base}
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        super().on_train_batch_start(trainer, module)
+        # A layer of the user's may draw random numbers, which a resumed run must draw again.
+        torch.manual_seed(stream_key(self.seed, "step", trainer.global_step, trainer.global_rank))
+        self.throughput.started = time.perf_counter()  # a save is no part of the step
+
+    def after_step(self, trainer: Trainer, module: Any, last: bool) -> None:
+        self._update_state(trainer.global_step, module)
+        state, config, line = self.state, self.config, self.logger.line
+        if trainer.is_global_zero:
+            if state.skipped_in_a_row:
+                log.warning(f"step {state.step} was skipped: its loss or gradient is not finite.")
+            try:
+                self.folder.append_metrics({"step": state.step} | line)
+                if self.validated:
+                    self.folder.write_summary(state.summary)
+            except UserError as error:  # raised at the next save, where all ranks hear of it
+                self.log_error, self.stop.wanted = self.log_error or error, True
+        line.clear()
+        if state.skipped_in_a_row >= min(config.max_skipped_steps, config.steps):
+            cure = non_finite_cure(advice_settings(trainer, module), state.skipped_in_a_row < state.step)
+            best = f" fork={self.folder.path / BEST} starts from step {state.best_step}."
+            raise SharedError(
+                f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
+                f"{state.step}. None of them changed the weights. {cure}{best if state.best_step else ''}"
+            )
+        spared = {state.best_step, *state.milestones}
+        if last or state.step % config.checkpoint_every == 0 or state.step in spared:
+            self._save(trainer, spared)
+        elif state.step == self.first_step:  # which has made the optimizer's state
+            self.writer.reserve(self._tensors(trainer))
+        if last:
+            self.writer.close()
+        elif self.writer.has_failed():  # the save at the stop raises that, on all ranks at once
+            self.stop.wanted = True
+
+    def on_exception(self, *_: Any) -> None:
+        """Waits for the save that has begun, since the folder must stay locked until that is over."""
+        if hasattr(self, "writer"):
+            try:
+                self.writer.close()
+            except (UserError, RuntimeError) as error:  # the second if a rank has died
+                reason = f" ({error})" if isinstance(error, UserError) else ""
+                log.warning(f"the last save did not finish{reason}.")
+
+    def _save(self, trainer: Trainer, spared: Collection[int | None]) -> None:
+        """Starts a save on all ranks. Once it is on the disk, older checkpoints are pruned."""
+        on_first_rank(self._sync_metrics)
+        model: Any = trainer.lightning_module.model
+        config, model_class, run_dir = model.config, class_name(model), self.folder.path
+        step, skipped = self.state.step, self.state.skipped_in_a_row
+        extras = _pack_extras(trainer) if trainer.is_global_zero else None
+
+        def describe(folder: Path) -> None:
+            write_description(folder, config, self.tokenizer, step, model_class)
+            if extras:
+                with replacing(folder / EXTRAS) as partial:
+                    partial.write_bytes(extras)
+
+        def prune_older() -> None:
+            if not skipped:  # else these weights may be beyond repair, unlike the older ones
+                prune(run_dir, self.config.keep_checkpoints, spared)
+
+        target = checkpoint.checkpoint_path(run_dir, step)
+        self.writer.start(target, self._tensors(trainer), asdict(self.state), describe, prune_older)
+
+    def _tensors(self, trainer: Trainer) -> Parts:
+        """The tensors to save: all but those that a LoRA run's base model has, and no callback has thawed."""
+        model: Any = trainer.lightning_module.model
+        frozen = ((self.state.lora or {}).get("base") or {}).get("checksums", {})
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                frozen.pop(name, None)
+        weights = {name: x for name, x in model.state_dict().items() if name not in frozen}
+        return {checkpoint.MODEL: weights, checkpoint.OPTIMIZER: _training_tensors(trainer)}
+
+    def _sync_metrics(self) -> None:
+        """Called before a save, so that the metrics on the disk never lag behind a checkpoint."""
+        if self.log_error:
+            raise self.log_error
+        self.folder.sync_metrics()
+
+    def _update_state(self, step: int, module: Any) -> None:
+        state = self.state
+        if state.samples is not None:
+            state.samples += self.config.batch_size
+        state.step, state.tokens, state.seconds = step, module.tokens, self.throughput.seconds
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if module.train_metrics["train/skipped"] else 0
+        if (every := self.config.milestone_every) and step % every == 0:
+            state.milestones.append(step)
+        if self.validated or step == self.config.steps:  # a caller's data may have no validation
+            progress = {"step": step, "tokens": state.tokens, "tokens_per_s": state.tokens / state.seconds}
+            other_text = scored_text(state.summary) != scored_text(module.val_metrics)
+            if self.validated and state.best_step and other_text:
+                log.info(
+                    "The validation's windows have changed, so the best checkpoint is chosen anew. "
+                    f"That of step {state.best_step:,} is kept."
+                )
+                state.milestones = sorted({*state.milestones, state.best_step})
+                state.best_step = state.best_nll = None
+            state.summary = finite(module.val_metrics | progress)
+            state.sample = self.samples.text if self.samples else state.sample
+            nll = module.val_metrics.get("nll", math.nan)
+            if nll < (math.inf if state.best_nll is None else state.best_nll):
+                state.best_step, state.best_nll = step, nll
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time, in a thread. All ranks make one, and call it in the same order."""
+
+    def __init__(self) -> None:
+        # The thread's messages must not mix with those of training, nor wait for a GPU.
+        self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if dist.is_initialized() else None
+        self._snapshot = Snapshot()
+        self._running: Future | None = None
+
+    def reserve(self, parts: Parts) -> None:
+        """Touches the snapshot's memory in the background, or the first save would pause for its pages."""
+        copies = [copy for copy, _ in self._snapshot.allocate(parts)]
+        self._running = _in_background(lambda: [copy.zero_() for copy in copies])
+
+    def start(
+        self,
+        target: Path,
+        parts: Parts,
+        state: dict[str, Any],
+        describe: Callable[[Path], None],
+        then: Callable[[], None],
+    ) -> None:
+        """Copies `parts`, and returns while the thread writes them.
+
+        On rank 0, `describe` adds the small files to a folder, and `then` runs once `target` is safe.
+        """
+        self.wait()
+        self._snapshot.take(parts)
+        self._running = _in_background(self._write, target, state, describe, then)
+
+    def has_failed(self) -> bool:
+        return self._running is not None and self._running.done() and self._running.exception() is not None
+
+    def wait(self) -> None:
+        """Waits until the save is over. If it has failed on any rank, all raise."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+    def close(self) -> None:
+        """Waits, and gives the copy's memory back."""
+        try:
+            self.wait()
+        finally:
+            self._snapshot = Snapshot()
+
+    def _write(self, target: Path, state: dict[str, Any], describe: Callable, then: Callable) -> None:
+        @writing(target)
+        def publish() -> None:
+            describe(partial)
+            # Each rank has fingerprinted its own shards: another node's may not be visible here yet.
+            files = {name: found for share in shares for name, found in share.items()}
+            files |= {path.name: fingerprint_file(path) for path in partial.glob("*.*")}
+            checkpoint.publish(partial, target, state, files)
+            note_progress()
+            then()
+
+        @writing(target)
+        def make_folder() -> Path:
+            folder = partial_path(target)
+            for part in (checkpoint.MODEL, checkpoint.OPTIMIZER):
+                (folder / part).mkdir(parents=True)
+            return folder
+
+        try:
+            partial = on_first_rank(make_folder, self._group)
+            try:
+                shares = on_every_rank(writing(target)(lambda: self._snapshot.write(partial)), self._group)
+                on_first_rank(publish, self._group)
+            except UserError:
+                shutil.rmtree(partial, ignore_errors=True)
+                raise
+        except RuntimeError as error:
+            # Only its neighbours notice a dead rank. They close their connections, so that the rest do too.
+            if self._group is not None:
+                dist.destroy_process_group(self._group)
+                self._group = None
+                traceback.clear_frames(error.__traceback__)  # which hold the last references to the group
+            raise
+
+
 class Snapshot:
-    """Its memory serves one save after another, since new pages take longer to get than to fill."""
+    """This rank's share of a checkpoint, on the host. The memory is reused, as new pages are slow to get."""
 
     def __init__(self) -> None:
         self._copies: dict[str, dict[str, Tensor]] = {}
@@ -79,7 +325,7 @@ class Snapshot:
 
     @torch.no_grad()
     def allocate(self, parts: Parts) -> list[tuple[Tensor, Tensor]]:
-        """The room for each piece that this rank writes, with that piece."""
+        """A pair for each piece that this rank writes: the room for its copy, and the piece."""
         before, self._copies, pairs = self._copies, {part: {} for part in parts}, []
         for part, name in _own_share(parts):
             tensor = parts[part][name]
@@ -93,8 +339,8 @@ class Snapshot:
             pairs.append((copy, tensor))
         return pairs
 
-    def write(self, folder: Path) -> dict[str, dict[str, int]]:
-        """Returns the files' fingerprints by name, once they are on the disk."""
+    def write(self, folder: Path) -> Fingerprints:
+        """Writes and syncs a shard for each part, and returns their fingerprints."""
         files = {}
         for part, copies in self._copies.items():
             if not copies:
@@ -102,7 +348,7 @@ class Snapshot:
             name = f"{part}/shard-{rank_and_size()[0] + 1:05d}-model-00001-of-00001.safetensors"
             places = {key: {"saved_offsets": self._offsets[part, key]} for key in copies}
             metadata = {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
-            (folder / part).mkdir(parents=True, exist_ok=True)
+            (folder / part).mkdir(parents=True, exist_ok=True)  # rank 0's may not be visible here yet
             tensor_file.write(folder / name, in_memory(copies), metadata, checksum=False)
             sync(folder / name)
             files[name] = fingerprint_file(folder / name)
@@ -110,7 +356,7 @@ class Snapshot:
 
 
 def _own_share(parts: Parts) -> list[tuple[str, str]]:
-    """Of the ranks that hold the same piece, the one with the fewest bytes so far takes it."""
+    """The pieces that this rank writes. Of the ranks that hold a piece, the least loaded one takes it."""
     sizes = {(part, name): x.numel() * x.itemsize for part in parts for name, x in parts[part].items()}
     loads: dict[int, list[int]] = {}
     own = []
@@ -134,118 +380,8 @@ def _replica(tensor: Tensor) -> tuple[int, int]:
     return index, count
 
 
-# Lightning's AsyncCheckpointIO copies every tensor on its own device, and lets saves pile up.
-
-
-class CheckpointWriter:
-    """Every rank makes one and calls its methods, in the same order. One save runs at a time."""
-
-    def __init__(self) -> None:
-        # The thread's messages must not mix with those of training, nor wait for a GPU.
-        self._group = dist.new_group(backend="gloo", timeout=TIMEOUT) if dist.is_initialized() else None
-        self._snapshot = Snapshot()
-        self._running: Future | None = None
-
-    def reserve(self, parts: Parts) -> None:
-        """Has the system supply the copy's pages in the background, which would make the first pause long."""
-        self.wait()
-        copies = [copy for copy, _ in self._snapshot.allocate(parts)]
-        self._running = _in_background(_fill_with_zeros, copies)
-
-    def start(
-        self,
-        target: Path,
-        parts: Parts,
-        describe: Callable[[Path], None],
-        state: dict[str, Any],
-        then: Callable[[], None],
-    ) -> None:
-        """Returns once `parts` are copied. The rest must not change afterwards.
-
-        On rank 0, `describe` adds the small files to a folder, and `then` runs once `target` is safe.
-        """
-        self.wait()
-        self._snapshot.take(parts)
-        self._running = _in_background(self._write, target, list(parts), describe, state, then)
-
-    def has_failed(self) -> bool:
-        return self._running is not None and self._running.done() and self._running.exception() is not None
-
-    def wait(self) -> None:
-        """Until the save is over. If it has failed on any rank, all raise."""
-        running, self._running = self._running, None
-        if running is not None:
-            running.result()
-
-    def close(self) -> None:
-        """Waits, and gives the copy's memory back."""
-        try:
-            self.wait()
-        finally:
-            self._snapshot = Snapshot()
-
-    def _write(
-        self, target: Path, parts: list[str], describe: Callable, state: dict[str, Any], then: Callable
-    ) -> None:
-        """The checkpoint gets its name only once all of it is on the disk."""
-
-        @writing(target)
-        def begin() -> Path:
-            partial = _scratch_name(target)
-            for part in parts:
-                (partial / part).mkdir(parents=True)
-            return partial
-
-        @writing(target)
-        def publish() -> None:
-            describe(partial)
-            # Each rank has fingerprinted its own shards: another node's may not be visible here yet.
-            files = {name: found for share in shares for name, found in share.items()}
-            files |= {path.name: checkpoint.fingerprint_file(path) for path in partial.glob("*.*")}
-            checkpoint.write_manifest(partial, {"state": state}, files)
-            for part in parts:
-                sync(partial / part)
-            partial.rename(target)
-            sync(target.parent)
-            note_progress()
-            then()
-
-        with self._hanging_up():
-            partial = on_first_rank(begin, self._group)
-            try:
-                shares = on_every_rank(writing(target)(lambda: self._snapshot.write(partial)), self._group)
-                on_first_rank(publish, self._group)
-            except UserError:
-                shutil.rmtree(partial, ignore_errors=True)
-                raise
-
-    @contextmanager
-    def _hanging_up(self) -> Iterator[None]:
-        """Only its neighbours notice a dead rank. They close their connections, so that the rest do too."""
-        try:
-            yield
-        except RuntimeError as error:
-            if self._group is not None:
-                dist.destroy_process_group(self._group)
-                self._group = None
-                traceback.clear_frames(error.__traceback__)  # which hold the last references to the group
-            raise
-
-
-def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
-    """Keeps the newest, the `spared` steps, and those being read. None is half deleted under its name."""
-    for step, path in list(checkpoint.list_checkpoints(run_dir).items())[:-keep]:
-        if step in spared:
-            continue
-        with checkpoint.held(path, exclusive=True) as unread, writing(path):
-            if not unread:
-                continue
-            doomed = path.rename(_scratch_name(path))
-        shutil.rmtree(doomed, ignore_errors=True)
-
-
 def _in_background(function: Callable, *arguments: Any) -> Future:
-    """In a thread that ends with the call, and takes its OpenMP team with it.
+    """Calls `function` in a thread that ends with the call, and takes its OpenMP team with it.
 
     While more OpenMP threads exist than cores, all of them sleep between operations, and a CPU step is slow.
     """
@@ -255,72 +391,32 @@ def _in_background(function: Callable, *arguments: Any) -> Future:
     return running
 
 
-def _fill_with_zeros(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        tensor.zero_()
-
-
-def _scratch_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-
-
-# Lightning's checkpoints are pickles, are not atomic when sharded, and differ from one strategy to another.
-
-
-EXTRAS = "extras.safetensors"  # the state of the user's own optimizer, scheduler and callbacks
-
-
-def save(
-    writer: CheckpointWriter,
-    run_dir: Path,
-    trainer: Trainer,
-    tokenizer: Tokenizer,
-    state: RunState,
-    then: Callable[[], None],
-) -> None:
-    """All ranks call this. It returns once all is copied; rank 0 calls `then` when that is on the disk."""
-    model: Any = trainer.lightning_module.model
-    config, step, model_class = model.config, state.step, class_name(model)
-    extras = _pack_extras(trainer) if trainer.is_global_zero else None
-
-    def describe(folder: Path) -> None:
-        write_description(folder, config, tokenizer, step, model_class)
-        if extras:
-            with replacing(folder / EXTRAS) as partial:
-                partial.write_bytes(extras)
-
-    target = checkpoint.checkpoint_path(run_dir, step)
-    writer.start(target, tensors_to_save(trainer, state), describe, asdict(state), then)
-
-
-def tensors_to_save(trainer: Trainer, state: RunState) -> Parts:
-    weights = _own_weights(trainer.lightning_module.model, state)
-    return {checkpoint.MODEL: weights, checkpoint.OPTIMIZER: _training_tensors(trainer)}
-
-
-def _own_weights(model: Any, state: RunState) -> dict[str, Tensor]:
-    """All but those that a LoRA run's base model has, unless a callback has thawed them."""
-    base = (state.lora or {}).get("base") or {"checksums": {}}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            base["checksums"].pop(name, None)
-    return {name: x for name, x in model.state_dict().items() if name not in base["checksums"]}
+def prune(run_dir: Path, keep: int, spared: Collection[int | None]) -> None:
+    """Deletes all checkpoints but the `keep` newest, those of the `spared` steps, and those being read."""
+    for step, path in list(checkpoint.list_checkpoints(run_dir).items())[:-keep]:
+        if step in spared:
+            continue
+        with checkpoint.held(path, exclusive=True) as unread, writing(path):
+            if not unread:
+                continue
+            doomed = path.rename(partial_path(path))  # so that none is half deleted under its name
+        shutil.rmtree(doomed, ignore_errors=True)
 
 
 def restore(path: Path, trainer: Trainer) -> None:
-    """Fills the module, its optimizer, and whatever else of the Trainer's had state."""
+    """Loads a checkpoint into the Trainer's module, optimizer, schedulers and callbacks."""
     module, (optimizer,) = trainer.lightning_module, trainer.optimizers
     model: Any = module.model
     if (custom := stored_class(path)) and not class_name(model):
         raise UserError(f"{path} holds a {custom}: pass such a model to freetf.train again.")
-    weights, stored = model.state_dict(), checkpoint.stored_tensors(path / checkpoint.MODEL)
+    weights, stored = model.state_dict(), stored_tensors(path / checkpoint.MODEL)
     frozen = open_base(path)
     _require_fit({name: w.shape for name, w in weights.items()}, stored | frozen, [*weights, *stored])
     assign_weights(model, frozen)
-    checkpoint.fill_tensors(path / checkpoint.MODEL, {name: weights[name] for name in stored})
+    fill_tensors(path / checkpoint.MODEL, {name: weights[name] for name in stored})
 
     parameters, own = _parameters(trainer), _training_tensors(trainer)
-    for key, like in checkpoint.stored_tensors(path / checkpoint.OPTIMIZER).items():
+    for key, like in stored_tensors(path / checkpoint.OPTIMIZER).items():
         name, moment = key.rsplit(".", 1)
         if key not in own:
             _require_fit({name: like.shape} if name in parameters else {}, {name: like}, [name])
@@ -330,7 +426,7 @@ def restore(path: Path, trainer: Trainer) -> None:
                 if like.shape == parameter.shape
                 else torch.zeros_like(like, device=parameter.device)
             )
-    checkpoint.fill_tensors(path / checkpoint.OPTIMIZER, _training_tensors(trainer))
+    fill_tensors(path / checkpoint.OPTIMIZER, _training_tensors(trainer))
 
     extras = _read_extras(path / EXTRAS)
     for group, values in zip(optimizer.param_groups, extras.get("groups", ()), strict=False):
@@ -344,7 +440,7 @@ def restore(path: Path, trainer: Trainer) -> None:
 
 @torch.no_grad()
 def assign_weights(model: torch.nn.Module, weights: Weights) -> None:
-    """Reads one at a time. What a subclass or LoRA adds to the starting model stays as it was."""
+    """Copies `weights` into the model, one at a time. Tensors that a subclass or LoRA adds stay."""
     targets = model.state_dict()
     _require_fit({name: w.shape for name, w in targets.items()}, weights, list(weights))
     for name, weight in weights.items():
@@ -381,7 +477,7 @@ def _stateful(trainer: Trainer) -> dict[str, Any]:
 
 
 def _pack_extras(trainer: Trainer) -> bytes | None:
-    """As JSON in the header of a file that holds their tensors."""
+    """The bytes of extras.safetensors: the states' tensors, with the states as JSON in the header."""
     (optimizer,) = trainer.optimizers
     tensors: dict[str, Tensor] = {}
     packed: dict[str, Any] = {}
@@ -459,144 +555,3 @@ class MetricsLogger(Logger):
             if name != "epoch" and isinstance(value, int | float):
                 counted = name.rpartition("/")[2] in _COUNTS and float(value).is_integer()
                 self.line[name] = int(value) if counted else value
-
-
-class RunCheckpoints(BetweenSteps):
-    """The Trainer needs its `throughput`, `stop`, `samples` and `warnings` before it, and its `logger`."""
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        config: TrainConfig,
-        seed: int,
-        corpus: Corpus,
-        stop: GracefulStop,
-        resume_from: Path | None,
-        starting_weights: Callable[[Any, Path], tuple[Weights, dict[str, Any] | None]] | None,
-        upload_samples: bool,
-    ) -> None:
-        self.folder, self.config, self.seed, self.tokenizer = folder, config, seed, corpus.tokenizer
-        self.stop, length, prompt = stop, config.sample_tokens, corpus.sample_ids or corpus.sample_prompt
-        self.samples = (
-            Samples(corpus.tokenizer, prompt, length, upload_samples) if length and prompt else None
-        )
-        self.resume_from, self.starting_weights = resume_from, starting_weights
-        self.logger, self.throughput, self.state = MetricsLogger(folder.path), Throughput(), RunState()
-        self.warnings = LatentWarnings()
-        self.log_error: UserError | None = None
-
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        """Sets the loop's counters here, since each strategy would load a checkpoint in its own way."""
-        self.resume_from = on_first_rank(
-            lambda: self.resume_from
-        )  # Lightning may only now have started ranks
-        self.state = state = read_state(self.resume_from) if self.resume_from else RunState()
-        if every := self.config.milestone_every:  # those that a job without the key has left count too
-            saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
-            state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
-        self.writer, self.first_step = CheckpointWriter(), state.step + 1
-        if trainer.is_global_zero:
-            self.warnings.course = Course(module.model.config.vocab_size, self.folder.stream_metrics())
-        loop = trainer.fit_loop.epoch_loop
-        loop.manual_optimization.optim_step_progress.total.ready = state.step
-        loop.manual_optimization.optim_step_progress.total.completed = state.step
-        loop.batch_progress.increment_by(state.step)
-        loop.on_load_checkpoint({"_batches_that_stepped": state.step + 1})  # so loggers count steps from 1
-        module.tokens, self.throughput.seconds = state.tokens, state.seconds
-        if isinstance(data := getattr(trainer, "datamodule", None), CorpusDataModule):
-            data.corpus.carry_on(state.order)
-            if state.samples is not None:
-                data.load_state_dict({"step": state.step, "samples": state.samples})
-
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        base = (self.state.lora or {}).get("base")
-        with failing_together():
-            if self.resume_from is not None:
-                restore(self.resume_from, trainer)
-            elif self.starting_weights is not None:
-                weights, base = self.starting_weights(module.model, self.folder.path)
-                assign_weights(module.model, weights)
-        if found := adapters(module.model):
-            self.state.lora = {"scale": found[0].scale, "base": base}
-
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        super().on_train_batch_start(trainer, module)
-        # A layer of the user's may draw random numbers, which a resumed run must draw again.
-        torch.manual_seed(stream_key(self.seed, "step", trainer.global_step, trainer.global_rank))
-        self.throughput.started = time.perf_counter()  # a save is no part of the step
-
-    def after_step(self, trainer: Trainer, module: Any, last: bool) -> None:
-        self._update_state(trainer.global_step, module)
-        state, config, line = self.state, self.config, self.logger.line
-        if trainer.is_global_zero:
-            if state.skipped_in_a_row:
-                log.warning(f"step {state.step} was skipped: its loss or gradient is not finite.")
-            try:
-                self.folder.append_metrics({"step": state.step} | line)
-                if self.validated:
-                    self.folder.write_summary(state.summary)
-            except UserError as error:  # raised at the next save, where all ranks hear of it
-                self.log_error, self.stop.wanted = self.log_error or error, True
-        line.clear()
-        if state.skipped_in_a_row >= min(config.max_skipped_steps, config.steps):
-            cure = non_finite_cure(advice_settings(trainer, module), state.skipped_in_a_row < state.step)
-            best = f" fork={self.folder.path / BEST} starts from step {state.best_step}."
-            raise SharedError(
-                f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
-                f"{state.step}. None of them changed the weights. {cure}{best if state.best_step else ''}"
-            )
-        spared = {state.best_step, *state.milestones}
-        if last or state.step % config.checkpoint_every == 0 or state.step in spared:
-            on_first_rank(self._sync_metrics)
-            # After a skipped step these weights may be beyond repair, unlike the older ones.
-            pruning = partial(prune, self.folder.path, config.keep_checkpoints, spared)
-            then = (lambda: None) if state.skipped_in_a_row else pruning
-            save(self.writer, self.folder.path, trainer, self.tokenizer, state, then)
-        elif state.step == self.first_step:  # which has made the optimizer's state
-            self.writer.reserve(tensors_to_save(trainer, state))
-        if last:
-            self.writer.close()
-        elif self.writer.has_failed():  # the save at the stop raises that, on all ranks at once
-            self.stop.wanted = True
-
-    def on_exception(self, *_: Any) -> None:
-        """The folder must stay locked until the save that has begun is over."""
-        if hasattr(self, "writer"):
-            try:
-                self.writer.close()
-            except (UserError, RuntimeError) as error:  # the second if a rank has died
-                reason = f" ({error})" if isinstance(error, UserError) else ""
-                log.warning(f"the last save did not finish{reason}.")
-
-    def _sync_metrics(self) -> None:
-        """Called before a save, so that the metrics on the disk never lag behind a checkpoint."""
-        if self.log_error:
-            raise self.log_error
-        self.folder.sync_metrics()
-
-    def _update_state(self, step: int, module: Any) -> None:
-        state = self.state
-        if state.samples is not None:
-            state.samples += self.config.batch_size
-        state.step, state.tokens, state.seconds = step, module.tokens, self.throughput.seconds
-        state.skipped_in_a_row = state.skipped_in_a_row + 1 if module.train_metrics["train/skipped"] else 0
-        if (every := self.config.milestone_every) and step % every == 0:
-            state.milestones.append(step)
-        if self.validated or step == self.config.steps:  # a caller's data may have no validation
-            progress = {"step": step, "tokens": state.tokens, "tokens_per_s": state.tokens / state.seconds}
-            if (
-                self.validated
-                and state.best_step
-                and scored_text(state.summary) != scored_text(module.val_metrics)
-            ):
-                log.info(
-                    "The validation's windows have changed, so the best checkpoint is chosen anew. "
-                    f"That of step {state.best_step:,} is kept."
-                )
-                state.milestones = sorted({*state.milestones, state.best_step})
-                state.best_step = state.best_nll = None
-            state.summary = finite(module.val_metrics | progress)
-            state.sample = self.samples.text if self.samples else state.sample
-            nll = module.val_metrics.get("nll", math.nan)
-            if nll < (math.inf if state.best_nll is None else state.best_nll):
-                state.best_step, state.best_nll = step, nll

@@ -33,6 +33,7 @@ from freetf.io import (
     writing,
 )
 from freetf.weights.checkpoint import latest_valid_checkpoint, list_checkpoints, read_manifest
+from freetf.weights.description import read_description
 from freetf.weights.locating import CONFIG, RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
@@ -135,8 +136,6 @@ class RunFolder:
 
     def latest_readable_checkpoint(self) -> Path | None:
         """The newest checkpoint whose config and tokenizer can be read. Its tensors are not checked."""
-        from freetf.weights.description import read_description  # here, as a list of runs needs no tokenizers
-
         for path in reversed(list_checkpoints(self.path).values()):
             with suppress(UserError):
                 read_description(path)
@@ -330,9 +329,13 @@ class RunFolder:
             os.truncate(path, max(ends, default=0))
 
     def set_aside(self, path: Path, label: str) -> Path:
-        """Moves a folder to checkpoints/LABEL_ID, where nothing deletes it, and returns that path."""
+        """Moves a folder to checkpoints/LABEL_ID, or a file into it, where nothing deletes them."""
+        aside = self.path / "checkpoints" / f"{label}_{unique_suffix()}"
         with writing(path):
-            return path.rename(self.path / "checkpoints" / f"{label}_{unique_suffix()}")
+            if path.is_dir():
+                return path.rename(aside)
+            aside.mkdir()
+            return path.rename(aside / path.name)
 
     @contextmanager
     def recording_errors(self) -> Iterator[None]:

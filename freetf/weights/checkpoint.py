@@ -9,24 +9,22 @@ import json
 import os
 import re
 import shutil
-import warnings
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from freetf.errors import UserError
 from freetf.io import NewerFormatError, file_crc32, partial_path, read_json, sync, write_json, writing
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 FORMAT_VERSION = 1
 LORA_VERSION = 2  # only with adapters, which a reader of version 1 would not merge
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "weights", "optimizer"
+
+Fingerprints = dict[str, dict[str, int]]  # the size and CRC-32 of each file, by its path in the checkpoint
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:
@@ -77,7 +75,7 @@ def held(folder: Path, exclusive: bool = False) -> Iterator[bool]:
 
 @contextmanager
 def explaining_deletion(folder: Path) -> Iterator[None]:
-    """A block that reads a checkpoint which is not `held`."""
+    """Explains the failure of a block that reads a checkpoint which is not `held`, and has been deleted."""
     try:
         yield
     except BaseException as error:  # torch's CheckpointException is no Exception
@@ -95,15 +93,15 @@ def fingerprint_file(path: Path) -> dict[str, int]:
 
 @lru_cache(maxsize=4096)
 def _fingerprint_once(path: Path, *identity: int) -> dict[str, int]:
-    """Choosing a checkpoint verifies it, and so does opening it. An unchanged file is read for only one."""
+    """Cached by the file's `identity`, since choosing a checkpoint verifies it, and so does opening it."""
     return fingerprint_file(path)
 
 
-def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
+def write_manifest(folder: Path, state: dict[str, Any], files: Fingerprints) -> None:
     version = LORA_VERSION if state["state"].get("lora") else FORMAT_VERSION
     write_json(
         folder / MANIFEST,
-        {"format_version": version, **state, "state_crc32": _crc(state["state"]), "files": files},
+        {"format_version": version, **state, "state_crc32": _json_crc32(state["state"]), "files": files},
     )
 
 
@@ -123,7 +121,7 @@ def copy_checkpoint(source: Path, target: Path, state: dict[str, Any]) -> None:
         publish(partial, target, state, files)
 
 
-def publish(partial: Path, target: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
+def publish(partial: Path, target: Path, state: dict[str, Any], files: Fingerprints) -> None:
     """Adds the manifest to a folder of synced `files`, and only then gives the folder its name."""
     write_manifest(partial, {"state": state}, files)
     for subfolder in {(partial / name).parent for name in files}:
@@ -133,14 +131,15 @@ def publish(partial: Path, target: Path, state: dict[str, Any], files: dict[str,
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """checkpoint.json, with the run's `state` and the fingerprints of the `files`."""
     manifest = read_json(folder / MANIFEST, LORA_VERSION)
-    if manifest.get("state_crc32") not in (None, _crc(manifest.get("state"))):  # the first release has none
+    if manifest.get("state_crc32") not in (None, _json_crc32(manifest.get("state"))):  # older ones have none
         raise UserError(f"{folder / MANIFEST} is damaged. Use another checkpoint.")
     return manifest
 
 
-def _crc(value: Any) -> int:
-    """Of what JSON keeps of it, however that is laid out."""
+def _json_crc32(value: Any) -> int:
+    """CRC-32 of the value as canonical JSON."""
     return zlib.crc32(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode())
 
 
@@ -164,27 +163,3 @@ def verify(folder: Path, prefix: str | tuple[str, ...] = "", optimizer: bool = T
     names = [name for name in listed if optimizer or not name.startswith(OPTIMIZER)]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(check, [name for name in names if name.startswith(prefix)]))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        yield
-
-
-def fill_tensors(folder: Path, tensors: dict[str, "Tensor"], reader: Any = None) -> None:
-    """Reads into `tensors`, which may be sharded otherwise than those that were written."""
-    import torch.distributed.checkpoint as dcp
-
-    with _quiet():
-        dcp.load(tensors, storage_reader=reader or dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
-
-
-def stored_tensors(folder: Path) -> dict[str, "Tensor"]:
-    """Meta tensors with the names, whole shapes and types of what the shards hold."""
-    import torch
-    import torch.distributed.checkpoint as dcp
-
-    entries: dict[str, Any] = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
-    return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}

@@ -1,9 +1,8 @@
-"""The model folder: config.json, model.safetensors, tokenizer.json and a model card."""
+"""The model folder: model.safetensors, the model's description, and a model card."""
 
 import logging
 import math
 import os
-import uuid
 import zlib
 from collections.abc import Callable, Mapping
 from os import PathLike
@@ -14,7 +13,7 @@ import torch
 from tokenizers import Tokenizer
 
 from freetf.errors import UserError
-from freetf.io import check_folder, replacing, write_json, write_text, writing
+from freetf.io import check_folder, replacing, unique_suffix, write_text, writing
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.initialisation import own_class, seeded
 from freetf.model.lora import adapters
@@ -22,21 +21,18 @@ from freetf.model.transformer import FreeTransformer
 from freetf.weights import checkpoint, tensors
 from freetf.weights.description import (
     COMPANIONS,
-    FORMAT_VERSION,
-    TOKENIZER,
-    config_entries,
     is_ours,
     read_chat_fields,
     read_sampling,
-    stored_class,  # noqa: F401
-    write_chat_files,
-    write_sampling,
+    stored_class,  # noqa: F401 OLD
+    write_description,
 )
-from freetf.weights.locating import CONFIG, RESTORE, WEIGHTS, weight_files
+from freetf.weights.locating import CONFIG, WEIGHTS, weight_files
 from freetf.weights.tensors import Weights, in_file, in_memory, merged, read_all
 
 log = logging.getLogger(__name__)
 
+ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
 
 CARD = "README.md"
 _SEAL = b"\n<!-- freetf_crc32 "  # begins the last line, which has the checksum of the others
@@ -55,7 +51,7 @@ MEANINGS = {
     "tokens": "tokens trained on",
 }
 
-_TEMPLATE = """\
+_CARD_TEMPLATE = """\
 ---
 library_name: freetf
 pipeline_tag: text-generation
@@ -82,44 +78,6 @@ print(freetf.generate(model, tokenizer, "Once")[0].text)
 """
 
 
-def model_card(
-    config: FreeTransformerConfig, parameters: int, metrics: Mapping[str, Any], model_class: str | None
-) -> str:
-    return _TEMPLATE.format(
-        kind="Free Transformer (arXiv:2510.17558)" if config.latent_bits else "Llama-style decoder",
-        parameters=parameters,
-        ending=f", model_class=...)  # {model_class}" if model_class else ")",
-        metrics=_table(metrics),
-        config="\n".join(f"| `{name}` | {value} |" for name, value in config.without_chat().items()),
-    )
-
-
-def replace_card(folder: Path, text: str) -> None:
-    """A card that is not as freetf wrote it may hold the user's words, so it is kept under another name."""
-    with writing(folder / CARD) as path:
-        if path.is_file() and path.read_bytes() != _sealed(path.read_bytes().rpartition(_SEAL)[0]):
-            kept = path.rename(path.with_stem(f"{path.stem}.{uuid.uuid4().hex[:8]}"))
-            log.warning(f"{path} is written anew. The earlier one may have been edited, and is now {kept}.")
-    write_text(path, _sealed(text.encode()).decode())
-
-
-def _sealed(text: bytes) -> bytes:
-    return text + _SEAL + f"{zlib.crc32(text):08x} -->\n".encode()
-
-
-def _table(metrics: Mapping[str, Any]) -> str:
-    def cell(name: str) -> str:
-        value, error = metrics[name], metrics.get("stderr", {}).get(name)
-        text = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
-        return text if error is None else f"{text} ± {error:.4f}"
-
-    rows = [f"| `{k}` | {cell(k)} | {text} |" for k, text in MEANINGS.items() if metrics.get(k) is not None]
-    return "\n".join(["| metric | value | meaning |", "|---|---|---|", *rows]) if rows else "None recorded."
-
-
-ModelClass = Callable[[FreeTransformerConfig], FreeTransformer]
-
-
 def save(
     model: FreeTransformer,
     tokenizer: Tokenizer,
@@ -131,18 +89,30 @@ def save(
     tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # from transformers
     folder = Path(path).expanduser()
     _require_room(folder, model.config)
-    weights, figures = in_memory(model.state_dict()), figures or {}
+    weights = in_memory(model.state_dict())
     if lora := adapters(model):
         weights = merged(weights, lora[0].scale)
-    write_weights(folder, weights)
-    write_card(
-        folder, model.config, sum(math.prod(w.shape) for w in weights.values()), figures, class_name(model)
-    )
-    write_description(folder, model.config, tokenizer, figures.get("step"), class_name(model))
+    write_model(folder, model.config, tokenizer, weights, figures or {}, class_name(model))
+
+
+def write_model(
+    folder: Path,
+    config: FreeTransformerConfig,
+    tokenizer: Tokenizer,
+    weights: Weights,
+    metrics: Mapping[str, Any],
+    model_class: str | None,
+    keep_edits: bool = False,
+) -> None:
+    """Writes a model folder, one tensor at a time. `metrics` go on its card, and give its `step`."""
+    with replacing(folder / WEIGHTS) as partial:
+        tensors.write(partial, weights)
+    write_card(folder, config, sum(math.prod(w.shape) for w in weights.values()), metrics, model_class)
+    write_description(folder, config, tokenizer, metrics.get("step"), model_class, keep_edits)
 
 
 def _require_room(folder: Path, config: FreeTransformerConfig) -> None:
-    """Only the files of an earlier model may be replaced, and none that the new model has no match for."""
+    """Refuses a folder in which a save would lose anything but an earlier model's matching files."""
     check_folder(folder)
     found = [path for name in (CONFIG, WEIGHTS, CARD, *COMPANIONS) if os.path.lexists(path := folder / name)]
     if odd := [path for path in found if path.is_symlink() or not path.is_file()]:
@@ -167,8 +137,54 @@ def _require_room(folder: Path, config: FreeTransformerConfig) -> None:
         )
 
 
+def write_card(
+    folder: Path,
+    config: FreeTransformerConfig,
+    parameters: int,
+    metrics: Mapping[str, Any],
+    model_class: str | None,
+) -> None:
+    """Writes README.md. One that is not as freetf wrote it is kept under another name."""
+    replace_card(folder, model_card(config, parameters, metrics, model_class))
+
+
+def model_card(
+    config: FreeTransformerConfig, parameters: int, metrics: Mapping[str, Any], model_class: str | None
+) -> str:
+    return _CARD_TEMPLATE.format(
+        kind="Free Transformer (arXiv:2510.17558)" if config.latent_bits else "Llama-style decoder",
+        parameters=parameters,
+        ending=f", model_class=...)  # {model_class}" if model_class else ")",
+        metrics=_metrics_table(metrics),
+        config="\n".join(f"| `{name}` | {value} |" for name, value in config.without_chat().items()),
+    )
+
+
+def replace_card(folder: Path, text: str) -> None:
+    """A card that is not as freetf wrote it may hold the user's words, so it is kept under another name."""
+    with writing(folder / CARD) as path:
+        if path.is_file() and path.read_bytes() != _sealed(path.read_bytes().rpartition(_SEAL)[0]):
+            kept = path.rename(path.with_stem(f"{path.stem}.{unique_suffix()}"))
+            log.warning(f"{path} is written anew. The earlier one may have been edited, and is now {kept}.")
+    write_text(path, _sealed(text.encode()).decode())
+
+
+def _sealed(text: bytes) -> bytes:
+    return text + _SEAL + f"{zlib.crc32(text):08x} -->\n".encode()
+
+
+def _metrics_table(metrics: Mapping[str, Any]) -> str:
+    def cell(name: str) -> str:
+        value, error = metrics[name], metrics.get("stderr", {}).get(name)
+        text = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+        return text if error is None else f"{text} ± {error:.4f}"
+
+    rows = [f"| `{k}` | {cell(k)} | {text} |" for k, text in MEANINGS.items() if metrics.get(k) is not None]
+    return "\n".join(["| metric | value | meaning |", "|---|---|---|", *rows]) if rows else "None recorded."
+
+
 def class_name(model: FreeTransformer) -> str | None:
-    """What a folder says of the model's class, such as "pkg.MyModel". None for the stock model."""
+    """The name that a folder stores for the model's class, such as "pkg.MyModel"; None if it is stock."""
     classes = dict.fromkeys(own_class(module) for module in model.modules())
     custom = [c for c in classes if issubclass(c, torch.nn.Module) and not c.__module__.startswith("freetf.")]
     names = [f"{c.__module__}.{c.__qualname__}" for c in custom]
@@ -184,47 +200,15 @@ def custom_class_error(origin: object, name: str) -> UserError:
     )
 
 
-def write_weights(folder: Path, weights: Weights) -> None:
-    with replacing(folder / WEIGHTS) as partial:
-        tensors.write(partial, weights)
-
-
-def write_card(
-    folder: Path,
-    config: FreeTransformerConfig,
-    parameters: int,
-    metrics: Mapping[str, Any],
-    model_class: str | None,
-) -> None:
-    replace_card(folder, model_card(config, parameters, metrics, model_class))
-
-
-def write_description(
-    folder: Path,
-    config: FreeTransformerConfig,
-    tokenizer: Tokenizer,
-    step: int | None,
-    model_class: str | None = None,
-) -> None:
-    """What model folders and checkpoints share. The config goes last, and marks a folder as whole."""
-    write_text(folder / TOKENIZER, tokenizer.to_str())
-    write_chat_files(folder, config)
-    write_sampling(folder, config.sampling)
-    header = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
-    if model_class is not None:
-        header["model_class"] = model_class
-    write_json(folder / CONFIG, header | config_entries(config))
-
-
-def open_model_file(folder: Path) -> Weights:
-    """The weights of a model folder, which transformers' `save_pretrained` may have sharded."""
-    return {name: weight for path in weight_files(folder) for name, weight in _open_file(path).items()}
-
-
-def _open_file(path: Path) -> Weights:
-    checked, weights = tensors.verify(path), in_file(path, RESTORE)
-    if not checked and (name := next((k for k, w in weights.items() if not w.read().isfinite().all()), None)):
-        log.warning(f"{name} in {path} is not finite. The file has no checksum, and may be damaged.")
+def open_model_folder(folder: Path) -> Weights:
+    """The verified weights of a model folder, which transformers' `save_pretrained` may have sharded."""
+    weights: Weights = {}
+    for path in weight_files(folder):
+        has_checksum, shard = tensors.verify(path), in_file(path)
+        not_finite = (name for name, weight in shard.items() if not weight.read().isfinite().all())
+        if not has_checksum and (name := next(not_finite, None)):
+            log.warning(f"{name} in {path} is not finite. The file has no checksum, and may be damaged.")
+        weights |= shard
     return weights
 
 
@@ -249,7 +233,11 @@ def assemble(
     return model.eval()
 
 
-def require_fit(model: FreeTransformer, weights: Weights, origin: object) -> None:
+def require_fit(model: FreeTransformer | FreeTransformerConfig, weights: Weights, origin: object) -> None:
+    """Raises unless `weights` have the names and shapes of the model's, or of the stock model of a config."""
+    if isinstance(model, FreeTransformerConfig):
+        with torch.device("meta"):
+            model = FreeTransformer(model)
     wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     found = {name: weight.shape for name, weight in weights.items()}
     if wrong := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):

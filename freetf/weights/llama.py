@@ -13,6 +13,7 @@ from freetf.errors import UserError
 from freetf.io import read_json
 from freetf.model.config import ROPE_SCALINGS, FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
+from freetf.weights.description import read_optional_json
 from freetf.weights.locating import CONFIG, WEIGHTS, weight_files
 from freetf.weights.tensors import LazyTensor, Weights, in_file
 
@@ -80,7 +81,7 @@ def read_fields(folder: Path, name: str) -> dict[str, Any]:
 
 
 def require_no_window(folder: Path, name: str, max_seq_len: int) -> None:
-    """A Mistral model's sliding window changes nothing only as long as no input outgrows it."""
+    """Refuses a Mistral model whose sliding window is shorter than `max_seq_len`, and so would matter."""
     stored = read_json(folder / CONFIG)
     window = (_FAMILIES["mistral"] | stored)["sliding_window"] if stored["model_type"] == "mistral" else None
     if window is not None and not (isinstance(window, int) and window >= max_seq_len):
@@ -94,7 +95,7 @@ def read_end_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
     """Every end marker that the folder lists. A chat model's end of turn may be in any one of these files."""
     ids: list[Any] = []
     for name in (CONFIG, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"):
-        stored = read_json(folder / name) if (folder / name).is_file() else {}
+        stored = read_optional_json(folder / name)
         listed, token = stored.get("eos_token_id"), stored.get("eos_token")
         ids += listed if isinstance(listed, list) else [listed]
         if isinstance(token := token.get("content") if isinstance(token, dict) else token, str):
@@ -109,14 +110,14 @@ def _unsupported(stored: dict[str, Any]) -> list[str]:
         f"RoPE scaling of type {rope['rope_type']}": rope["rope_type"] not in ("default", *ROPE_SCALINGS),
         "a partial_rotary_factor": rope["partial_rotary_factor"] not in (None, 1),
         "interleaved RoPE": stored.get("rope_interleaved"),
-        "sliding-window attention": _slides(stored),
+        "sliding-window attention": _has_sliding_window(stored),
         "quantised weights": stored.get("quantization_config"),
     }
     return [feature for feature, used in found.items() if used]
 
 
-def _slides(stored: dict[str, Any]) -> bool:
-    """Qwen and SmolLM3 configs name a window even when no layer uses it."""
+def _has_sliding_window(stored: dict[str, Any]) -> bool:
+    """Whether a layer has a sliding window. Qwen and SmolLM3 configs name one even when none does."""
     if stored["model_type"] in ("llama", "mistral"):
         return False
     if stored.get("layer_types"):
@@ -142,7 +143,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
         "tie_embeddings": bool(stored.get("tie_word_embeddings")),
         "norm_eps": float(stored.get("rms_norm_eps", 1e-6)),
         "rope_theta": float(rope["rope_theta"]),
-        "rope_scaling": _scaling(rope, context),
+        "rope_scaling": _rope_scaling(rope, context),
         "qkv_bias": biased or family == "qwen2",
         "out_bias": biased,
         "mlp_bias": bool(stored.get("mlp_bias")) and family in ("llama", "smollm3"),
@@ -154,7 +155,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _nope_layers(stored: dict[str, Any]) -> list[int] | None:
-    """Despite its name, SmolLM3's `no_rope_layers` has a 1 for each layer that does have RoPE."""
+    """The layers without RoPE. Despite its name, SmolLM3's `no_rope_layers` has a 1 for the others."""
     layers = range(int(stored["num_hidden_layers"]))
     rotates = stored.get("no_rope_layers") or [(i + 1) % stored["no_rope_layer_interval"] for i in layers]
     return [i for i in layers if not rotates[i]] or None
@@ -171,7 +172,7 @@ def _rope(stored: dict[str, Any]) -> dict[str, Any]:
     return outside | given
 
 
-def _scaling(rope: dict[str, Any], context: int) -> dict[str, Any] | None:
+def _rope_scaling(rope: dict[str, Any], context: int) -> dict[str, Any] | None:
     kind = rope["rope_type"]
     if kind == "default":
         return None
@@ -216,7 +217,7 @@ def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied:
                     f"{name} claims a tied head but stores one of its own: set tie_embeddings to false."
                 )
     with torch.device("meta"):
-        sources = {ours: _foreign_names(ours) for ours in FreeTransformer(plain).state_dict()}
+        sources = {ours: _llama_names(ours) for ours in FreeTransformer(plain).state_dict()}
     if odd := sorted(stored.keys() ^ {part for parts in sources.values() for part in parts}):
         fault = "holds the unknown" if odd[0] in stored else "lacks the"
         raise UserError(f"{name} {fault} tensor {odd[0]}: use a causal language model.")
@@ -233,7 +234,7 @@ def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied:
     return {ours: LazyTensor(shape(parts), partial(read, parts)) for ours, parts in sources.items()}
 
 
-def _foreign_names(ours: str) -> list[str]:
+def _llama_names(ours: str) -> list[str]:
     if ours in _OUTER:
         return [_OUTER[ours]]
     _, layer, *module, kind = ours.split(".")

@@ -19,111 +19,10 @@ from freetf.model.layers import Linear
 from freetf.model.precision import resolve_precision
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import checkpoint, folder, llama
-from freetf.weights.description import is_ours, read_description
-from freetf.weights.locating import download, holding, resolve
+from freetf.weights.description import is_ours, read_description, stored_class
+from freetf.weights.locating import CONFIG, download, holding, resolve
 from freetf.weights.pretrained import open_pretrained
-from freetf.weights.tensors import Weights, in_shards, merged, read_all
-
-
-@dataclass
-class Base:
-    """What a LoRA checkpoint says of the model that it leaves its frozen tensors to."""
-
-    name: str  # on the hub, or an absolute path
-    revision: str | None  # the hub's commit
-    from_run: str | None  # the path as seen from the run folder, for when both have moved
-    checksums: dict[str, int]  # of each tensor that is left out
-
-
-def open_weights(source: Path, within: tuple[Path, ...] = ()) -> Weights:
-    """Those of the plain model, with any adapters merged. `within` are the checkpoints that build on it."""
-    if not (source / checkpoint.MANIFEST).exists():
-        return folder.open_model_file(source)
-    weights, lora = open_checkpoint(source, within), _lora(source)
-    return merged(weights, lora["scale"]) if lora else weights
-
-
-def open_checkpoint(source: Path, within: tuple[Path, ...] = ()) -> Weights:
-    """Those of the model as it was being trained."""
-    with checkpoint.explaining_deletion(source):
-        checkpoint.verify(source, checkpoint.MODEL)
-        return open_base(source, within) | in_shards(source / checkpoint.MODEL)
-
-
-def open_base(source: Path, within: tuple[Path, ...] = ()) -> Weights:
-    """The tensors that a checkpoint leaves to its base model, if any. Each is checked as it is read."""
-    if not (stored := _lora(source).get("base")):
-        return {}
-    base = Base(**stored)
-    place = _place(base, source)
-
-    def refusal(fault: str) -> UserError:
-        return UserError(
-            f"{source} holds only what LoRA trained, and its base model {place or base.name} {fault}. "
-            "Put that model back as it was. The model/ folder of a finished run does not need it."
-        )
-
-    def checked(name: str) -> Tensor:
-        if _checksum(tensor := weights[name].read()) != base.checksums[name]:
-            raise refusal(f"has changed ({name} differs)")
-        return tensor
-
-    if source.resolve() in within:
-        raise refusal("has been replaced by a run that builds on it")
-    if place is None and base.revision is None:
-        raise refusal("is missing")
-    try:
-        origin = place or download(base.name, revision=base.revision)
-        weights = _open_origin(origin, base.name, source, (*within, source.resolve()))
-    except UserError as error:
-        raise refusal(f"cannot be opened ({str(error).rstrip('.')})") from error
-    if lacking := sorted(base.checksums.keys() - weights.keys()):
-        raise refusal(f"has changed ({lacking[0]} is missing)")
-    return {name: replace(weights[name], read=partial(checked, name)) for name in base.checksums}
-
-
-def as_base(
-    name: str, origin: Path, weights: Weights, frozen: Collection[str], run_dir: Path
-) -> tuple[Weights, dict[str, Any]]:
-    """The `weights` of a starting model, and a `Base` whose checksums are noted as they are read.
-
-    `origin` is the folder that the user's `name` stands for.
-    """
-    if Path(name).expanduser().parent.is_dir():  # which no hub name has
-        path = origin.resolve()
-        base = asdict(Base(str(path), None, os.path.relpath(path, run_dir.resolve()), {}))
-    else:
-        base = asdict(Base(name, origin.name, None, {}))  # the hub's cache names a snapshot by its commit
-
-    def noted(name: str) -> Tensor:
-        base["checksums"][name] = _checksum(tensor := weights[name].read())
-        return tensor
-
-    left = [name for name, weight in weights.items() if name in frozen and not weight.computed]
-    return weights | {name: replace(weights[name], read=partial(noted, name)) for name in left}, base
-
-
-def _lora(source: Path) -> dict[str, Any]:
-    return checkpoint.read_manifest(source)["state"].get("lora") or {}
-
-
-def _place(base: Base, source: Path) -> Path | None:
-    """The base model's folder; None if it is gone, or on the hub."""
-    if base.from_run is None:
-        return None
-    places = ((source.resolve().parent.parent / base.from_run).resolve(), Path(base.name))
-    return next((place for place in places if (place / folder.CONFIG).is_file()), None)
-
-
-def _open_origin(origin: Path, name: str, source: Path, within: tuple[Path, ...]) -> Weights:
-    if is_ours(origin):
-        return open_weights(origin, within)
-    plain = replace(read_description(source)[0], latent_bits=0, embedding_rank=None)
-    return llama.convert_weights(origin, name, plain, llama.read_fields(origin, name)["tie_embeddings"])
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.float().contiguous().numpy().data)
+from freetf.weights.tensors import Weights, in_shards, merged
 
 
 def load(
@@ -141,7 +40,7 @@ def load(
 def load_for_sampling(
     path: str | PathLike, gpu: bool = True, model_class: folder.ModelClass | None = None
 ) -> tuple[FreeTransformer, Tokenizer]:
-    """On a GPU, if one is wanted and present, in that device's usual precision."""
+    """The model and its tokenizer, on a GPU if one is wanted and present, in the device's precision."""
     device = torch.device("cuda" if gpu and count_gpus() else "cpu")
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
     return load_or_import(path, model_class, device, dtype)
@@ -150,7 +49,7 @@ def load_for_sampling(
 def load_for_scoring(
     path: str | PathLike, model_class: folder.ModelClass | None, device: torch.device, precision: str
 ) -> tuple[FreeTransformer, Tokenizer]:
-    """For a model that runs under autocast, which would otherwise cast its weights anew for each token."""
+    """The model and its tokenizer for autocast, which would otherwise cast the weights for each token."""
     if precision != "bf16" or model_class in (None, FreeTransformer):
         return load_or_import(path, model_class, device, torch.bfloat16 if precision == "bf16" else None)
     model, tokenizer = load_or_import(path, model_class, device)
@@ -174,11 +73,6 @@ def load_or_import(
     return folder.assemble(config, weights, path, model_class, device, dtype), tokenizer
 
 
-def read_weights(source: Path) -> dict[str, Tensor]:
-    """All that a model folder would hold of a resolved checkpoint or model folder, on the CPU."""
-    return read_all(open_weights(source))
-
-
 def _load(
     path: str | PathLike,
     source: Path,
@@ -187,8 +81,113 @@ def _load(
     dtype: torch.dtype | None,
 ) -> tuple[FreeTransformer, Tokenizer]:
     config, tokenizer = read_description(source)
-    if model_class is None and (name := folder.stored_class(source)):
+    if model_class is None and (name := stored_class(source)):
         raise folder.custom_class_error(path, name)
     if not Path(path).expanduser().parent.is_dir():  # a hub name, of which only the small files are here yet
         source = resolve(path)
     return folder.assemble(config, open_weights(source), source, model_class, device, dtype), tokenizer
+
+
+def open_weights(source: Path, within: tuple[Path, ...] = ()) -> Weights:
+    """The weights of a model folder or checkpoint, with any adapters merged.
+
+    `within` are the LoRA checkpoints that have it as their base.
+    """
+    if not (source / checkpoint.MANIFEST).exists():
+        return folder.open_model_folder(source)
+    weights, lora = open_checkpoint(source, within), _lora_state(source)
+    return merged(weights, lora["scale"]) if lora else weights
+
+
+def open_checkpoint(source: Path, within: tuple[Path, ...] = ()) -> Weights:
+    """A checkpoint's weights as they were being trained, with any adapters apart."""
+    with checkpoint.explaining_deletion(source):
+        checkpoint.verify(source, checkpoint.MODEL)
+        return open_base(source, within) | in_shards(source / checkpoint.MODEL)
+
+
+@dataclass
+class LoraBase:
+    """A LoRA checkpoint's record of its base model, which holds the frozen tensors."""
+
+    name: str  # on the hub, or an absolute path
+    revision: str | None  # the hub's commit
+    from_run: str | None  # the path as seen from the run folder, for when both have moved
+    checksums: dict[str, int]  # of each tensor that is left out
+
+
+def open_base(source: Path, within: tuple[Path, ...] = ()) -> Weights:
+    """The tensors that a checkpoint leaves to its base model, if any. Each is checked as it is read."""
+    if not (stored := _lora_state(source).get("base")):
+        return {}
+    base = LoraBase(**stored)
+    place = _base_folder(base, source)
+
+    def refusal(fault: str) -> UserError:
+        return UserError(
+            f"{source} holds only what LoRA trained, and its base model {place or base.name} {fault}. "
+            "Put that model back as it was. The model/ folder of a finished run does not need it."
+        )
+
+    def checked(name: str) -> Tensor:
+        if _checksum(tensor := weights[name].read()) != base.checksums[name]:
+            raise refusal(f"has changed ({name} differs)")
+        return tensor
+
+    if source.resolve() in within:
+        raise refusal("has been replaced by a run that builds on it")
+    if place is None and base.revision is None:
+        raise refusal("is missing")
+    try:
+        origin = place or download(base.name, revision=base.revision)
+        weights = _open_base_model(origin, base.name, source, (*within, source.resolve()))
+    except UserError as error:
+        raise refusal(f"cannot be opened ({str(error).rstrip('.')})") from error
+    if lacking := sorted(base.checksums.keys() - weights.keys()):
+        raise refusal(f"has changed ({lacking[0]} is missing)")
+    return {name: replace(weights[name], read=partial(checked, name)) for name in base.checksums}
+
+
+def as_base(
+    name: str, origin: Path, weights: Weights, frozen: Collection[str], run_dir: Path
+) -> tuple[Weights, dict[str, Any]]:
+    """The `weights` of a starting model, and a `LoraBase` whose checksums are noted as they are read.
+
+    `origin` is the folder that the user's `name` stands for.
+    """
+    if Path(name).expanduser().parent.is_dir():  # which no hub name has
+        path = origin.resolve()
+        base = asdict(LoraBase(str(path), None, os.path.relpath(path, run_dir.resolve()), {}))
+    else:
+        base = asdict(LoraBase(name, origin.name, None, {}))  # the hub's cache names a snapshot by its commit
+
+    def noted(name: str) -> Tensor:
+        base["checksums"][name] = _checksum(tensor := weights[name].read())
+        return tensor
+
+    left = [name for name, weight in weights.items() if name in frozen and not weight.computed]
+    return weights | {name: replace(weights[name], read=partial(noted, name)) for name in left}, base
+
+
+def _lora_state(source: Path) -> dict[str, Any]:
+    return checkpoint.read_manifest(source)["state"].get("lora") or {}
+
+
+def _base_folder(base: LoraBase, source: Path) -> Path | None:
+    """The base model's folder; None if it is gone, or on the hub."""
+    if base.from_run is None:
+        return None
+    places = ((source.resolve().parent.parent / base.from_run).resolve(), Path(base.name))
+    return next((place for place in places if (place / CONFIG).is_file()), None)
+
+
+def _open_base_model(origin: Path, name: str, source: Path, within: tuple[Path, ...]) -> Weights:
+    if is_ours(origin):
+        return open_weights(origin, within)
+    plain = replace(read_description(source)[0], latent_bits=0, embedding_rank=None)
+    return llama.convert_weights(origin, name, plain, llama.read_fields(origin, name)["tie_embeddings"])
+
+
+def _checksum(tensor: Tensor) -> int:
+    """CRC-32 of the tensor as float32."""
+    return zlib.crc32(tensor.float().contiguous().numpy().data)

@@ -1,4 +1,4 @@
-"""Which folder a user's name stands for. Importing this does not load torch."""
+"""Finding the folder that a run, RUN/best, a model folder or a hub name stands for. It loads no torch."""
 
 import logging
 import re
@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from freetf import hub
 from freetf.errors import UserError
-from freetf.hub import explaining_hub
 from freetf.io import read_json
 from freetf.weights import checkpoint
 
@@ -35,7 +35,7 @@ def resolve(name: str | PathLike, weights: bool = True) -> Path:
     try:
         if not path.exists():
             if path.name == BEST and (path.parent / RUN_CONFIG).is_file():
-                return _best(path.parent)
+                return _best_checkpoint(path.parent)
             return download(str(name), weights)
         if (path / CONFIG).is_file():
             return path
@@ -44,7 +44,7 @@ def resolve(name: str | PathLike, weights: bool = True) -> Path:
             f"cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from error
     if (path / RUN_CONFIG).is_file() or (path / "model" / CONFIG).is_file():
-        return _latest(path)
+        return _latest_weights(path)
     raise UserError(f"{path} is not a run folder, a checkpoint or a model folder: give one of those.")
 
 
@@ -88,24 +88,24 @@ def read_config_json(source: Path, version: int | None = None) -> dict[str, Any]
     return read_json(source / CONFIG, version, RESTORE)
 
 
-def _latest(run: Path) -> Path:
+def _latest_weights(run: Path) -> Path:
     """The run's model folder, unless training has not got that far or has gone on since."""
     model = run / "model"
-    finished = (model / CONFIG).is_file()
-    if finished and stored_step(model) >= max(checkpoint.list_checkpoints(run), default=0):
+    exported = (model / CONFIG).is_file()
+    if exported and stored_step(model) >= max(checkpoint.list_checkpoints(run), default=0):
         return model
     newest, faults = checkpoint.latest_valid_checkpoint(run, optimizer=False)
     for fault in faults:
         log.warning(fault)
     if newest is not None:
         return newest
-    if finished:
+    if exported:
         return model
     raise UserError(f"the run in {run} has no whole checkpoint yet: train it further.")
 
 
-def _best(run: Path) -> Path:
-    """As the newest checkpoint records it. A link could lag behind after a kill, and is lost in a copy."""
+def _best_checkpoint(run: Path) -> Path:
+    """The best checkpoint, as the newest records it. A link could lag after a kill, or be lost in a copy."""
     saved, step = checkpoint.list_checkpoints(run), None
     for path in reversed(saved.values()):
         with suppress(UserError, KeyError, TypeError):  # an older one knows the best up to its own step
@@ -128,22 +128,11 @@ def download(name: str, weights: bool = True, revision: str | None = None) -> Pa
         or Path(name).parent.is_dir()
     ):
         raise UserError(f"{name} does not exist. {cure}")
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-    from huggingface_hub.utils import tqdm
-
-    class NoBar(tqdm):
-        """A snapshot has bars even when all of it is cached. A file has one only while it is downloaded."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
-
-    with explaining_hub(name, cure):
-        path = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=NoBar))
-        if not (path / CONFIG).is_file():
-            raise UserError(f"the hub repository {name} has no {CONFIG}. {cure}")
-        for file in weight_files(path) if weights else ():
-            with suppress(RemoteEntryNotFoundError):  # the reader of the weights says what it needs
-                if not file.exists():
-                    hf_hub_download(name, file.name, revision=path.name)  # a snapshot is named by its commit
+    path = hub.download_snapshot(name, _SMALL_FILES, cure, revision)
+    if not (path / CONFIG).is_file():
+        raise UserError(f"the hub repository {name} has no {CONFIG}. {cure}")
+    for file in weight_files(path) if weights else ():
+        with suppress(hub.MissingFileError):  # the reader of the weights says what it needs
+            if not file.exists():
+                hub.download_file(name, file.name, cure, revision=path.name)  # which is the commit
     return path

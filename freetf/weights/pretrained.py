@@ -22,10 +22,10 @@ from freetf.model.latent import TABLE_RMS
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
 from freetf.weights.description import (
-    TOKENIZER,
     find_start,
     read_chat_fields,
     read_sampling,
+    read_tokenizer,
     unsupported_settings,
 )
 from freetf.weights.locating import resolve
@@ -64,14 +64,14 @@ def from_pretrained(
 def open_pretrained(
     name: str | PathLike, seed: int, overrides: dict[str, Any]
 ) -> tuple[FreeTransformerConfig, Weights, Tokenizer]:
-    """What `from_pretrained` assembles. Only the new parameters are in memory yet."""
+    """The config, weights and tokenizer for `from_pretrained`. Only the new parameters are in memory."""
     original, config, tokenizer = _describe(name, overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
     weights = llama.convert_weights(source := resolve(name), str(name), plain, original.tie_embeddings)
     if unsupported := unsupported_settings(source):
         log.warning(f"{name} asks for {', '.join(unsupported)} in generation, which freetf does not apply.")
+    folder.require_fit(plain, weights, name)
     with torch.device("meta"):
-        folder.require_fit(FreeTransformer(plain), weights, name)
         empty = FreeTransformer(config)
     if config.embedding_rank is not None:
         _factorise(weights, config.embedding_rank, config.tie_embeddings)
@@ -105,7 +105,7 @@ def _describe(
     llama.require_no_window(source, name, config.max_seq_len)
     if Path(name).expanduser().exists():
         llama.require_weight_files(source, name)
-    tokenizer = _read_tokenizer(source, name, config.vocab_size)
+    tokenizer = _import_tokenizer(source, name, config.vocab_size)
     if "bos_id" not in overrides:
         config = replace(config, bos_id=find_start(tokenizer))
     if "sampling" not in overrides:
@@ -137,14 +137,8 @@ def _override(original: FreeTransformerConfig, name: str, overrides: dict[str, A
     return config
 
 
-def _read_tokenizer(source: Path, name: str, vocab_size: int) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_file(str(source / TOKENIZER))
-    except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(
-            f"cannot read the {TOKENIZER} of {name}: {error}. "
-            "Write one with transformers' AutoTokenizer and save_pretrained."
-        ) from error
+def _import_tokenizer(source: Path, name: str, vocab_size: int) -> Tokenizer:
+    tokenizer = read_tokenizer(source, "Write one with transformers' AutoTokenizer and save_pretrained.")
     tokenizer = as_in_transformers(tokenizer, str(Path(name).expanduser()))
     if tokenizer.get_vocab_size() > vocab_size:
         raise UserError(

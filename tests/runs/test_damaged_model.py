@@ -1,6 +1,5 @@
 import json
 import math
-import re
 import shutil
 import struct
 
@@ -10,9 +9,8 @@ from safetensors.torch import load_file, save_file
 import freetf
 from freetf.cli import evaluation, generate
 from freetf.errors import UserError
-from freetf.experiments.run_reader import read_run
 from freetf.weights.checkpoint import checkpoint_path
-from tests.jobs import assert_same_weights, contents, edit_json
+from tests.jobs import assert_same_weights, column, contents, edit_json
 
 WEIGHTS = "model.safetensors"
 
@@ -62,21 +60,20 @@ def test_only_train_sets_a_damaged_file_aside_and_restores_it(model, run, resume
         with pytest.raises(UserError, match=str(model)):
             command()
     assert contents(run) == before
-    assert f"{model / name} is damaged" in resume()
+    assert f"{model / name if name == WEIGHTS else model} is damaged" in resume()
     assert contents(model) == whole
-    (aside,) = run.glob("checkpoints/damaged_model_*/*")
+    (aside,) = run.glob(f"checkpoints/damaged_model_*/{name}")
     assert aside.read_bytes() == before[model / name]
 
 
-def test_an_unreadable_config_is_mended_before_the_training(model, run, resume):
-    whole = contents(model)
+def test_nothing_in_a_damaged_model_is_lost_when_the_run_goes_on(model, run, resume):
     (model / "config.json").write_text("{")
-    assert "config.json is damaged" in resume("train.steps=22", "train.stop_at=21")
-    assert contents(model) == whole
-
-    (model / "config.json").write_text("{")  # and now the weights are older than the newest checkpoint
-    assert "is not the newest checkpoint's" in resume("train.steps=22")
+    (model / "notes.txt").write_text("mine")
+    before = {path.name: data for path, data in contents(model).items()}
+    assert "config.json is not valid JSON" in resume("train.steps=22")
     assert_same_weights(model, checkpoint_path(run, 22))
+    (aside,) = run.glob("checkpoints/damaged_model_*")
+    assert {path.name: data for path, data in contents(aside).items()} == before
 
 
 def test_a_model_without_checkpoints_is_not_trained_over_for_its_config(model, run, resume):
@@ -93,11 +90,13 @@ def test_deliberate_edits_stay(model, run, resume):
     assert not resume() and contents(model) == edited
 
     (model / WEIGHTS).write_text("cut")
+    (model / "chat_template.jinja").write_text("{{ messages }}")
     resume()
-    assert (model / "config.json").read_bytes() == edited[model / "config.json"]
+    assert json.loads((model / "config.json").read_text()) == json.loads(edited[model / "config.json"])
     resume("train.steps=21")
     stored = json.loads((model / "config.json").read_text())
     assert (stored["step"], stored["max_seq_len"], stored["license"]) == (21, 99, "mit")
+    assert freetf.load(model)[0].config.chat_template == "{{ messages }}"
     assert_same_weights(model, checkpoint_path(run, 21))
 
 
@@ -120,11 +119,8 @@ def test_a_flipped_bit_in_a_checkpoints_json_is_noticed(model, run, name, old, n
         freetf.load(path.parent)
 
 
-def test_lost_lines_of_the_metrics_are_reported(model, run, resume, caplog):
+def test_lost_lines_of_the_metrics_do_not_stop_a_resume(model, run, resume):
     lines = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (run / "metrics.jsonl").write_bytes(b"".join([*lines[:4], bytes(len(lines[4])), *lines[5:-1]]))
-    lost = r"metrics\.jsonl has lost the lines of 3 steps, the first of them step 5"
-    assert re.search(lost, resume())
-    caplog.clear()
-    read_run(run)
-    assert re.search(lost, caplog.text)
+    resume("train.steps=21")
+    assert column(run, "step") == [1, 2, 3, 4, *range(7, 20), 21]

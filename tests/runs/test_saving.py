@@ -91,7 +91,7 @@ def test_a_newer_format_is_not_mistaken_for_damage(job, run, unbroken):
 
 @pytest.mark.parametrize(("ranks", "layout"), [(1, ()), (2, ("trainer=fsdp",))])
 def test_a_full_disk_names_the_path_and_spares_older_checkpoints(job, run, unbroken, ranks, layout):
-    full = hooks.limit_file_size(11, 16_000, ranks=[ranks - 1])
+    full = hooks.limit_file_size(11, 16_000, ranks=[ranks - 1], saved=checkpoint_path(run, 10))
     assert f"cannot write {checkpoint_path(run, 20)}" in launch([*job, *layout], ranks, [full]).error()
     assert names_in(run / "checkpoints") == ["step_000010"]
     launch([*job, *layout], ranks).succeeded()

@@ -10,7 +10,7 @@ import freetf
 from freetf.cli import evaluation, export, generate
 from freetf.errors import UserError
 from freetf.runs.checkpoints import prune
-from freetf.weights import checkpoint, loading, locating
+from freetf.weights import checkpoint, loading, locating, tensors
 from freetf.weights.loading import open_weights
 from freetf.weights.tensors import read_all
 
@@ -37,8 +37,8 @@ def save_and_prune(run):
 
 @pytest.mark.parametrize("reader", READERS)
 def test_a_job_spares_the_checkpoint_that_is_being_read(run, monkeypatch, caplog, reader):
-    fill = checkpoint.fill_tensors
-    monkeypatch.setattr(checkpoint, "fill_tensors", lambda *given: (save_and_prune(run), fill(*given)))
+    fill = tensors.fill_tensors
+    monkeypatch.setattr(tensors, "fill_tensors", lambda *given: (save_and_prune(run), fill(*given)))
     READERS[reader](run)
     assert not caplog.text and min(checkpoint.list_checkpoints(run)) == 4
     prune(run, 1, ())
