@@ -27,7 +27,7 @@ from safetensors.torch import save as to_safetensors
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from freetf.advice import Course, non_finite_cure, scored_text
+from freetf.advice import NEVER_FINITE, NO_LONGER_FINITE, Course, scored_text
 from freetf.config.schema import TrainConfig
 from freetf.console import note_progress
 from freetf.data.corpus import Corpus
@@ -40,7 +40,6 @@ from freetf.lightning.callbacks import (
     LatentWarnings,
     Samples,
     Throughput,
-    advice_settings,
 )
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.optimizers import PEAK_LR
@@ -143,7 +142,7 @@ class RunCheckpoints(BetweenSteps):
                 self.log_error, self.stop.wanted = self.log_error or error, True
         line.clear()
         if state.skipped_in_a_row >= min(config.max_skipped_steps, config.steps):
-            cure = non_finite_cure(advice_settings(trainer, module), state.skipped_in_a_row < state.step)
+            cure = NO_LONGER_FINITE if state.skipped_in_a_row < state.step else NEVER_FINITE
             best = f" fork={self.folder.path / BEST} starts from step {state.best_step}."
             raise SharedError(
                 f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "

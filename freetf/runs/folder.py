@@ -39,8 +39,8 @@ from freetf.weights.locating import CONFIG, RUN_CONFIG, stored_step
 log = logging.getLogger(__name__)
 
 # A run keeps the version that it began with. Raise this in each release that changes a default, a preset
-# or the default folder's hash: `unfinished_runs` then looks for the runs of the releases before.
-FORMAT_VERSION = 3
+# or the default folder's hash: `legacy.default_folders` then looks for the runs of earlier releases.
+FORMAT_VERSION = 4
 RECORD, METRICS, SUMMARY, MODEL, ERROR = "run.json", "metrics.jsonl", "summary.json", "model", "error.txt"
 # What a run writes, replaces or deletes; and config.json, by which its folder would pass for a model's.
 _RESERVED = (RECORD, RUN_CONFIG, METRICS, SUMMARY, MODEL, ERROR, "likelihood.json", "checkpoints", CONFIG)

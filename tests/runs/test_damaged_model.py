@@ -49,7 +49,7 @@ def resume(tiny, run, caplog):
         ("tokenizer.json", overwrite(bytes(64))),
     ],
 )
-def test_only_train_sets_a_damaged_file_aside_and_restores_it(model, run, resume, name, damage):
+def test_only_train_sets_a_damaged_file_aside_and_restores_it(model, run, tiny, caplog, name, damage):
     whole = contents(model)
     damage(model / name)
     before = contents(run)
@@ -60,7 +60,8 @@ def test_only_train_sets_a_damaged_file_aside_and_restores_it(model, run, resume
         with pytest.raises(UserError, match=str(model)):
             command()
     assert contents(run) == before
-    assert f"{model / name if name == WEIGHTS else model} is damaged" in resume()
+    freetf.train(tiny, run)
+    assert f"{model / name if name == WEIGHTS else model} is damaged" in caplog.text
     assert contents(model) == whole
     (aside,) = run.glob(f"checkpoints/damaged_model_*/{name}")
     assert aside.read_bytes() == before[model / name]
