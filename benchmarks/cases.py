@@ -21,7 +21,7 @@ from benchmarks.measure import CUDA, DEVICE, SMALL, Result, peak_memory, peak_te
 from benchmarks.processes import Skipped, paused, wait_for_turn
 from benchmarks.script import Script
 from benchmarks.workloads import WORKLOADS, Workload
-from freetf.config.schema import RunConfig, TrainConfig
+from freetf.config.schema import NO_KEYS, RunConfig, TrainConfig
 from freetf.data.config import DataConfig
 from freetf.devices import is_out_of_memory
 from freetf.inference.generation import Decoder, Sampler
@@ -121,7 +121,7 @@ def like_the_loop() -> list[str]:
     if CUDA:
         sizes = [f"train.batch_size={LARGE.rows}", f"train.micro_batch_size={LARGE.micro_rows}"]
         return [f"model={LARGE.recipe}", f"data.seq_len={LARGE.config.max_seq_len}", *sizes]
-    fields = {key: value for key, value in asdict(GROUPED).items() if key not in ("eos_id", "stop_ids")}
+    fields = {key: value for key, value in asdict(GROUPED).items() if key not in NO_KEYS}
     sizes = [f"model.{key}={json.dumps(value)}" for key, value in fields.items()]
     return [*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"]
 

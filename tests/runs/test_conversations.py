@@ -173,8 +173,14 @@ def test_a_trainer_of_ones_own_uses_the_models_template_and_saves_it(instruct, c
 
 
 def test_a_templates_file_wins_and_one_for_tools_is_used_with_tools(tmp_path):
-    named = [{"name": "default", "template": "old {{ 1 }}"}, {"name": "tool_use", "template": "\ntools \n"}]
+    named = [
+        {"name": "default", "template": "old {{ 1 }}"},
+        {"name": "tool_use", "template": "\ntools {{ tools[0].name }} \n"},
+    ]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
     (tmp_path / "chat_template.jinja").write_text("\ufeffnew\r\n {{ 1 }}\r\n", newline="")
     chat = ChatTemplate.of(FreeTransformerConfig(**read_chat_fields(tmp_path)), byte_tokenizer())
-    assert (chat.render(turns("a")), chat.render(turns("a"), [{}])) == ("new\n 1", "\ntools ")
+    assert (chat.render(turns("a")), chat.render(turns("a"), [{"name": "add"}])) == (
+        "new\n 1",
+        "\ntools add ",
+    )

@@ -58,7 +58,7 @@ def test_several_loggers_get_the_steps_of_metrics_jsonl(tiny, run, tmp_path, mon
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     mlflow = MLFlowLogger(tracking_uri=(tmp_path / "mlflow").as_uri())
     table = [f"+loggers.csv._target_={CSVLogger.__module__}.CSVLogger", f"+loggers.csv.save_dir={tmp_path}"]
-    settings = [*tiny, *SHORT, "train.sample_tokens=2"]
+    settings = [*tiny, *SHORT, "train.sample_tokens=2", "logger.samples=true"]
     freetf.train([*settings, "train.stop_at=2"], run, loggers=[mlflow], callbacks=[LearningRateMonitor()])
     freetf.train([*settings, *table], run, loggers=[mlflow], callbacks=[LearningRateMonitor()])
     (path,) = tmp_path.rglob("metrics.csv")
