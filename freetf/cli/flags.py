@@ -1,4 +1,4 @@
-"""Argument parsing for the commands that take flags."""
+"""A command's start: parsing its flags, and importing torch and Lightning."""
 
 import argparse
 from typing import NoReturn
@@ -7,7 +7,7 @@ from freetf.errors import UserError
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, as every other error is."""
+    """An argument parser that reports a mistake in one line, as every other error is."""
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(f"freetf {command}", description=description, allow_abbrev=False)

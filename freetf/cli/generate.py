@@ -1,51 +1,72 @@
-"""`freetf generate`."""
+"""`freetf generate`: its flags, their checks, and the choice of its prompts."""
 
 import argparse
 import logging
 import re
 import sys
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from freetf.cli.flags import Parser, positive
 from freetf.cli.imports import heavy_imports
-from freetf.cli.prompts import Prompt, read_prompts, stdin_state
+from freetf.cli.prompts import PromptRow, is_piped, read_prompts
 from freetf.config.schema import MAX_DRAWS
-from freetf.devices import explaining_memory
+from freetf.console import echo
 from freetf.errors import UserError
 from freetf.runs.preflight import check_name
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-    from freetf.inference.steering import Steering
-    from freetf.model.transformer import FreeTransformer
-
 log = logging.getLogger(__name__)
 
-LISTED_BATCH = 32
+LISTED_BATCH = 32  # samples at once, for the prompts of a file or a pipe
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
-def _pin(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([0-9]+)=([01])", text)):
-        raise argparse.ArgumentTypeError(f"must be BIT=0 or BIT=1, not {text!r}")
-    return int(match[1]), int(match[2])
+def run(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    options.chat |= options.system is not None
+    if options.chat and not (options.prompt or options.prompts or options.interactive):
+        # A chat has no new document to start, so it waits for a prompt.
+        options.interactive = bool(sys.stdin and sys.stdin.isatty())
+        options.prompts = None if options.interactive else "-"
+    _check_mode(options)
+    _check_steering(options)
+    check_name(options.checkpoint)
+    listed = _listed_prompts(options)
+    with heavy_imports():
+        from freetf.cli.samples import SamplePrinter, load_steered_model
+
+    model, tokenizer, steering = load_steered_model(options)
+    answers = model.config.chat_prompts and not (options.raw or options.parse_markers)
+    if answers and not (listed or options.prompt or options.interactive):
+        raise UserError(
+            "this model answers a user's message: give one with --prompt, or talk to it with --chat."
+        )
+    prompts = listed or [PromptRow.of(text) for text in options.prompt or [""]]
+    printer = SamplePrinter(model, tokenizer, options, steering, prompts)
+    if options.interactive:
+        printer.interactively()
+    else:
+        size = options.batch_size or (LISTED_BATCH if listed else None)
+        printer.in_batches(prompts, size, as_json=options.json or bool(listed))
+    return 0
 
 
-def _ranges(text: str) -> list[range]:
-    matches = [re.fullmatch(r" *([0-9]+)(?:-([0-9]+))? *", part) for part in text.split(",")]
-    ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in matches if match]
-    if len(ranges) < len(matches) or not all(ranges):
-        raise argparse.ArgumentTypeError(f"must be numbers or ranges, such as 0-3,7, not {text!r}")
-    return ranges
-
-
-def _stop(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError(r"must not be empty; a line end is '\n'")
-    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
+def _listed_prompts(options: argparse.Namespace) -> list[PromptRow]:
+    """The prompts of --prompts. With no other source of prompts, all that is piped in, which may be none."""
+    if options.prompts:
+        if not (listed := read_prompts(options.prompts)):
+            where = "standard input" if options.prompts == "-" else options.prompts
+            raise UserError(f"there is no prompt in {where}: give one a line, or use --prompt.")
+        return listed
+    if options.interactive or not is_piped():
+        return []
+    if not options.prompt:
+        echo(
+            'Reading prompts from standard input; --prompt "" starts a new document instead.', file=sys.stderr
+        )
+        return read_prompts("-")
+    if sys.stderr.isatty():
+        log.warning('standard input is not read beside --prompt; --prompt "$(cat)" would take it.')
+    return []
 
 
 def _parser() -> Parser:
@@ -65,20 +86,8 @@ def _parser() -> Parser:
     add("-i", "--interactive", action="store_true", help="answer each line as it is typed")
     add("--num-samples", type=positive, default=1, metavar="N", help="for each prompt")
     add("--max-new-tokens", type=positive, metavar="N", help="100 by default, and 512 in a chat")
-    add(
-        "--stop",
-        type=_stop,
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help=r"end before this; \n is a line end",
-    )
-    add(
-        "--batch-size",
-        type=positive,
-        metavar="N",
-        help=f"samples at once; all of --prompt's, else {LISTED_BATCH}",
-    )
+    add("--stop", type=_stop, action="append", default=[], metavar="TEXT", help=r"cut here; \n is a line end")
+    add("--batch-size", type=positive, metavar="N", help=f"by default all, or {LISTED_BATCH} from a file")
     add("--temperature", type=float, help="0 takes the likeliest token; by default the model's own, or 1")
     add("--top-k", type=int, metavar="K", help="0 keeps every token; by default the model's own")
     add("--top-p", type=float, metavar="P", help="1 keeps every token; by default the model's own")
@@ -86,7 +95,7 @@ def _parser() -> Parser:
     add("--ignore-eos", action="store_true", help="go on past the end-of-text marker")
     add("--json", action="store_true", help="print one JSON object a sample")
     add("--model-class", metavar="MODULE.CLASS", help="if the checkpoint holds a custom class")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: a GPU if there is one")
     add = parser.add_argument_group("steering the latent").add_argument
     add("--latent-seed", type=int, metavar="SEED", help="for the latents alone; by default --seed")
     add("--share-latents", action="store_true", help="one sequence from the prior for all samples")
@@ -131,93 +140,21 @@ def _check_mode(options: argparse.Namespace) -> None:
         )
 
 
-def run(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
-    options.chat |= options.system is not None
-    unprompted = not (options.prompt or options.prompts or options.interactive)
-    if unprompted and options.chat:  # there is no new document to start, so it waits for a prompt
-        options.interactive = stdin_state() == "terminal"
-        options.prompts, unprompted = None if options.interactive else "-", False
-    _check_mode(options)
-    _check_steering(options)
-    listed = read_prompts(options.prompts) if options.prompts else []
-    if options.prompts and not listed:
-        where = "standard input" if options.prompts == "-" else options.prompts
-        raise UserError(f"there is no prompt in {where}: give one a line, or use --prompt.")
-    if options.prompt and not options.interactive and sys.stderr.isatty() and stdin_state() == "ready":
-        log.warning('standard input is not read beside --prompt; --prompt "$(cat)" would take it.')
-    check_name(options.checkpoint)
-    with heavy_imports():
-        from freetf.cli.completing import Completer
-
-    model, tokenizer, steering = _load(options)
-    listed = _piped() if unprompted else listed
-    if unprompted and not listed and model.config.chat_prompts and not (options.raw or options.parse_markers):
-        raise UserError(
-            "this model answers a user's message: give one with --prompt, or talk to it with --chat."
-        )
-    prompts = listed or [Prompt.of(text) for text in options.prompt or [""]]
-    completer = Completer(model, tokenizer, options, steering, prompts)
-    if options.interactive:
-        completer.interactively()
-    else:
-        size = options.batch_size or (LISTED_BATCH if listed else None)
-        completer.in_batches(prompts, size, as_json=options.json or bool(listed))
-    return 0
+def _pin(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]+)=([01])", text)):
+        raise argparse.ArgumentTypeError(f"must be BIT=0 or BIT=1, not {text!r}")
+    return int(match[1]), int(match[2])
 
 
-def _piped() -> list[Prompt]:
-    """What has come while the model loaded. Many programs leave a pipe open that they never write to."""
-    if (state := stdin_state()) == "silent":
-        log.warning(
-            "nothing has come from standard input, so this is a new document; --prompts - waits for it."
-        )
-    return read_prompts("-") if state == "ready" else []
+def _ranges(text: str) -> list[range]:
+    matches = [re.fullmatch(r" *([0-9]+)(?:-([0-9]+))? *", part) for part in text.split(",")]
+    ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in matches if match]
+    if len(ranges) < len(matches) or not all(ranges):
+        raise argparse.ArgumentTypeError(f"must be numbers or ranges, such as 0-3,7, not {text!r}")
+    return ranges
 
 
-def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer", "Steering"]:
-    from freetf.devices import count_gpus
-    from freetf.inference.steering import Steering, encode_latents, interpolate_latents, load_latents
-    from freetf.io import check_output
-    from freetf.weights.loading import load_for_sampling
-
-    if options.device == "cuda" and not count_gpus("cuda"):
-        raise UserError("there is no GPU here: leave out --device.")
-    if options.save_latents:
-        check_output(options.save_latents.expanduser(), "format_version", "codes")
-    steering = Steering(
-        seed=options.latent_seed,
-        shared=options.share_latents,
-        prior_prompt=options.prior_prompt,
-        codes=options.latents and load_latents(options.latents),
-        pins=dict(options.pin),
-        after_prompt=options.after_prompt,
-        mode=options.posterior_mode,
-    )
-    model_class = None
-    if options.model_class:
-        from freetf.config.loading import find_class
-        from freetf.model.transformer import FreeTransformer
-
-        model_class = find_class(options.model_class, FreeTransformer)
-    with explaining_memory("the model itself does not fit, so choose another --device or machine"):
-        model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
-    if not model.config.latent_bits and (steering != Steering() or options.save_latents):
-        raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
-    model.config = steering.prompt_config(model.config, tokenizer)
-    seed = options.latent_seed or 0
-    encode = partial(encode_latents, model, tokenizer, seed=seed, mode=options.posterior_mode)
-    if options.latents_from is not None:
-        steering.codes = [encode(options.latents_from)]
-    if options.toward is not None:
-        target, mix = encode(options.toward), 0.5 if options.mix is None else options.mix
-        steering.codes = [interpolate_latents(row, target, mix, seed) for row in steering.codes or ()]
-    if spans := options.keep_positions:
-        for row in steering.codes or ():
-            assert isinstance(row, list)  # changed in place, since its class tells the file's format
-            row[:] = [
-                code if any(place in span for span in spans) else None for place, code in enumerate(row)
-            ]
-    if spans := options.keep_bits:  # cut short, so that a vast range gets its error at once
-        steering.keep_bits = [bit for span in spans for bit in span[: model.config.latent_bits + 1]]
-    return model, tokenizer, steering
+def _stop(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError(r"must not be empty; a line end is '\n'")
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)

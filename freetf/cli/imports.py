@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Imports make millions of objects that live for good, which the garbage collector would scan again
-    and again as they grow. This changes the whole process, so commands do it and the library does not.
+    """A block that imports torch with the garbage collector paused.
+
+    Imports make millions of objects that live for good, which the collector would scan again and again.
+    This changes the whole process, so commands do it and the library does not.
     """
     if "torch" in sys.modules:
         yield

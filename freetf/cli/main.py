@@ -14,7 +14,7 @@ COMMANDS = {
     "train": "train a model, or resume a run",
     "prepare": "tokenize a corpus ahead of training",
     "cache": "list the prepared data with its sizes, and remove what is unused",
-    "eval": "score a model on held-out text or benchmark tasks",
+    "eval": "score a model on held-out text or downstream tasks",
     "generate": "continue prompts, and steer the latent",
     "runs": "list runs, with their state, score and the settings in which they differ",
     "export": "write a checkpoint, such as RUN/best, as a model folder",

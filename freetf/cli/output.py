@@ -1,4 +1,4 @@
-"""What commands print."""
+"""Commands' output: log messages, tables, and command lines to paste."""
 
 import io
 import logging
@@ -14,7 +14,7 @@ from freetf.distributed import LOST_RANK, is_first_rank
 
 
 class _Handler(logging.Handler):
-    """Looks its stream up each time, so that lines pass above a live progress bar."""
+    """A log handler that looks its stream up each time, so that lines pass above a live progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -24,12 +24,13 @@ class _Handler(logging.Handler):
 
 
 def _report_lost_rank(record: logging.LogRecord) -> bool:
-    """Lightning's launcher logs one line when a rank that it started has failed, and kills this process."""
+    """A log filter that turns the launcher's last line, about a failed rank, into an error message."""
     echo("error: " + LOST_RANK.format(record.getMessage().partition(". ")[0]), file=sys.stderr)
     return False
 
 
 def set_up_logging() -> None:
+    """Prints freetf's log messages on the first rank, and its warnings to standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # The summary quotes the user's text.
     logger = logging.getLogger("freetf")
@@ -39,7 +40,7 @@ def set_up_logging() -> None:
 
 
 def quiet_lightning() -> None:
-    """Call it after the import, which sets these levels."""
+    """Silences Lightning's notes. Call it after Lightning's import, which sets these levels."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     launcher = logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script")
@@ -79,6 +80,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 
 def print_metrics(title: str, metrics: Mapping[str, Any]) -> None:
+    """Prints held-out metrics as a table, with their errors and meanings."""
     from freetf.weights.folder import MEANINGS
 
     def cell(source: Mapping[str, Any], name: str) -> str:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import select
 import stat
 import sys
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ _FORMS = 'Give one prompt a line, or JSON lines such as {"prompt": "..."} or {"m
 
 
 @dataclass
-class Prompt:
+class PromptRow:
     """A text to continue, or a conversation to answer. All of its `row` is repeated beside each sample."""
 
     content: "str | Conversation"
@@ -34,35 +33,33 @@ class Prompt:
     def of(cls, text: str, place: str = "") -> Self:
         return cls(text, {"prompt": text}, place)
 
-    def asked(self, chat: bool, system: str | None) -> "str | Conversation":
-        """The content, as a user's message if `chat`, and behind `system` unless it has its own."""
-        content = self.content
-        if isinstance(content, str):
+    def arguments(self, chat: bool, system: str | None) -> tuple[Any, dict[str, Any]]:
+        """The text or the messages, and what else the chat template gets.
+
+        With `chat` a text is a user's message. `system` goes before a conversation that has none of its own.
+        """
+        if isinstance(self.content, str):
             if not chat:
-                return content
-            content = {"messages": [{"role": "user", "content": content}]}
-        if system is None or content["messages"][0]["role"] in ("system", "developer"):
-            return content
-        return content | {"messages": [{"role": "system", "content": system}, *content["messages"]]}
+                return self.content, {}
+            template: dict[str, Any] = {"messages": [{"role": "user", "content": self.content}]}
+        else:
+            template = dict(self.content)
+        messages = template.pop("messages")
+        if system is not None and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": system}, *messages]
+        return messages, template
 
 
-def stdin_state() -> str:
-    """One of "terminal", "ready", "silent" (a pipe that nobody has written to yet) and "none"."""
+def is_piped() -> bool:
+    """Whether standard input is a pipe or a file, as opposed to a terminal, /dev/null or nothing."""
     try:
-        mode = os.fstat(descriptor := sys.stdin.fileno()).st_mode
+        return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
     except (AttributeError, OSError, ValueError):  # it is closed, or a program has replaced it
-        return "none"
-    if os.isatty(descriptor):
-        return "terminal"
-    if stat.S_ISREG(mode):  # one that is partly read belongs to the caller, as in a `while read` loop
-        return "none" if os.lseek(descriptor, 0, os.SEEK_CUR) else "ready"
-    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
-        return "ready" if select.select([descriptor], [], [], 0)[0] else "silent"
-    return "none"
+        return False
 
 
-def read_prompts(name: str) -> list[Prompt]:
-    """From the file `name`, or from standard input for "-"."""
+def read_prompts(name: str) -> list[PromptRow]:
+    """The prompts in the file `name`, or in standard input for "-"."""
     where, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
     if suffix in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise UserError(f"{name} is a table, which --prompts does not read. {_FORMS}")
@@ -71,12 +68,12 @@ def read_prompts(name: str) -> list[Prompt]:
         raise UserError(f"{where} has more than {MAX_PROMPTS:,} lines: split it.")
     lines = [(f"{where}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not (suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(text))):
-        return [Prompt.of(line, place) for place, line in lines]
+        return [PromptRow.of(line, place) for place, line in lines]
     if text.lstrip().startswith("[") or (lines and lines[0][1].strip() == "{"):  # one value on many lines
-        whole = _parse(where, text)
+        whole = _parse_json(where, text)
         rows = whole if isinstance(whole, list) else [whole]
-        return [_checked(f"{where}, row {number}", row) for number, row in enumerate(rows, 1)]
-    return [_checked(place, _parse(place, line)) for place, line in lines]
+        return [_prompt_row(f"{where}, row {number}", row) for number, row in enumerate(rows, 1)]
+    return [_prompt_row(place, _parse_json(place, line)) for place, line in lines]
 
 
 def _read_text(name: str, where: str) -> str:
@@ -99,7 +96,7 @@ def _read_text(name: str, where: str) -> str:
     return re.sub("(?:\r\n?|\n)\ufeff?", "\n", text)
 
 
-def _parse(place: str, text: str) -> Any:
+def _parse_json(place: str, text: str) -> Any:
     try:
         return parse_json(text)
     except ValueError as error:
@@ -109,10 +106,10 @@ def _parse(place: str, text: str) -> Any:
         ) from error
 
 
-def _checked(place: str, row: Any) -> Prompt:
+def _prompt_row(place: str, row: Any) -> PromptRow:
     row = {"prompt": row} if isinstance(row, str) else row
     if not isinstance(row, dict):
         raise UserError(f"{place} is {row!r:.40}. {_FORMS}")
     from freetf.data.readers.records import read_prompt  # its package loads the other readers
 
-    return Prompt(read_prompt(row, place), row, place)
+    return PromptRow(read_prompt(row, place), row, place)

@@ -1,4 +1,4 @@
-"""From a data batch to the model's arguments."""
+"""The model's inputs: loaders' batches, padding, latent noise, and the check that a pass fits the memory."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,49 +16,8 @@ from freetf.model.precision import compute_dtype
 from freetf.model.transformer import FreeTransformer
 
 
-def require_room(
-    model: FreeTransformer, read: int = 0, cached: int = 0, logits: int = 0, masked: int = 0
-) -> None:
-    """Raises MemoryError if a pass surely exceeds the device. Each count is of positions, over all rows.
-
-    The pass `read`s so many at once, keeps `cached` ones' keys and values, and makes `logits` for some.
-    If it has a mask, `masked` is the length of a row.
-    """
-    c, size = model.config, compute_dtype(model.norm.weight).itemsize
-    needed = (
-        read * size * 2 * (c.d_model + c.d_ff)
-        + cached * size * 2 * c.n_layers * c.kv_heads * c.head_size
-        + max(read, cached) * 16 * c.latent_bits  # the noise is made from two int64 tensors
-        + read * masked * (1 + size)  # as booleans, and as the numbers that attention adds
-        + logits * 8 * c.vocab_size
-    )
-    if needed > (memory := device_memory(model.device.type)):
-        raise MemoryError(
-            f"one batch needs over {needed / 1e9:,.0f} GB, and there are {memory / 1e9:,.0f} GB"
-        )
-
-
-def sample_noise(
-    seed: int, stream: str, indices: Iterable[int], length: int, bits: int, device: torch.device | None = None
-) -> Tensor:
-    """The latent noise (B, length, bits) of the samples with these global indices."""
-    return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits, device=device)
-
-
-def prior_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
-    """`forward`'s arguments for latents that `noise` (B, T, H) draws from the prior."""
-    if config.has_independent_latents:  # quicker, and a subclass's `forward` need not know `draw_from`
-        return {"codes": prior_codes(noise)}
-    return {"noise": noise, "draw_from": "prior"}
-
-
-def prompt_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
-    """The same for a text that will be continued, whose latents the encoder draws as far as it can."""
-    return {"noise": noise} | ({} if config.has_independent_latents else {"draw_from": "prompt"})
-
-
 def as_batch(given: Any) -> dict[str, Any]:
-    """A loader's batch as `tokens` and shifted `targets` (B, T), with the other entries that it has."""
+    """A loader's batch as `tokens` and shifted `targets` (B, T), with its other entries."""
     if isinstance(given, list | tuple) and len(given) == 1:  # from a TensorDataset
         (given,) = given
     batch = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
@@ -89,7 +48,7 @@ def as_batch(given: Any) -> dict[str, Any]:
 
 
 def _masked(batch: dict[str, Any]) -> dict[str, Any]:
-    """Padding has no target, whatever the loader put there: it would count as scored."""
+    """The batch with no target on its padding, which would otherwise count as scored."""
     if "mask" in batch:
         batch["mask"] = batch["mask"].bool()
         batch["targets"] = torch.where(batch["mask"], batch["targets"], IGNORE)
@@ -114,6 +73,24 @@ def model_inputs(batch: Mapping[str, Any], device: torch.device) -> dict[str, An
     return {name: batch[name].to(device, non_blocking=True) for name in names if name in batch}
 
 
+def sample_noise(
+    seed: int, stream: str, indices: Iterable[int], length: int, bits: int, device: torch.device | None = None
+) -> Tensor:
+    """The latent noise (B, length, bits) of the samples with these global indices."""
+    return uniform([stream_key(seed, stream, int(index)) for index in indices], length, bits, device=device)
+
+
+def prior_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
+    """`forward`'s arguments for latents that `noise` (B, T, H) draws from the prior."""
+    if config.has_independent_latents:  # the same codes, with no KL to compute in each decoding step
+        return {"codes": prior_codes(noise)}
+    return {"noise": noise, "draw_from": "prior"}
+
+
+def prompt_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
+    return {"noise": noise, "draw_from": "prompt"}
+
+
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
     """Tokens (B, longest), and their mask unless the rows are even."""
     longest = max(map(len, rows))
@@ -129,3 +106,25 @@ def align_noise(noise: Tensor, lengths: Sequence[int], slots: int) -> Tensor:
     padding = max(lengths) - torch.tensor(lengths).unsqueeze(1)
     positions = (torch.arange(slots) - padding).clamp(0, noise.shape[1] - 1)
     return noise[torch.arange(len(lengths)).unsqueeze(1), positions]
+
+
+def require_room(
+    model: FreeTransformer, read: int = 0, cached: int = 0, logits: int = 0, masked: int = 0
+) -> None:
+    """Raises MemoryError if a pass surely exceeds the device. Each count is of positions, over all rows.
+
+    The pass `read`s so many at once, keeps `cached` ones' keys and values, and makes `logits` for some.
+    If it has a mask, `masked` is the length of a row.
+    """
+    c, size = model.config, compute_dtype(model.norm.weight).itemsize
+    needed = (
+        read * size * 2 * (c.d_model + c.d_ff)
+        + cached * size * 2 * c.n_layers * c.kv_heads * c.head_size
+        + max(read, cached) * 16 * c.latent_bits  # the noise is made from two int64 tensors
+        + read * masked * (1 + size)  # as booleans, and as the numbers that attention adds
+        + logits * 8 * c.vocab_size
+    )
+    if needed > (memory := device_memory(model.device.type)):
+        raise MemoryError(
+            f"one batch needs over {needed / 1e9:,.0f} GB, and there are {memory / 1e9:,.0f} GB"
+        )

@@ -1,17 +1,15 @@
-"""How likely a continuation is after a context, with the encoder never reading the answer for free."""
+"""The likelihood of a continuation after a context, with the encoder never reading the answer for free."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from freetf.errors import UserError
-from freetf.inference.batches import align_noise, left_pad, prior_inputs, prompt_inputs, require_room
+from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_room
 from freetf.inference.particles import Particles, particle_filter
 from freetf.model.cache import KVCache
 from freetf.model.losses import IGNORE
@@ -33,11 +31,11 @@ class Score(NamedTuple):
 
 @dataclass
 class ContinuationScorer:
-    """Scores pairs of token ids. Latents depend only on the seed, the context, the draw and the position."""
+    """A scorer of pairs of token ids. Latents depend only on the seed, context, draw and position."""
 
     model: FreeTransformer
-    draws: int = 1
-    batch_size: int = 8
+    draws: int = 1  # latent sequences to average over
+    batch_size: int = 8  # rows in one pass
     seed: int = 0
     particles: int = 0  # in place of `draws`: so many draws, which are resampled along a continuation
     max_length: int | None = None  # tokens to read at once, if fewer than the model's max_seq_len
@@ -85,40 +83,34 @@ class ContinuationScorer:
         without `particles` by the whole KL. Over a long text this is tighter than `scores`.
         """
         pieces, totals = self._fit(pairs), [0.0] * len(pairs)
-        filtered = self.particles and self.model.config.latent_bits
+        filtered = bool(self.particles and self.model.config.latent_bits)
         size = self.batch_size if filtered else self._rows  # the filter minds its own memory
         for batch in _longest_first(pieces, lambda piece: len(piece[1]) + len(piece[2]), size):
-            costs = (self._filtered_costs if filtered else self._elbo_costs)([piece[1:] for piece in batch])
+            costs = self._costs([piece[1:] for piece in batch], filtered)
             for (index, _, _), cost in zip(batch, costs.tolist(), strict=True):
                 totals[index] -= cost
             if on_batch:
                 on_batch(len(batch) / len(pieces))
         return totals
 
-    def _elbo_costs(self, batch: list[tuple[Ids, Ids]]) -> Tensor:
+    def _costs(self, batch: list[tuple[Ids, Ids]], filtered: bool) -> Tensor:
+        """Each continuation's cost (B,) in nats: the particle filter's, or else the negative ELBO."""
+        model, draws = self.model, self._draws
         texts = [(context + continuation)[:-1] for context, continuation in batch]
-        tokens, mask = left_pad(texts, self.model.device)
-        width = tokens.shape[1]
-        require_room(self.model, read=tokens.numel() * self._draws, masked=width * (mask is not None))
-        targets = tokens.new_tensor([(IGNORE,) * (width - len(ids)) + ids for _, ids in batch])
-        out = self.model(tokens, targets, mask=mask, noise=self._noise(texts, 0), draws=self._draws)
+        targets = _right_pad([(IGNORE,) * (len(context) - 1) + ids for context, ids in batch], model.device)
+        tokens = _right_pad(texts, model.device)
+        mask = None if (tokens != IGNORE).all() else tokens != IGNORE
+        tokens, width = tokens.clamp(min=0), tokens.shape[1]
+        if filtered:
+            keys = [stream_key(text) for text in texts]
+            costs = particle_filter(model, tokens, targets, draws, mask=mask, seed=self.seed, indices=keys)
+            return costs.sum(1)
+        require_room(model, read=tokens.numel() * draws, masked=0 if mask is None else width)
+        out = model(tokens, targets, mask=mask, noise=self._noise(texts, width).to(model.device), draws=draws)
         return (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
 
-    def _filtered_costs(self, batch: list[tuple[Ids, Ids]]) -> Tensor:
-        """The padding is on the right, since the filter's noise goes by the column."""
-
-        def padded(rows: list[Ids]) -> Tensor:
-            tensors = [torch.tensor(row, device=self.model.device) for row in rows]
-            return pad_sequence(tensors, batch_first=True, padding_value=IGNORE)
-
-        texts = [(context + continuation)[:-1] for context, continuation in batch]
-        tokens, targets = padded(texts), padded([(IGNORE,) * (len(c) - 1) + ids for c, ids in batch])
-        mask, names = tokens != IGNORE, [stream_key(text) for text in texts]
-        options: dict[str, Any] = {"mask": None if mask.all() else mask, "seed": self.seed, "indices": names}
-        return particle_filter(self.model, tokens.clamp(min=0), targets, self.particles, **options).sum(1)
-
     def _fit(self, pairs: Sequence[Pair]) -> list[tuple[int, Ids, Ids]]:
-        """(pair's index, context, continuation) pieces that fit the model, and whose scores add up."""
+        """The pairs as pieces (pair's index, context, continuation) that fit the model; scores add up."""
         window, vocab_size = self.window, self.model.config.vocab_size
         pieces, longest = [], defaultdict[Ids, int](int)
         for index, (context, continuation) in enumerate(pairs):
@@ -142,11 +134,14 @@ class ContinuationScorer:
         width = tokens.shape[1]
         ahead = max(len(ids) for group in choices.values() for ids in group) - 1
         copies = len(contexts) * draws  # the draws share the first half of the layers
-        cached = copies * (width + ahead) // 2 * bool(ahead)
-        require_room(self.model, copies * width, cached, copies, width * (mask is not None))
-        noise, cache = self._noise(contexts, ahead), KVCache(width + ahead) if ahead else None
-        latents = prompt_inputs(self.model.config, noise[:, :width])
-        out = self.model(tokens, mask=mask, cache=cache, draws=draws, last=1, **latents)
+        cached = copies * (width + ahead) // 2 if ahead else 0
+        require_room(self.model, copies * width, cached, copies, 0 if mask is None else width)
+        lengths = [len(context) for context in contexts for _ in range(draws)]
+        noise = align_noise(self._noise(contexts, width + ahead), lengths, width + ahead).to(tokens.device)
+        cache = KVCache(width + ahead) if ahead else None
+        out = self.model(
+            tokens, mask=mask, cache=cache, draws=draws, last=1, noise=noise[:, :width], draw_from="prompt"
+        )
         first = _log_softmax(out.logits, draws)
         later = noise[:, width:].unflatten(0, (len(contexts), draws))
 
@@ -154,55 +149,51 @@ class ContinuationScorer:
         # One-token continuations need no second pass, so they are kept apart.
         for group in ([t for t in todo if len(t[1]) > 1], [t for t in todo if len(t[1]) == 1]):
             for batch in _longest_first(group, lambda item: len(item[1]), self._rows):
-                length = len(batch[0][1])
                 rows = tokens.new_tensor([row for row, _ in batch])
-                targets = tokens.new_tensor([ids + (IGNORE,) * (length - len(ids)) for _, ids in batch])
-                own_noise = later[rows, :, : length - 1].flatten(0, 1)
-                if cache is None or length == 1:
-                    scores = _average([first[rows]], targets)
-                elif self.particles and draws > 1:
-                    keys = [stream_key(self.seed, "resampling", contexts[row]) for row, _ in batch]
-                    scores = self._filter(first[rows], targets, own_noise, cache.select(rows), keys)
-                else:
-                    rest = self._continue(targets[:, :-1], own_noise, cache.select(rows))
-                    scores = _average([first[rows], rest], targets)
+                targets = _right_pad([ids for _, ids in batch], tokens.device)
+                own_cache = cache.select(rows) if cache and targets.shape[1] > 1 else KVCache(0)
+                keys = [stream_key(self.seed, "resampling", contexts[row]) for row, _ in batch]
+                scores = self._score(first[rows], targets, later[rows].flatten(0, 1), own_cache, keys)
                 for (row, ids), score in zip(batch, scores, strict=True):
                     yield (contexts[row], ids), score
 
-    def _continue(self, ids: Tensor, noise: Tensor, cache: KVCache) -> Tensor:
-        """Log-probabilities (B, draws, T, vocab) after ids (B, T). No real token attends to their padding."""
-        latents = prior_inputs(self.model.config, noise)
-        logits = self.model(ids.clamp(min=0), cache=cache, draws=self._draws, **latents).logits
-        return _log_softmax(logits, self._draws)
-
-    def _filter(
+    def _score(
         self, log_p: Tensor, targets: Tensor, noise: Tensor, cache: KVCache, keys: list[int]
     ) -> list[Score]:
         """Scores targets (B, T) a token at a time, from the first one's log_p (B, draws, 1, vocab).
 
-        The proposal is the prior, so each step gives a whole distribution, whatever tokens follow.
+        The draws are particles whose proposal is the prior, so each step gives a whole distribution,
+        whatever tokens follow. Plain draws are never resampled, so one pass reads all their tokens.
         """
         rows, length = targets.shape
+        resampled = self.particles and self._draws > 1
         particles = Particles(cache, rows, self._draws, targets.device)
         offsets = uniform(keys, length, 1).to(targets.device)
         total, greedy = targets.new_zeros(rows, dtype=torch.float64), targets.new_ones(rows, dtype=torch.bool)
         for t, ids in enumerate(targets.unbind(1)):
-            if t:
-                particles.resample(offsets[:, t, 0])
-                log_p = self._continue(targets[:, t - 1 : t], noise[:, t - 1 : t], cache)
-            mixture = (log_p[:, :, 0] + particles.log_weights.to(log_p.dtype).unsqueeze(2)).logsumexp(1)
+            if not log_p.shape[2]:
+                if resampled:
+                    particles.resample(offsets[:, t, 0])
+                at = slice(t - 1, t if resampled else length - 1)
+                latents = prior_inputs(self.model.config, noise[:, at])
+                # No real token attends to the padding, which is on the right.
+                out = self.model(targets[:, at].clamp(min=0), cache=cache, draws=self._draws, **latents)
+                log_p = _log_softmax(out.logits, self._draws)
+            here, log_p = log_p[:, :, 0], log_p[:, :, 1:]
+            # Each draw counts by how well it explains the continuation so far.
+            mixture = here[:, 0]
+            if self._draws > 1:
+                mixture = (here + particles.log_weights.to(here.dtype).unsqueeze(2)).logsumexp(1)
             greedy &= (mixture.argmax(1) == ids) | (ids == IGNORE)
-            picked = log_p[torch.arange(rows), :, 0, ids.clamp(min=0)]
+            picked = here[torch.arange(rows), :, ids.clamp(min=0)]
             total += torch.where(ids == IGNORE, 0, particles.weigh(picked))
         return [Score(*values) for values in zip(total.tolist(), greedy.tolist(), strict=True)]
 
-    def _noise(self, texts: Sequence[Ids], ahead: int) -> Tensor:
-        """(texts * draws, longest + ahead, H), aligned with the left-padded texts."""
+    def _noise(self, texts: Sequence[Ids], length: int) -> Tensor:
+        """The latent noise (texts * draws, length, H) of the positions from each text's start."""
         names = [stream_key(self.seed, "context", text) for text in texts]
         keys = [stream_key(name, draw) for name in names for draw in range(self._draws)]
-        lengths = [len(text) for text in texts for _ in range(self._draws)]
-        noise = uniform(keys, slots := max(lengths) + ahead, self.model.config.latent_bits)
-        return align_noise(noise, lengths, slots).to(self.model.device)
+        return uniform(keys, length, self.model.config.latent_bits)
 
 
 def _longest_first(items: list[T], length: Callable[[T], int], size: int) -> list[list[T]]:
@@ -216,18 +207,7 @@ def _log_softmax(logits: Tensor, draws: int) -> Tensor:
     return torch.log_softmax(widen(logits), -1).unflatten(0, (-1, draws))
 
 
-def _average(steps: list[Tensor], targets: Tensor) -> list[Score]:
-    """Scores targets (B, T) by log-probabilities (B, draws, t, vocab) whose lengths t add up to T."""
-    rows, draws = steps[0].shape[:2]
-    total = targets.new_zeros(rows, draws, dtype=torch.float64)
-    greedy = targets.new_ones(rows, dtype=torch.bool)
-    for log_p, ids in zip(steps, targets.split([step.shape[2] for step in steps], 1), strict=True):
-        index = ids.clamp(min=0)[:, None, :, None].expand(-1, draws, -1, -1)
-        picked = torch.where((ids != IGNORE).unsqueeze(1), log_p.gather(3, index).squeeze(3), 0).double()
-        if draws > 1:  # each draw counts by how well it explains the continuation so far
-            earlier = total.unsqueeze(2) + picked.cumsum(2) - picked
-            log_p = (log_p + earlier.log_softmax(1).to(log_p.dtype).unsqueeze(3)).logsumexp(1, keepdim=True)
-        greedy &= ((log_p[:, 0].argmax(-1) == ids) | (ids == IGNORE)).all(1)
-        total += picked.sum(2)
-    means = total.logsumexp(1) - math.log(draws)
-    return [Score(*values) for values in zip(means.tolist(), greedy.tolist(), strict=True)]
+def _right_pad(rows: Sequence[Ids], device: torch.device) -> Tensor:
+    """The rows as (B, longest), filled up with IGNORE."""
+    longest = max(map(len, rows))
+    return torch.tensor([row + (IGNORE,) * (longest - len(row)) for row in rows], device=device)

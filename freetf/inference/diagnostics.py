@@ -1,4 +1,4 @@
-"""Questions about a latent: how far it reaches, what its bits say, where it helps, and what it varies.
+"""Diagnostics of a latent: how far it reaches, what its bits say, where it helps, and what it varies.
 
 Each function takes held-out `text`: a string, which is cut into windows of the model's context, or batches
 with `tokens` and `targets` (B, T), and optionally `mask` and `documents`. Results depend on the seed and the
@@ -8,7 +8,7 @@ A latent that spans several positions stands at the first.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from freetf.data.prompts import PromptEncoder
 from freetf.data.windows import IGNORE
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs, sample_noise
-from freetf.inference.generation import generate
+from freetf.inference.generation import BROKEN, generate
 from freetf.model.transformer import FreeTransformer, Output
 
 DISTANCES = 32
@@ -40,7 +40,7 @@ Window = dict[str, Tensor]  # the model's inputs for one row, (1, T), without pa
 
 @dataclass
 class Reach:
-    """What redrawing one latent costs 1, 2, ... 32 tokens later, in nats; None where it was not measured."""
+    """The cost in nats of redrawing one latent, 1, 2, ... 32 tokens later; None where it was not measured."""
 
     rise: list[float | None]
     stderr: list[float | None]
@@ -63,6 +63,8 @@ class Bit:
 
 
 class TokenGain(NamedTuple):
+    """A piece of text, with what the encoder's latents gain on it."""
+
     text: str
     gain: float | None  # nats; None if the token is not scored
     kl_bits: float | None  # of the latent just before it
@@ -70,6 +72,8 @@ class TokenGain(NamedTuple):
 
 @dataclass
 class SampleScores:
+    """The diversity and the quality of the samples at one temperature."""
+
     temperature: float
     diversity: float  # the share of distinct trigrams among those of one prompt's samples
     quality: float  # the share of the samples' trigrams that occur in the held-out text
@@ -82,18 +86,18 @@ class SampleScores:
 def latent_reach(
     model: FreeTransformer, tokenizer: Tokenizer, text: Text, *, draws: int = 16, seed: int = 0
 ) -> Reach:
-    """Keeps the encoder's latents but for one, which the prior redraws. Each window gives `draws` trials."""
-    _require(model, draws=draws)
+    """The cost of having the prior redraw one of the encoder's latents, in `draws` trials a window."""
+    _require_positive("draws", draws)
     rises, counts = [], []
-    for index, window in enumerate(track(_windows(model, tokenizer, text), "Measuring the latent's reach")):
-        out, parts = _posterior(model, window, index, seed), []
+    for window in _encoded_windows(model, tokenizer, text, seed, "Measuring the latent's reach"):
+        parts = []
         for trials in torch.arange(draws).split(ROWS):
-            noise = [_noise(model, window, index, seed, f"reach {n}", extra=1) for n in trials.tolist()]
-            parts.append(redraw_one_latent(model, window, out, torch.cat(noise)))
+            noise = [window.noise(f"reach {n}", extra=1) for n in trials.tolist()]
+            parts.append(redraw_one_latent(model, window.inputs, window.out, torch.cat(noise)))
         rises.append(torch.cat([rise for rise, _ in parts]).sum(0))
         counts.append(torch.cat([count for _, count in parts]).sum(0))
-    rise, error = _ratio(torch.stack(rises), torch.stack(counts))
-    return Reach(_listed(rise), _listed(error), mean_distance(rise))
+    rise, error = _mean_and_error(torch.stack(rises), torch.stack(counts))
+    return Reach(_finite_or_none(rise), _finite_or_none(error), mean_distance(rise))
 
 
 def redraw_one_latent(
@@ -139,31 +143,27 @@ def mean_distance(rise: Tensor) -> float:
 def describe_bits(
     model: FreeTransformer, tokenizer: Tokenizer, text: Text, *, top: int = 5, seed: int = 0
 ) -> list[Bit]:
-    """What each bit gains, and the `top` tokens and contexts in which it is most on and most off."""
-    _require(model, top=top)
+    """Each bit's gain, and the `top` tokens and contexts in which it is most on and most off."""
+    _require_positive("top", top)
     masks = 1 << torch.arange(model.config.latent_bits, device=model.device).view(-1, 1)
     gains, targets, logits, kls = [], [], [], []
     places: list[tuple[list[int], int]] = []  # a window's ids, and the index of a scored token
-    for index, window in enumerate(track(_windows(model, tokenizer, text), "Describing the latent's bits")):
-        out, scored, ids = (
-            _posterior(model, window, index, seed),
-            window["targets"][0] != IGNORE,
-            _ids(window),
-        )
+    for window in _encoded_windows(model, tokenizer, text, seed, "Describing the latent's bits"):
+        out, scored, ids = window.out, window.inputs["targets"][0] != IGNORE, _ids(window.inputs)
         assert out.distributions is not None and out.ce is not None
-        prior = out.distributions.without_encoder().draw(_noise(model, window, index, seed, "prior"))
-        gains.append((_ce(model, window, out.codes & ~masks | prior & masks) - out.ce).sum(1))
+        prior = out.distributions.without_encoder().draw(window.noise("prior"))
+        gains.append((window.ce(out.codes & ~masks | prior & masks) - out.ce).sum(1))
         targets.append(scored.sum())
         logits.append(out.distributions.posterior[0, scored].cpu())
         kls.append(out.distributions.bit_kl()[0, scored].cpu())
         places += [(ids, t + 1) for t in scored.nonzero().flatten().tolist()]
-    gain, error = map(_listed, _ratio(torch.stack(gains), torch.stack(targets).view(-1, 1)))
+    gain, error = map(_finite_or_none, _mean_and_error(torch.stack(gains), torch.stack(targets).view(-1, 1)))
     vocabulary, token_of, counts = torch.tensor([ids[t] for ids, t in places]).unique(True, True, True)
 
     def context(place: int) -> tuple[str, str]:
         ids, t = places[place]
         before, whole = (_decode(tokenizer, ids[max(0, t - BEFORE) : end]) for end in (t, t + AFTER))
-        before = before if whole.startswith(before) else before.rstrip("\ufffd")  # half a character
+        before = before if whole.startswith(before) else before.rstrip(BROKEN)  # half a character
         return before, whole[len(before) :]
 
     bits = []
@@ -175,7 +175,7 @@ def describe_bits(
         for sign in (1, -1):
             chosen = [i for i in (sign * lean).argsort(descending=True)[:top].tolist() if sign * lean[i] > 0]
             tokens.append(
-                [(_token(tokenizer, int(vocabulary[i])), float(sums[i] / counts[i])) for i in chosen]
+                [(_token_text(tokenizer, int(vocabulary[i])), float(sums[i] / counts[i])) for i in chosen]
             )
             surest = (sign * logit).argsort(descending=True)[: 4 * top].tolist()  # text repeats itself
             contexts.append(list(dict.fromkeys(map(context, surest)))[:top])
@@ -193,18 +193,18 @@ def token_gains(
 
     Both are means over `draws`. Tokens that share a character become one piece, with the sum of their values.
     """
-    _require(model, draws=draws)
+    _require_positive("draws", draws)
     passages = []
-    for index, window in enumerate(track(_windows(model, tokenizer, text), "Measuring each token's gain")):
-        out = _posterior(model, window, index, seed)
+    for window in _encoded_windows(model, tokenizer, text, seed, "Measuring each token's gain"):
+        out = window.out
         # One noise for both, so that a bit which the encoder leaves to chance makes no difference.
-        noise = torch.cat([_noise(model, window, index, seed, f"posterior {n}") for n in range(draws)])
+        noise = torch.cat([window.noise(f"posterior {n}") for n in range(draws)])
         assert out.distributions is not None
         posterior, prior = out.distributions.draw(noise), out.distributions.without_encoder().draw(noise)
-        gain = (_ce(model, window, prior) - _ce(model, window, posterior)).mean(0)
-        gain = torch.where(window["targets"][0] != IGNORE, gain, math.nan)
-        values = [None, *_listed(gain)], [None, *_listed(out.kl[0] / math.log(2))]
-        passages.append(_pieces(tokenizer, _ids(window), *values))
+        gain = (window.ce(prior) - window.ce(posterior)).mean(0)
+        gain = torch.where(window.inputs["targets"][0] != IGNORE, gain, math.nan)
+        values = [None, *_finite_or_none(gain)], [None, *_finite_or_none(out.kl[0] / math.log(2))]
+        passages.append(_pieces(tokenizer, _ids(window.inputs), *values))
     return passages
 
 
@@ -219,7 +219,7 @@ def diversity_and_quality(
     length: int = 32,
     seed: int = 0,
 ) -> list[SampleScores]:
-    """Draws `samples` continuations of `length` tokens for the openings of `prompts` windows.
+    """The scores of `samples` continuations of `length` tokens, for the openings of `prompts` windows.
 
     At temperature 0 the tokens are greedy, so all variety comes from the latents. It takes a baseline too.
     No model judges the samples, so scores are comparable for one tokenizer, text and set of arguments.
@@ -268,12 +268,36 @@ def sample_prompt(
     return ids, _decode(tokenizer, ids)
 
 
-def _require(model: FreeTransformer, **counts: int) -> None:
+@dataclass
+class _EncodedWindow:
+    """A window with the latents that the encoder gives it."""
+
+    model: FreeTransformer
+    inputs: Window
+    index: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.out: Output = self.model(**self.inputs, noise=self.noise("posterior 0"))
+
+    def noise(self, stream: str, extra: int = 0) -> Tensor:
+        """The window's noise (1, T, H + extra) in this stream."""
+        length, width = self.inputs["tokens"].shape[1], self.model.config.latent_bits + extra
+        return sample_noise(self.seed, stream, [self.index], length, width).to(self.model.device)
+
+    def ce(self, codes: Tensor) -> Tensor:
+        """The cross-entropy (N, T) under each of the latent sequences (N, T)."""
+        parts = [self.model(**self.inputs, codes=part, draws=len(part)).ce for part in codes.split(ROWS)]
+        return torch.cat(parts).double()
+
+
+def _encoded_windows(
+    model: FreeTransformer, tokenizer: Tokenizer, text: Text, seed: int, title: str
+) -> Iterator[_EncodedWindow]:
     if not model.config.latent_bits:
         raise UserError("this model has no latent (latent_bits=0): give a Free Transformer.")
-    for name, count in counts.items():
-        if count < 1:
-            raise UserError(f"{name} must be at least 1, not {count}.")
+    for index, inputs in enumerate(track(_windows(model, tokenizer, text), title)):
+        yield _EncodedWindow(model, inputs, index, seed)
 
 
 def _windows(model: FreeTransformer, tokenizer: Tokenizer, text: Text) -> list[Window]:
@@ -298,23 +322,12 @@ def _windows(model: FreeTransformer, tokenizer: Tokenizer, text: Text) -> list[W
     return windows
 
 
-def _noise(
-    model: FreeTransformer, window: Window, index: int, seed: int, stream: str, extra: int = 0
-) -> Tensor:
-    length = window["tokens"].shape[1]
-    return sample_noise(seed, stream, [index], length, model.config.latent_bits + extra).to(model.device)
+def _require_positive(name: str, count: int) -> None:
+    if count < 1:
+        raise UserError(f"{name} must be at least 1, not {count}.")
 
 
-def _posterior(model: FreeTransformer, window: Window, index: int, seed: int) -> Output:
-    return model(**window, noise=_noise(model, window, index, seed, "posterior 0"))
-
-
-def _ce(model: FreeTransformer, window: Window, codes: Tensor) -> Tensor:
-    """The cross-entropy (N, T) under each of the latent sequences (N, T)."""
-    return torch.cat([model(**window, codes=part, draws=len(part)).ce for part in codes.split(ROWS)]).double()
-
-
-def _ratio(sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_and_error(sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and its standard error, with the rows (windows) as the independent units."""
     total, units = counts.sum(0), (counts > 0).sum(0)
     mean = sums.sum(0) / total
@@ -322,13 +335,14 @@ def _ratio(sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return mean, error
 
 
-def _listed(values: Tensor) -> list[float | None]:
+def _finite_or_none(values: Tensor) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
 def _ids(window: Window) -> list[int]:
+    """The window's tokens, and its last target."""
     last = int(window["targets"][0, -1])
-    return window["tokens"][0].tolist() + [last] * (last != IGNORE)
+    return window["tokens"][0].tolist() + ([] if last == IGNORE else [last])
 
 
 def _ngrams(ids: list[int]) -> list[tuple[int, ...]]:
@@ -339,18 +353,19 @@ def _decode(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False)
 
 
-def _token(tokenizer: Tokenizer, token: int) -> str:
-    """Decoded behind itself, as some decoders drop a first space; by its name if it is half a character."""
-    text = _decode(tokenizer, [token] * 2)[len(_decode(tokenizer, [token])) :]
-    return str(tokenizer.id_to_token(token)) if "\ufffd" in text else text
+def _token_text(tokenizer: Tokenizer, token: int) -> str:
+    """A token's text, or its name if it is half a character."""
+    text = _decode(tokenizer, [token] * 2)[len(_decode(tokenizer, [token])) :]  # some drop a first space
+    return str(tokenizer.id_to_token_text(token)) if BROKEN in text else text
 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int], *values: Sequence[float | None]) -> list[TokenGain]:
+    """The ids' text in pieces of whole characters, each with the sums of its tokens' `values`."""
     pieces = []
     lead = start = 0  # a piece is decoded behind the one before it, as some decoders drop a first space
     for end in range(1, len(ids) + 1):
         before, text = (_decode(tokenizer, ids[lead:stop]) for stop in (start, end))
-        if text.endswith("\ufffd") and end < len(ids):
+        if text.endswith(BROKEN) and end < len(ids):
             continue
         known = ([value for value in series[start:end] if value is not None] for series in values)
         pieces.append(TokenGain(text[len(before) :], *(sum(part) if part else None for part in known)))

@@ -1,4 +1,4 @@
-"""Text from prompts."""
+"""Generation: sampling text from prompts, a token at a time over a KV cache."""
 
 import itertools
 import math
@@ -17,8 +17,9 @@ from torch import Tensor
 
 from freetf.data.prompts import Prompt, PromptEncoder
 from freetf.errors import UserError
-from freetf.inference.batches import align_noise, left_pad, prior_inputs, prompt_inputs, require_room
-from freetf.inference.steering import Steering, UnmarkedCodes
+from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_room
+from freetf.inference.steering import Steering
+from freetf.legacy.latents import inherit_format, replay_config
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import settled_positions
@@ -27,12 +28,13 @@ from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
-_BROKEN = "\ufffd"
+BROKEN = "\ufffd"  # what a cut character or a stray byte decodes to
+CERTAIN_STEPS = 256  # of a sample that may end early, the steps whose cache must fit the memory
 
 
 @dataclass
 class Completion:
-    """What followed one prompt."""
+    """The text that followed one prompt."""
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # without the end-of-text marker
@@ -66,24 +68,22 @@ def generate(
     is already rendered. `temperature`, `top_k` and `top_p` default to the model's `sampling`.
     With a `seed`, a prompt's result does not depend on the other prompts; repeats of a prompt differ.
     A completion ends before the first of the `stop` strings. `on_text(row, piece)` streams the text.
+    Without `stop_at_eos` it goes on past the model's end markers. `steering` chooses the latents.
     """
     given = [prompts] if isinstance(prompts, str) else prompts
-    config = steering.prompt_config(model.config, tokenizer) if steering else model.config
+    config = replay_config(model.config, tokenizer, steering and steering.codes)
     encoder = PromptEncoder(config, tokenizer, raw, parse_markers)
     ids = [encoder.encode(prompt, config.max_seq_len) for prompt in given]
-    sampler, ends = (
-        Sampler.of(config, temperature, top_k, top_p),
-        encoder.end_ids(given) if stop_at_eos else [],
-    )
-    writer = Writer(
-        model, tokenizer, sampler, max_new_tokens, ends, [stop] if isinstance(stop, str) else stop, seed
-    )
-    return writer.complete(ids, steering, on_text)
+    sampler = Sampler.of(config, temperature, top_k, top_p)
+    end_ids = encoder.end_ids(given) if stop_at_eos else []
+    stops = [stop] if isinstance(stop, str) else stop
+    generator = Generator(model, tokenizer, sampler, max_new_tokens, end_ids, stops, seed)
+    return generator.complete(ids, steering, on_text)
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Temperature, then top-k, then top-p. A temperature of 0 takes the likeliest token."""
+    """The choice of a token: temperature, then top-k, then top-p. A temperature of 0 is greedy."""
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -101,7 +101,7 @@ class Sampler:
     def of(
         cls, config: FreeTransformerConfig, temperature: float | None, top_k: int | None, top_p: float | None
     ) -> Self:
-        """The model's own `sampling` in place of each None. A `top_k` of 0 keeps every token."""
+        """A sampler with the model's own `sampling` in place of each None. A `top_k` of 0 keeps all."""
         own = config.sampling or {}
         if temperature is None:
             temperature = own.get("temperature", 1.0)
@@ -129,14 +129,14 @@ class Sampler:
 
 
 @dataclass
-class Writer:
-    """Generates batch after batch, with the results that one batch of all the prompts would have."""
+class Generator:
+    """A generator for batch after batch, with the results that one batch of all the prompts would have."""
 
     model: FreeTransformer
     tokenizer: Tokenizer
     sampler: Sampler
     max_new_tokens: int
-    ends: Sequence[int]
+    end_ids: Sequence[int]
     stops: Sequence[str] = ()
     seed: int | None = None
     window: int | None = None  # the context, if shorter than the model's; the prompts must fit it
@@ -144,6 +144,7 @@ class Writer:
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise UserError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        self.stops = [text for text in self.stops if text]
         self._seed = secrets.randbits(62) if self.seed is None else self.seed
         self._seen: Counter[tuple[int, ...]] = Counter()
 
@@ -154,24 +155,20 @@ class Writer:
         steering: Steering | None = None,
         on_text: Callable[[int, str], object] | None = None,
     ) -> list[Completion]:
+        """The completions of one batch of prompts' ids."""
         model, config, steering = self.model, self.model.config, steering or Steering()
         if not prompts or not all(prompts):
             raise UserError(
                 "there is nothing to continue: give at least one prompt, and no empty list of ids."
             )
-        count, lengths = len(prompts), [len(prompt) for prompt in prompts]
+        lengths = [len(prompt) for prompt in prompts]
         longest, window = max(lengths), self.window or config.max_seq_len
-        limits = [min(self.max_new_tokens, window - length + 1) for length in lengths]
-        steps, stops = max(limits), [text for text in self.stops if text]
-        # A CPU lends the cache's pages only as they are written, and the samples may end early.
-        certain = longest + (
-            steps if model.device.type != "cpu" or not (self.ends or stops) else min(steps, 256)
-        )
-        require_room(model, count * longest, count * certain, count, longest * (min(lengths) < longest))
         rows = [
-            _Row(TextStream(self.tokenizer, prompt), limit, self.max_new_tokens, self.ends, stops)
-            for prompt, limit in zip(prompts, limits, strict=True)
+            _Row(self, TextStream(self.tokenizer, prompt), min(self.max_new_tokens, window - len(prompt) + 1))
+            for prompt in prompts
         ]
+        steps = max(row.limit for row in rows)
+        self._require_room(lengths, steps)
 
         names = [self._name(tuple(prompt)) for prompt in prompts]
         settled = [settled_positions(config.latent_span, length) for length in lengths]
@@ -193,19 +190,27 @@ class Writer:
             if all(row.completion.finish for row in rows):
                 break
             logits = decoder.step(tokens)
-        kind = UnmarkedCodes if steering.unmarked else list
         for row, length, codes in zip(rows, lengths, decoder.codes.tolist(), strict=True):
-            row.completion.codes = kind(codes[longest - length : longest + row.drawn - 1])
+            own = codes[longest - length : longest + len(row.completion.log_probs) - 1]
+            row.completion.codes = inherit_format(own, steering.codes)
         return [row.completion for row in rows]
 
+    def _require_room(self, lengths: list[int], steps: int) -> None:
+        # A CPU lends the cache's pages only as they are written, and the samples may end early.
+        if self.model.device.type == "cpu" and (self.end_ids or self.stops):
+            steps = min(steps, CERTAIN_STEPS)
+        rows, longest = len(lengths), max(lengths)
+        masked = longest if min(lengths) < longest else 0
+        require_room(self.model, rows * longest, rows * (longest + steps), rows, masked)
+
     def _name(self, prompt: tuple[int, ...]) -> int:
-        """Names a row by its prompt, and by how often that came before."""
+        """The key of a row's noise, from its prompt and from how often that came before."""
         self._seen[prompt] += 1
         return stream_key(prompt, self._seen[prompt] - 1)
 
 
 class Decoder:
-    """A batch in mid-generation. `noise` (B, positions, H) decides each position's latent, once.
+    """A batch's KV cache and decoding steps. `noise` (B, positions, H) decides each position's latent.
 
     For a model in eval mode on a GPU, steps after the first replay a CUDA graph.
     """
@@ -227,8 +232,10 @@ class Decoder:
         self.cache = KVCache(width + steps, static=tokens.is_cuda and self._alone)
         self._noise = align_noise(noise, [len(prompt) for prompt in prompts], width + steps).to(model.device)
         self.codes = tokens.new_zeros(len(tokens), width + steps)  # aligned with the cache
-        latents = (prior_inputs if prior_prompt else prompt_inputs)(model.config, self._noise[:, :width])
-        self.prefill: Output = model(tokens, mask=mask, cache=self.cache, last=1, **latents)
+        source = "prior" if prior_prompt else "prompt"
+        self.prefill: Output = model(
+            tokens, mask=mask, cache=self.cache, last=1, noise=self._noise[:, :width], draw_from=source
+        )
         self.codes[:, :width] = self.prefill.codes
         self._slot = self.width = width
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -266,12 +273,12 @@ class Decoder:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch's default one belongs to whichever device captured first."""
+    """A CUDA stream for this device; torch's default one belongs to whichever captured first."""
     return torch.cuda.Stream(device)
 
 
 class TextStream:
-    """The text after a prompt. A character that has been decoded whole never changes.
+    """An incremental decoder of the text after a prompt. A character that is whole never changes.
 
     Tokens wait until they end on a whole character, and are then decoded behind the previous such group,
     since some decoders drop a text's first space. tokenizers' DecodeStream does the same, but raises when a
@@ -285,11 +292,11 @@ class TextStream:
         self._count = 0
 
     def text(self, tokens: list[int]) -> str:
-        """Of all `tokens` so far, which extend those of the last call. A cut character ends it as U+FFFD."""
+        """The text of all `tokens`, which extend those of the last call. A cut character is U+FFFD."""
         for token in tokens[self._count :]:
             self._waiting.append(token)
             self._unsettled = self._decode_waiting()
-            if not self._unsettled.endswith(_BROKEN):
+            if not self._unsettled.endswith(BROKEN):
                 self._settled += self._unsettled
                 self._previous, self._waiting, self._unsettled = self._waiting, [], ""
         self._count = len(tokens)
@@ -297,7 +304,7 @@ class TextStream:
 
     def _decode_waiting(self) -> str:
         before, whole = self._decode(self._previous), self._decode(self._previous + self._waiting)
-        if whole.startswith(before) and _BROKEN not in whole[len(before) :]:
+        if whole.startswith(before) and BROKEN not in whole[len(before) :]:
             return whole[len(before) :]
         # For one bad byte, a byte-fallback decoder gives up on the whole run of byte tokens around it.
         names = (self._tokenizer.id_to_token(token) or "" for token in self._waiting)
@@ -310,32 +317,31 @@ class TextStream:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
 
+@dataclass
 class _Row:
-    """Collects one completion, and decides when it ends."""
+    """A completion in the making, with the rules that end it."""
 
-    def __init__(
-        self, stream: TextStream, limit: int, wanted: int, ends: Sequence[int], stops: list[str]
-    ) -> None:
-        self.stream, self.limit, self.wanted, self.ends, self.stops = stream, limit, wanted, ends, stops
-        self.completion, self.drawn = Completion(), 0
+    generator: Generator
+    stream: TextStream
+    limit: int  # the most tokens that the generator and the context allow
+    completion: Completion = field(default_factory=Completion)
 
     def add(self, token: int, streaming: bool) -> str:
         """Takes the next token, and returns the text that has become certain."""
-        done = self.completion
-        self.drawn += 1
-        if token in self.ends:
+        done, stops = self.completion, self.generator.stops
+        if token in self.generator.end_ids:
             done.finish = "eos"
         else:
             done.tokens.append(token)
-            if self.drawn == self.limit:
-                done.finish = "length" if self.limit == self.wanted else "context"
-        if not (done.finish or streaming or self.stops):
+            if len(done.tokens) == self.limit:
+                done.finish = "length" if self.limit == self.generator.max_new_tokens else "context"
+        if not (done.finish or streaming or stops):
             return ""
         text = self.stream.text(done.tokens)
-        if cuts := [text.index(stop) for stop in self.stops if stop in text]:
+        if cuts := [text.index(stop) for stop in stops if stop in text]:
             text, done.finish = text[: min(cuts)], "stop"
         if not done.finish:  # hold back half a character, and what may become a stop string
-            text = text.rstrip("\ufffd")
-            text = text[: max(len(done.text), len(text) - max(map(len, self.stops), default=1) + 1)]
+            text = text.rstrip(BROKEN)
+            text = text[: max(len(done.text), len(text) - max(map(len, stops), default=1) + 1)]
         piece, done.text = text[len(done.text) :], text
         return piece

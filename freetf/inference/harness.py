@@ -2,25 +2,25 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tokenizers import Tokenizer
 
-from freetf.console import counting
 from freetf.data.chat import PLAIN_TEMPLATE
 from freetf.data.prompts import PromptEncoder
 from freetf.data.tokenizer import split_at_join
-from freetf.distributed import is_first_rank, rank_and_size
+from freetf.distributed import is_first_rank
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
-from freetf.inference.generation import Sampler, Writer
+from freetf.inference.generation import Generator, Sampler
+from freetf.inference.task_ranks import RankPool
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
 
@@ -34,18 +34,12 @@ _INCOMPLETE = {
     "unfinished_reasoning": "never ended their reasoning: raise think_tokens, or use a longer context",
 }
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-OnBatch = Callable[[float], object]  # takes the share of the work just done
-
 
 class _Settings(NamedTuple):
-    """What the prompts of one batch share."""
+    """The generation settings that the prompts of one batch share."""
 
     max_new_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float | None
+    sampler: Sampler
     stop: tuple[str, ...]
     seed: int
 
@@ -54,7 +48,7 @@ _Job = tuple[tuple[int, ...], _Settings]  # a prompt's ids, and how to continue 
 
 
 class HarnessModel(LM):
-    """Answers the harness's three kinds of request.
+    """The adapter that answers the harness's three kinds of request.
 
     A latent model's likelihoods come from a filter of 16 `particles`, or from an average over `draws`. With
     `chat`, contexts are read as the model's chat template has rendered them. `max_length` shortens its
@@ -90,19 +84,25 @@ class HarnessModel(LM):
         # A marker's name is that marker, as in the harness's `hf` backend.
         self._encoder = PromptEncoder(model.config, tokenizer, parse_markers=True)
         self.chat, self._chat = chat, self._encoder.chat if chat else None
+        end_ids = (self._chat or model.config).end_ids
+        generate = partial(_generate, model, tokenizer, end_ids, self.max_length, batch_size)
+        self.ranks = RankPool(
+            {"scores": self._scorer.scores, "bounds": self._scorer.bounds, "generate": generate},
+            sharded=hasattr(model, "unshard"),
+        )
         self._ignored: set[str] = set()
         # The numbers of the rows that were not answered in full, by task and by what happened.
         self.incomplete: dict[tuple[str | None, str], set[int | None]] = defaultdict(set)
 
     @property
     def tokenizer_name(self) -> str:
-        """Tells cached requests apart, which the harness asks for with a chat template."""
+        """The name that tells cached requests apart, which the harness needs with a chat template."""
         return f"freetf-{stream_key(self.model.config.chat_template or ''):x}"
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """Without `add_generation_prompt` the last message is the start of the answer, and is left open."""
+        """The rendered chat. Without `add_generation_prompt`, its last message opens the answer."""
         if self._chat is None:
             raise UserError("the tasks ask for a chat template: give HarnessModel chat=True.")
         if add_generation_prompt:
@@ -116,21 +116,19 @@ class HarnessModel(LM):
         self._count("truncated", requests, [len(a) + len(b) > self.max_length + 1 for a, b in pairs])
         # A context's choices stay on one rank, where they share its cache and its cut.
         contexts = [tuple(context[-self.max_length :]) for context, _ in pairs]
-        return list(self._share("Scoring", self._scorer.scores, pairs, contexts))
+        return self.ranks.map("scores", pairs, contexts, "Scoring")
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         """A lower bound on each text's log-probability, in expectation; exact without a latent."""
-        owners, windows = [], []
+        (start,), owners, windows = self._encoder.encode(""), [], []
+        # The `hf` backend scores a start marker of the model's own as the first token.
+        encode = self._encoder.text_ids if self.model.config.start_id is None else self._encoder.encode
         for index, request in enumerate(requests):
-            (start,), text = self._encoder.encode(""), request.args[0]
-            # The `hf` backend scores a start marker of the model's own as the first token.
-            ids = (self._encoder.text_ids if self.model.config.start_id is None else self._encoder.encode)(
-                text
-            )
+            ids = encode(request.args[0])
             for window in get_rolling_token_windows(ids, start, self.max_length, 1):
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
-        bounds = self._share("Scoring", self._scorer.bounds, windows, range(len(windows)))
+        bounds = self.ranks.map("bounds", windows, range(len(windows)), "Scoring")
         totals = [0.0] * len(requests)
         for index, bound in zip(owners, bounds, strict=True):
             totals[index] += bound
@@ -151,21 +149,18 @@ class HarnessModel(LM):
         self._count("truncated", requests, cut)
         if self.think_tokens:
             return self._answers(requests, jobs)
-        return self._share("Generating", self._generate, jobs, range(len(jobs)))
+        return self.ranks.map("generate", jobs, range(len(jobs)), "Generating")
 
     def _answers(self, requests: list[Instance], jobs: list[_Job]) -> list[str]:
-        """Only the rows on which the model reasons get the room for it, so other models pay nothing."""
+        """The answers that follow the reasoning. Only the rows that reason get the room for it."""
         # Some templates open the reasoning themselves. Otherwise a first try shows whether the model reasons.
         opened = [bool(self.think_end_token) or r.args[0].rstrip().endswith(THINK_START) for r in requests]
         texts = self._generate_all("Generating", {i: job for i, job in enumerate(jobs) if not opened[i]})
-        reasoning = {
-            i: (
-                prompt,
-                settings._replace(max_new_tokens=settings.max_new_tokens + self.think_tokens, stop=()),
-            )
-            for i, (prompt, settings) in enumerate(jobs)
-            if opened[i] or texts[i].lstrip().startswith(THINK_START)
-        }
+        reasoning = {}
+        for i, (prompt, settings) in enumerate(jobs):
+            if opened[i] or texts[i].lstrip().startswith(THINK_START):
+                room = settings.max_new_tokens + self.think_tokens
+                reasoning[i] = prompt, settings._replace(max_new_tokens=room, stop=())
         unfinished = [False] * len(jobs)
         for i, text in self._generate_all("Reasoning", reasoning).items():
             _, end, answer = text.partition(self.think_end_token or THINK_END)
@@ -187,71 +182,20 @@ class HarnessModel(LM):
                 log.warning(f"Rows of {request.task_name or 'the task'} {problem}.")
             self.incomplete[request.task_name, what].add(request.doc_id)
 
-    def _generate_all(self, label: str, jobs: dict[int, _Job]) -> dict[int, str]:
-        texts = self._share(label, self._generate, list(jobs.values()), range(len(jobs))) if jobs else []
+    def _generate_all(self, title: str, jobs: dict[int, _Job]) -> dict[int, str]:
+        texts = self.ranks.map("generate", list(jobs.values()), list(jobs), title) if jobs else []
         return dict(zip(jobs, texts, strict=True))
-
-    def _generate(self, jobs: list[_Job], on_batch: OnBatch) -> list[str]:
-        groups = defaultdict(list)
-        for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
-            groups[jobs[index][1]].append(index)
-        texts = [""] * len(jobs)
-        ends = (self._chat or self.model.config).end_ids
-        for (length, temperature, top_k, top_p, stops, seed), indices in groups.items():
-            sampler = Sampler(temperature, top_k, top_p)
-            writer = Writer(self.model, self.tokenizer, sampler, length, ends, stops, seed, self.max_length)
-            for start in range(0, len(indices), self.batch_size):
-                batch = indices[start : start + self.batch_size]
-                done = writer.complete([list(jobs[index][0]) for index in batch])
-                for index, completion in zip(batch, done, strict=True):
-                    texts[index] = completion.text
-                on_batch(len(batch) / len(jobs))
-        return texts
 
     def _settings(self, options: dict[str, Any]) -> _Settings:
         given: dict[str, Any] = dict(normalize_gen_kwargs(options))
         sampled, temperature = given.pop("do_sample"), float(given.pop("temperature", 1.0))
-        settings = _Settings(
-            max_new_tokens=given.pop("max_gen_toks"),
-            temperature=temperature if sampled else 0.0,
-            top_k=max(given.pop("top_k", None) or 0, 0) or None,
-            top_p=given.pop("top_p", None),
-            stop=tuple(given.pop("until")),
-            seed=self.seed,
-        )
+        top_k = max(given.pop("top_k", None) or 0, 0) or None
+        sampler = Sampler(temperature if sampled else 0.0, top_k, given.pop("top_p", None))
+        settings = _Settings(given.pop("max_gen_toks"), sampler, tuple(given.pop("until")), self.seed)
         for name in given.keys() - self._ignored:
             log.warning("The task's generation setting %s is not supported, and is ignored.", name)
             self._ignored.add(name)
         return settings
-
-    def _share(
-        self,
-        label: str,
-        work: Callable[[list[Item], OnBatch], Sequence[Result]],
-        items: list[Item],
-        keys: Sequence[Hashable],
-    ) -> list[Result]:
-        """The results of `work` for all items, spread over the ranks. Items with one key stay together."""
-        rank, ranks = rank_and_size()
-        # The ranks of a sharded model must run the same passes, so each of them does everything.
-        ranks = 1 if hasattr(self.model, "unshard") else ranks
-        owner = {key: number % ranks for number, key in enumerate(dict.fromkeys(keys))}
-        mine = [index for index, key in enumerate(keys) if owner[key] == rank % ranks]
-        part: Any
-        try:
-            with counting(label, total=1) as advance:
-                part = dict(zip(mine, work([items[i] for i in mine], advance), strict=True))
-        except (UserError, RuntimeError, MemoryError) as error:
-            if ranks == 1:
-                raise
-            part = error  # all ranks raise it, or the others would wait for this one
-        parts = [part] * ranks
-        if ranks > 1:
-            dist.all_gather_object(parts, part)
-        for part in parts:
-            if isinstance(part, Exception):
-                raise part
-        return [parts[owner[key]][index] for index, key in enumerate(keys)]
 
     def _encode(self, text: str) -> list[int]:
         """A context's ids. In a chat, the template has written the markers."""
@@ -260,6 +204,7 @@ class HarnessModel(LM):
         return self._encoder.encode(text) if text or self.model.config.bos_id is not None else []
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The ids of a context and of its continuation, which together spell all of both."""
         if not context:
             start, ids = self._encoder.encode(""), self._encoder.text_ids(continuation)
             return start, ids[1:] if ids[:1] == start else ids
@@ -274,3 +219,28 @@ class HarnessModel(LM):
                 self.tokenizer, before, self._encoder.text_ids(text[len(stem) :]), whole
             )
         return before[:kept] or self._encoder.encode(""), ids
+
+
+def _generate(
+    model: FreeTransformer,
+    tokenizer: Tokenizer,
+    end_ids: list[int],
+    window: int,
+    batch_size: int,
+    jobs: list[_Job],
+    on_batch: Callable[[float], object],
+) -> list[str]:
+    """Each job's text. Jobs with the same settings share batches, the longest prompts first."""
+    groups = defaultdict(list)
+    for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
+        groups[jobs[index][1]].append(index)
+    texts = [""] * len(jobs)
+    for (length, sampler, stops, seed), indices in groups.items():
+        generator = Generator(model, tokenizer, sampler, length, end_ids, stops, seed, window)
+        for start in range(0, len(indices), batch_size):
+            batch = indices[start : start + batch_size]
+            done = generator.complete([list(jobs[index][0]) for index in batch])
+            for index, completion in zip(batch, done, strict=True):
+                texts[index] = completion.text
+            on_batch(len(batch) / len(jobs))
+    return texts

@@ -1,17 +1,16 @@
-"""Honest metrics for held-out text: bounds on the likelihood, and what the latent does."""
+"""The metrics of held-out text: the ELBO, tighter bounds on the likelihood, and the use of the latent."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from freetf.data.windows import Windows
-from freetf.distributed import rank_and_size
+from freetf.distributed import on_every_rank, rank_and_size
 from freetf.inference.batches import model_inputs, prior_inputs, require_room, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
 from freetf.inference.particles import particle_filter
@@ -28,8 +27,10 @@ Metrics = dict[str, Any]
 
 @dataclass
 class Scorer:
-    """Scores windows. Their noise depends on the seed and their index alone, so no metric depends on
-    the batch size or the number of ranks. Under torch.distributed, every rank must make the same calls.
+    """A scorer of windows. Under torch.distributed, every rank must make the same calls.
+
+    A window's noise depends on the seed and its index alone, so no metric depends on the batch size or the
+    number of ranks.
     """
 
     model: FreeTransformer
@@ -40,28 +41,23 @@ class Scorer:
     reach: bool = False  # costs one more forward pass
     particles: int = 0  # of the particle filter; 0: none
 
+    @torch.no_grad()
     def metrics(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Metrics:
         """Metrics in nats per scored token, unless named otherwise. Sources count by their weights."""
-        return summarise({name: self.window_sums(windows) for name, windows in sources.items()}, weights)
+        return gather_and_summarise(
+            {(name, weights[name]): [*self._own_share(sources[name])] for name in sources}
+        )
 
-    @torch.no_grad()
-    def window_sums(self, windows: Windows) -> dict[str, Tensor]:
-        """Each quantity's sum in each window, (windows,) or (windows, H), in float64. Ranks share them."""
+    def _own_share(self, windows: Windows) -> Iterator[dict[str, Tensor]]:
+        """This rank's batches, scored and with their `index`."""
         rank, ranks = rank_and_size()
-        sums: dict[str, Tensor] = {}
         for start in range(0, len(windows), self.batch_size * ranks):
             stop = min(start + self.batch_size * ranks, len(windows))
             mine = range(start + rank, stop, ranks)
             # A rank with nothing left still runs the model, as the others need its shards.
-            for name, value in self.score(windows.batch(mine or [0]), mine or range(1)).items():
-                if name not in sums:
-                    sums[name] = value.new_zeros(len(windows), *value.shape[1:], dtype=torch.float64)
-                sums[name][start + rank : stop : ranks] = value[: len(mine)]
+            sums = self.score(windows.batch(mine or [0]), mine or [0]) | {"index": torch.tensor(mine or [-1])}
+            yield {name: value.cpu() for name, value in sums.items()}
             self.on_batch(stop - start)
-        if ranks > 1:
-            for total in sums.values():
-                dist.all_reduce(total)
-        return {name: total.cpu() for name, total in sums.items()}
 
     def score(self, batch: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Tensor]:
         """Each quantity's sum in each row, (B,) or (B, H), for the windows with these indices."""
@@ -121,6 +117,7 @@ class Scorer:
 
 
 def _log_weight(out: Output) -> Tensor:
+    """log p(x, z) / q(z | x) for each row, (B,)."""
     assert out.distributions is not None and out.charged is not None and out.ce is not None
     return -_total(out.ce) - _total(out.distributions.log_ratio(out.codes) * out.charged)
 
@@ -130,13 +127,11 @@ def _total(values: Tensor) -> Tensor:
 
 
 def gather_and_summarise(scored: Mapping[tuple[str, float], list[dict[str, Tensor]]]) -> Metrics:
-    """Pools all ranks' results of `Scorer.score`, which are listed by their source's name and weight.
+    """The metrics of all ranks' results of `score`, which are listed by their source's name and weight.
 
     Each also has the `index` of its windows, with -1 for a row that only filled a batch.
     """
-    shares: list[Any] = [dict(scored)] * rank_and_size()[1]
-    if len(shares) > 1:
-        dist.all_gather_object(shares, shares[0])
+    shares = on_every_rank(lambda: dict(scored))
     sums, weights = {}, dict(source for share in shares for source in share)
     for name, weight in weights.items():
         parts = [part for share in shares for part in share.get((name, weight), [])]
@@ -146,7 +141,7 @@ def gather_and_summarise(scored: Mapping[tuple[str, float], list[dict[str, Tenso
 
 
 def summarise(sums: Mapping[str, dict[str, Tensor]], weights: Mapping[str, float]) -> Metrics:
-    """The metrics of all that `Scorer.score` gave for each source's windows."""
+    """The metrics of the windows' sums, which `score` gave for each source."""
     result = _summarise([(weights[name], sums[name]) for name in sums])
     if len(sums) > 1:
         result["sources"] = {name: _summarise([(1.0, sums[name])]) for name in sums}
@@ -154,6 +149,8 @@ def summarise(sums: Mapping[str, dict[str, Tensor]], weights: Mapping[str, float
 
 
 def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
+    """The metrics of a mixture of sources, each with its weight."""
+
     def mean(name: str, per: str = "targets") -> Tensor:
         return sum((w * s[name].sum(0) / s[per].sum() for w, s in sources), torch.zeros(()))
 

@@ -1,4 +1,4 @@
-"""A particle filter over the latents: the tightest bound on the likelihood that we have."""
+"""A particle filter over the latents, which gives the tightest bound on the likelihood."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -62,7 +62,7 @@ def particle_filter(
     require_room(model, cached=positions // 2)  # only the second half's layers differ between particles
     for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
         own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
-        proposed, step = _begin(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
+        proposed, step = _prepare(model, tokens[rows], own_mask, own_documents, proposal == "posterior")
         noise = sample_noise(seed, "particles", indices[rows], tokens.shape[1], particles * bits + 1)
         costs[rows] = _filter(step, proposed, targets[rows], own_mask, own_documents, noise.to(tokens.device))
     return costs
@@ -124,10 +124,10 @@ class Particles:
             vectors.index_copy_(0, written, vectors.index_select(0, read))  # twice as fast as indexing
 
 
-def _begin(
+def _prepare(
     model: FreeTransformer, tokens: Tensor, mask: Tensor | None, documents: Tensor | None, encode: bool
 ) -> tuple[BitDistributions, Step]:
-    """Does the work that the particles share. Returns the proposal with the prior, and the rest."""
+    """The proposal with its prior, and the Step. This does the work that all particles share."""
     # The two halves would bypass a subclass's changes, or FSDP's hooks.
     if type(model).forward is not FreeTransformer.forward or hasattr(model, "unshard"):
 
@@ -211,6 +211,7 @@ def _relevant(targets: Tensor, segments: Tensor | None) -> Tensor:
 
 
 def _rows_at_once(model: FreeTransformer, length: int, particles: int) -> int:
+    """The number of rows whose particles' keys and values fit the budget."""
     c = model.config
     numbers = 2 * (c.n_layers - c.first_half_layers) * c.kv_heads * c.head_size * length * particles
     budget = GPU_CACHE_BYTES if model.device.type == "cuda" else CPU_CACHE_BYTES

@@ -50,7 +50,7 @@ Group = Sequence[str]  # samples with their prompt, as in "K>__!_KKKKKKKK___"
 def synthetic_agreement(
     model: FreeTransformer, tokenizer: Tokenizer, *, groups: int = 64, size: int = 8, seed: int = 0
 ) -> dict[str, Any]:
-    """Compares `groups` groups of `size` samples that share their latents with as many that do not.
+    """The agreement within `groups` groups of `size` samples, with shared latents and with their own.
 
     All latents come from the prior, the prompt's too. Returns the MEASURES, each a share, or None if there
     is nothing to count; and under "samples" the first few groups of each kind, "same" and "different".
@@ -73,6 +73,7 @@ def synthetic_agreement(
 def _draw(
     model: FreeTransformer, tokenizer: Tokenizer, groups: int, size: int, seed: int, shared: bool
 ) -> list[Group]:
+    """Groups of samples for one prompt each, which have the same latents if `shared`."""
     rows, kind = range(groups * size), "same" if shared else "different"
     # Steps of 7 visit every letter, and give neighbouring groups letters that look unalike.
     prompts = [LETTERS[(10 + 7 * (row // size)) % len(LETTERS)] + SEPARATOR for row in rows]
@@ -129,7 +130,7 @@ def noise_agreement(groups: Sequence[Group]) -> float | None:
 
 
 def task_entropy() -> float:
-    """The entropy of a sequence given its prompt, in nats: no honest `nll` is lower, but for chance.
+    """The entropy of a sequence given its prompt, in nats: no `nll` is lower, but for chance.
 
     It is that of the noise and the start, less what a sequence leaves open about the start. Another start
     fits exactly when noise covers every place at which the two runs differ.

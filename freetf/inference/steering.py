@@ -1,7 +1,7 @@
-"""Choosing the latents that generation uses."""
+"""Steering: choosing the latents that generation uses, and encoding, blending and storing them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
@@ -14,14 +14,13 @@ from torch import Tensor
 from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
 from freetf.io import check_output, read_json, write_json
-from freetf.model.config import MAX_BITS, FreeTransformerConfig
+from freetf.legacy import latents as legacy
+from freetf.model.config import MAX_BITS
 from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.noise import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
-from freetf.weights.description import find_start
 
-# 2 added null, for a position that is left open. From 3 on, position 0 is any model's `bos_id`.
-FORMAT_VERSION, _UNMARKED_VERSION = 3, 2
+FORMAT_VERSION = 3  # of a latents file
 
 # Noise outside [0, 1] decides a bit whatever its probability.
 _ON, _OFF = -1.0, 2.0
@@ -30,13 +29,9 @@ _MODE = 0.5  # noise that gives each bit its likelier value
 Codes = Sequence[int | None]
 
 
-class UnmarkedCodes(list):
-    """The codes of a file in format 1 or 2, where only an import's prompt begins with a marker."""
-
-
 @dataclass
 class Steering:
-    """Where latents come from. By default the encoder draws the prompt's, and the prior the rest.
+    """The source of generation's latents. By default the encoder draws the prompt's, and the prior the rest.
 
     Attributes:
         seed: for the latents alone; by default the tokens' seed.
@@ -58,16 +53,6 @@ class Steering:
     after_prompt: bool = False
     keep_bits: Collection[int] | None = None
     mode: bool = False
-
-    @property
-    def unmarked(self) -> bool:
-        return _are_unmarked(self.codes)
-
-    def prompt_config(self, config: FreeTransformerConfig, tokenizer: Tokenizer) -> FreeTransformerConfig:
-        """The config by which a prompt has the positions that `codes` were drawn for."""
-        if not self.unmarked:
-            return config
-        return replace(config, bos_id=find_start(tokenizer) if config.latent_init == "gated" else None)
 
     def noise(
         self, seed: int, names: Sequence[int], length: int, bits: int, prompts: Sequence[int] | None = None
@@ -115,47 +100,6 @@ class Steering:
                 raise UserError(f"cannot keep bit {bit}: bits run from 0 to {bits - 1}.")
 
 
-def _impose(noise: Tensor, codes: Codes, kept: Tensor) -> None:
-    """Changes noise (positions, H) so that it gives the bits of `codes` for which `kept` (H,) is true."""
-    places = [place for place, code in enumerate(codes[: len(noise)]) if code is not None]
-    bits = unpack_bits(torch.tensor([codes[place] for place in places], dtype=torch.int64), len(kept))
-    noise[places] = torch.where(kept, torch.where(bits.bool(), _ON, _OFF), noise[places])
-
-
-def _plain(value: Any) -> Any:
-    """A tensor or an array as Python's lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _listed(value: Any) -> Sequence:
-    if not isinstance(value := _plain(value), Sequence) or isinstance(value, str):
-        raise UserError(
-            f"the latents have {value!r:.40} where a list belongs: a text's codes are one list, "
-            "and Steering and save_latents take a list of those, such as [[3, 0, None]]."
-        )
-    return value
-
-
-def _row(codes: Any) -> list[int | None]:
-    """A sequence of codes as ints. A float will do if it is whole."""
-    row = [_plain(code) for code in _listed(codes)]
-    for code in row:
-        if not (code is None or isinstance(code, int) or (isinstance(code, float) and code.is_integer())):
-            raise UserError(
-                f"the latents hold {code!r:.40}, but a code is a whole number, or None for one to be drawn. "
-                "To blend two sequences, use interpolate_latents."
-            )
-    return [None if code is None else int(code) for code in row]
-
-
-def _rows(codes: Any) -> list[list[int | None]]:
-    return [_row(row) for row in _listed(codes)]
-
-
-def _are_unmarked(rows: Any) -> bool:
-    return isinstance(rows, Sequence) and any(isinstance(row, UnmarkedCodes) for row in rows)
-
-
 @torch.no_grad()
 def encode_latents(
     model: FreeTransformer, tokenizer: Tokenizer, text: str, seed: int = 0, *, mode: bool = False
@@ -186,25 +130,64 @@ def interpolate_latents(first: Codes, second: Codes, weight: float, seed: int = 
         (b if mask & 1 else a) if a is None or b is None else a & ~mask | b & mask
         for (a, b), mask in zip(pairs, masks.tolist(), strict=True)
     ]
-    return UnmarkedCodes(mixed) if _are_unmarked([first, second]) else mixed
+    return legacy.inherit_format(mixed, [first, second])
 
 
 def save_latents(path: str | PathLike, codes: Sequence[Codes]) -> None:
+    """Writes one sequence of codes for each sample as JSON. It replaces no file but another of its kind."""
     rows = _rows(codes)
-    version = _UNMARKED_VERSION if _are_unmarked(codes) else FORMAT_VERSION
+    version = legacy.LAST_VERSION if legacy.has_legacy_codes(codes) else FORMAT_VERSION
     check_output(path := Path(path).expanduser(), "format_version", "codes")
     write_json(path, {"format_version": version, "codes": rows})
 
 
 def load_latents(path: str | PathLike) -> list[list[int | None]]:
+    """The sequences of codes in a file of `save_latents`, for `Steering(codes=...)`."""
     stored = read_json(Path(path).expanduser(), FORMAT_VERSION)
     rows = codes if isinstance(codes := stored.get("codes"), list) else []
     if not rows or not all(isinstance(row, list) and all(map(_is_stored_code, row)) for row in rows):
         raise UserError(
             f"{path} has no `codes`, a list of lists of whole numbers or nulls: write it with --save-latents."
         )
-    kind = UnmarkedCodes if stored["format_version"] <= _UNMARKED_VERSION else list
+    kind = legacy.LegacyCodes if stored["format_version"] <= legacy.LAST_VERSION else list
     return [kind(row) for row in _rows(rows)]
+
+
+def _impose(noise: Tensor, codes: Codes, kept: Tensor) -> None:
+    """Changes noise (positions, H) so that it gives the bits of `codes` for which `kept` (H,) is true."""
+    places = [place for place, code in enumerate(codes[: len(noise)]) if code is not None]
+    bits = unpack_bits(torch.tensor([codes[place] for place in places], dtype=torch.int64), len(kept))
+    noise[places] = torch.where(kept, torch.where(bits.bool(), _ON, _OFF), noise[places])
+
+
+def _rows(codes: Any) -> list[list[int | None]]:
+    return [_row(row) for row in _as_list(codes)]
+
+
+def _row(codes: Any) -> list[int | None]:
+    """A sequence of codes as ints. A float will do if it is whole."""
+    row = [_to_python(code) for code in _as_list(codes)]
+    for code in row:
+        if not (code is None or isinstance(code, int) or (isinstance(code, float) and code.is_integer())):
+            raise UserError(
+                f"the latents hold {code!r:.40}, but a code is a whole number, or None for one to be drawn. "
+                "To blend two sequences, use interpolate_latents."
+            )
+    return [None if code is None else int(code) for code in row]
+
+
+def _as_list(value: Any) -> Sequence:
+    if not isinstance(value := _to_python(value), Sequence) or isinstance(value, str):
+        raise UserError(
+            f"the latents have {value!r:.40} where a list belongs: a text's codes are one list, "
+            "and Steering and save_latents take a list of those, such as [[3, 0, None]]."
+        )
+    return value
+
+
+def _to_python(value: Any) -> Any:
+    """A tensor or an array as Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_stored_code(code: object) -> bool:

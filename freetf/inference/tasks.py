@@ -1,4 +1,4 @@
-"""Running tasks of lm-evaluation-harness by name."""
+"""Tasks of lm-evaluation-harness, run by name."""
 
 import difflib
 import logging
@@ -9,7 +9,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import KW_ONLY, dataclass
 from importlib.util import find_spec
 from numbers import Real
@@ -17,13 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from freetf.distributed import is_first_rank
 from freetf.errors import UserError
-from freetf.inference.task_ranks import led_by_first_rank, reason
-from freetf.io import check_yaml
+from freetf.inference.task_ranks import reason
 from freetf.model.noise import stream_key
 from freetf.model.transformer import FreeTransformer
 
@@ -39,75 +38,36 @@ BOOTSTRAP_SAMPLES = 1000
 TaskMetrics = dict[str, dict[str, float]]
 
 
-def run_tasks(
-    model: FreeTransformer,
-    tokenizer: Tokenizer,
-    tasks: list[str],
-    *,
-    num_fewshot: int | None = None,
-    limit: int | float | None = None,
-    include_path: str | None = None,
-    draws: int | None = None,
-    particles: int = 0,
-    batch_size: int = 8,
-    seed: int = 0,
-    allow_code: bool = False,
-    chat: bool | None = None,
-    repeats: int = 1,
-    temperature: float | None = None,
-    max_length: int | None = None,
-    think_end_token: str | None = None,
-    think_tokens: int = 4096,
-) -> TaskMetrics:
+def run_tasks(model: FreeTransformer, tokenizer: Tokenizer, tasks: list[str], **options: Any) -> TaskMetrics:
     """Each task's and group's metrics, their standard errors (`acc_stderr`), and `samples`, the rows scored.
 
     Where there are any, `truncated` counts the rows whose prompt lost its start, and `unfinished_reasoning`
-    those that never came to an answer. `limit` is a number of rows for each task, or a share if below 1.
-    `include_path` is a folder of task files. With `chat`, by default the model's `chat_prompts`, prompts go
-    through its chat template. A task that generates gets `repeats` tries at each row, for pass@k, at
-    `temperature` if that is given. The other options are `HarnessModel`'s. Under torch.distributed every
-    rank must call this, and all return the same metrics.
+    those that never came to an answer. `options` are the fields of `TaskSuite`. Under torch.distributed
+    every rank must call this, and all return the same metrics.
     """
-    suite = TaskSuite(
-        tasks,
-        num_fewshot=num_fewshot,
-        limit=limit,
-        include_path=include_path,
-        draws=draws,
-        particles=particles,
-        batch_size=batch_size,
-        seed=seed,
-        allow_code=allow_code,
-        chat=chat,
-        repeats=repeats,
-        temperature=temperature,
-        max_length=max_length,
-        think_end_token=think_end_token,
-        think_tokens=think_tokens,
-    )
-    return suite.run(model, tokenizer)
+    return TaskSuite(tasks, **options).run(model, tokenizer)
 
 
 @dataclass
 class TaskSuite:
-    """`run_tasks` for many models: the tasks are found at once, and their data is loaded once."""
+    """Tasks with their options. They are found at once, and their data is loaded once for all models."""
 
     names: Sequence[str]
     _: KW_ONLY
-    num_fewshot: int | None = None
-    limit: int | float | None = None
-    include_path: str | None = None
-    draws: int | None = None
-    particles: int = 0
-    batch_size: int = 8
-    seed: int = 0
-    allow_code: bool = False
-    chat: bool | None = None
-    repeats: int = 1
-    temperature: float | None = None
-    max_length: int | None = None
-    think_end_token: str | None = None
-    think_tokens: int = 4096
+    num_fewshot: int | None = None  # examples before each question; None: each task's own
+    limit: int | float | None = None  # rows of each task, or their share if below 1
+    include_path: str | None = None  # a folder of task files
+    draws: int | None = None  # latent draws to average, in place of the particle filter
+    particles: int = 0  # of the particle filter; 0: 16
+    batch_size: int = 8  # rows in one pass
+    seed: int = 0  # of the latents, the tokens and the few-shot examples
+    allow_code: bool = False  # permit tasks that run what the model wrote
+    chat: bool | None = None  # put the prompts into the chat template; None: the model's `chat_prompts`
+    repeats: int = 1  # tries at each row of a task that generates, for pass@k
+    temperature: float | None = None  # of the tasks that generate; None: each task's own
+    max_length: int | None = None  # the most tokens to read at once; None: the model's `max_seq_len`
+    think_end_token: str | None = None  # the text that ends an answer's reasoning; None: <think> to </think>
+    think_tokens: int = 4096  # the most tokens of reasoning; 0: it counts as answer
 
     def __post_init__(self) -> None:
         if find_spec("lm_eval") is None:
@@ -130,11 +90,7 @@ class TaskSuite:
         self._loaded: dict[str, Any] = {}
 
     def load(self) -> None:
-        """Reads the tasks' data and code ahead of time, on the first rank. It makes no collective call."""
-        if is_first_rank():
-            self._load()
-
-    def _load(self) -> None:
+        """Reads the tasks' data and code, unless that is done. Only the first rank needs them."""
         if self._loaded:
             return
         cure = "Check the task's file, and that its dataset can be reached or is cached."
@@ -144,16 +100,15 @@ class TaskSuite:
             except Exception as error:  # datasets, the hub's client and the tasks' code share no base class
                 raise UserError(f"cannot load {', '.join(self.names)} ({reason(error)}). {cure}") from error
         for name, task in loaded["tasks"].items():
-            if (
-                getattr(task, "UNSAFE_CODE", False) and not self.allow_code
-            ):  # a class can hide it from the index
-                raise runs_code([name])
+            # A task's class can hide this from the index.
+            if getattr(task, "UNSAFE_CODE", False) and not self.allow_code:
+                raise _unsafe_code_error([name])
             # As in the harness, a task that asks for no examples never gets any.
             if self.num_fewshot is None or task.get_config("num_fewshot") == 0:
                 task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
             else:
                 task.set_config("num_fewshot", self.num_fewshot)
-        self._set_generation(_generating(loaded))
+        self._set_generation(_generating_tasks(loaded))
         self._loaded = loaded
 
     def adapter(self, model: FreeTransformer, tokenizer: Tokenizer) -> Any:
@@ -174,12 +129,13 @@ class TaskSuite:
         )
 
     def run(self, model: FreeTransformer, tokenizer: Tokenizer) -> TaskMetrics:
+        """The metrics, as `run_tasks` returns them."""
         adapter = self.adapter(model, tokenizer)
-        with self._explained():  # for the other ranks, which meet the errors of a request too
-            return led_by_first_rank(lambda: self._run(adapter), adapter)
+        with self._explaining_errors():  # for the other ranks, which meet the errors of a request too
+            return adapter.ranks.run_on_first_rank(lambda: self._run(adapter))
 
     def _run(self, adapter: Any) -> TaskMetrics:
-        self._load()
+        self.load()
         first = self._evaluate(adapter, self._loaded)
         metrics = {name: kept for name, found in first["results"].items() if (kept := _metrics(found))}
         if self.repeats > 1:
@@ -190,7 +146,7 @@ class TaskSuite:
         return metrics
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -200,6 +156,7 @@ class TaskSuite:
             raise UserError(f"cannot run {', '.join(self.names)} ({reason(error)}). {cure}") from error
 
     def _set_generation(self, tasks: Mapping[str, Any]) -> None:
+        """Applies `temperature` to the tasks that generate, and checks that `repeats` suits them."""
         if not tasks and (self.repeats > 1 or self.temperature is not None):
             raise UserError(
                 f"repeats and temperature apply to tasks that generate text, and {', '.join(self.names)} "
@@ -213,12 +170,13 @@ class TaskSuite:
                 task.set_config("generation_kwargs", (task.get_config("generation_kwargs") or {}) | sampling)
 
     def _evaluate(self, adapter: Any, loaded: Mapping[str, Any]) -> Any:
+        """The harness's results for one try at the `loaded` tasks."""
         # simple_evaluate would reseed torch, and return nothing wherever LOCAL_RANK is not 0.
         from lm_eval.evaluator import evaluate
 
         for task in loaded["tasks"].values():
             task.set_fewshot_seed(seed=HARNESS_SEED + self.seed)  # the same examples in every call
-        with _harness_state(self.seed, self.allow_code), self._explained():
+        with _harness_state(self.seed, self.allow_code), self._explaining_errors():
             return evaluate(
                 adapter,
                 loaded,
@@ -232,7 +190,7 @@ class TaskSuite:
 
     def _repeat(self, adapter: Any, first: Mapping[str, list[dict[str, Any]]]) -> TaskMetrics:
         """pass@k of the tasks that generate. Each try goes through the task's own filters and metrics."""
-        tasks, samples = _generating(self._loaded), first
+        tasks, samples = _generating_tasks(self._loaded), first
         outcomes: dict[str, dict] = {name: defaultdict(lambda: defaultdict(list)) for name in tasks}
         for repeat in range(self.repeats):
             if repeat:
@@ -242,10 +200,10 @@ class TaskSuite:
                 for sample in samples[name]:
                     for metric in sample["metrics"]:
                         outcomes[name][metric, sample["filter"]][sample["doc_id"]].append(sample[metric])
-        return {name: _pass_rates(name, task, outcomes[name]) for name, task in tasks.items()}
+        return {name: _task_pass_rates(name, task, outcomes[name]) for name, task in tasks.items()}
 
 
-def _generating(loaded: Mapping[str, Any]) -> dict[str, Any]:
+def _generating_tasks(loaded: Mapping[str, Any]) -> dict[str, Any]:
     return {name: task for name, task in loaded["tasks"].items() if task.OUTPUT_TYPE == "generate_until"}
 
 
@@ -258,11 +216,10 @@ def find_tasks(names: list[str], include_path: str | None, allow_code: bool) -> 
         raise UserError(f"task_dir={include_path} is not a folder: give one that holds task files.")
     for path in folder.rglob("*.yaml") if folder else ():
         try:
-            check_yaml(path.read_bytes())
-        except OSError:
-            continue  # as the harness does
-        except ValueError as error:
-            raise UserError(f"cannot read {path}: {error}. Take it out of task_dir.") from error
+            with suppress(OSError, yaml.YAMLError):  # the harness passes over such a file
+                yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        except RecursionError:  # the harness's C loader would crash the process
+            raise UserError(f"{path} is nested too deep: take it out of task_dir.") from None
     # Indexing the harness's own thousands of files is slow, so local tasks are tried alone first.
     for built_in in (False, True):
         manager = TaskManager(include_path=folder, include_defaults=built_in)
@@ -278,7 +235,7 @@ def find_tasks(names: list[str], include_path: str | None, allow_code: bool) -> 
         )
     unsafe = [name for name in names if any(c and c.get("unsafe_code") for _, c in parts[name])]
     if unsafe and not allow_code:
-        raise runs_code(unsafe)
+        raise _unsafe_code_error(unsafe)
     return manager
 
 
@@ -303,7 +260,7 @@ def _parts(
         yield from _parts(member, index, (*above, name))
 
 
-def runs_code(names: list[str]) -> UserError:
+def _unsafe_code_error(names: list[str]) -> UserError:
     return UserError(
         f"{', '.join(names)} would run code that the model writes, unsandboxed: "
         "set allow_code=true, inside a container that you can throw away."
@@ -311,12 +268,12 @@ def runs_code(names: list[str]) -> UserError:
 
 
 def pass_at_k(tries: int, passed: int, k: int) -> float:
-    """The unbiased estimate for a row that `passed` of its `tries`."""
+    """The unbiased estimate of pass@k for a row that `passed` of its `tries`."""
     return 1 - math.comb(tries - passed, k) / math.comb(tries, k)
 
 
 def pass_rates(rows: Sequence[Sequence[float]]) -> dict[str, float]:
-    """From each row's outcome in each try, 0 or 1: pass@1, 2, 4, ... and all tries, with standard errors."""
+    """pass@1, 2, 4, ... and all tries, with standard errors, from each row's outcomes of 0 or 1."""
     tries, rates = len(rows[0]), {}
     for k in sorted({tries, *(2**power for power in range(tries.bit_length()))}):
         estimates = [pass_at_k(tries, int(sum(row)), k) for row in rows]
@@ -326,16 +283,17 @@ def pass_rates(rows: Sequence[Sequence[float]]) -> dict[str, float]:
     return rates
 
 
-def _pass_rates(
+def _task_pass_rates(
     name: str, task: Any, outcomes: Mapping[tuple[str, str], dict[int, list]]
 ) -> dict[str, float]:
-    """Of each metric that is a pass or a fail. `outcomes` has each row's tries, by metric and filter."""
+    """pass@k of each metric that is 0 or 1. `outcomes` has each row's tries, by metric and filter."""
     rates, several = {}, len({metric for metric, _ in outcomes}) > 1
     for (metric, cut), rows in outcomes.items():
         binary = all(isinstance(x, Real | np.bool_) and x in (0, 1) for row in rows.values() for x in row)
         if binary and task.higher_is_better().get(metric) is not False:
             for key, rate in pass_rates(list(rows.values())).items():
-                rates[f"{f'{metric}_' * several}{key},{cut}".removesuffix(",none")] = rate
+                prefix = f"{metric}_" if several else ""
+                rates[f"{prefix}{key},{cut}".removesuffix(",none")] = rate
     if not rates:
         log.warning(f"{name} has no pass@k, since none of its metrics is 1 for a pass and 0 for a fail.")
     return rates

@@ -1,4 +1,4 @@
-"""Callbacks that tell how a run is going. Each works on any Trainer."""
+"""Callbacks that watch a fit, and the one that stops it. Each works on any Trainer."""
 
 import itertools
 import logging
@@ -21,23 +21,23 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from freetf.advice import Course
-from freetf.config.schema import flatten
+from freetf.config.keys import flatten
 from freetf.console import LINE_EVERY, echo, progress
 from freetf.distributed import STOP_SIGNALS
 from freetf.inference.batches import as_batch
 from freetf.inference.diagnostics import FULL_DISTRIBUTION, sample_prompt
 from freetf.inference.generation import generate
-from freetf.lightning.loggers import log_exactly, log_sample, scalars, tolerated
+from freetf.lightning.loggers import log_exactly, log_now, log_sample, scalars, tolerated
 from freetf.lightning.parallel import gather, sum_over_ranks
 from freetf.model.cost import flops_per_token, peak_flops
 
 log = logging.getLogger(__name__)
 
 
-PATIENCE = 0.3  # share of the run that the latent gets to come alive before any warning
+LATENT_GRACE = 0.3  # share of the run that the latent gets to come alive before any warning
 # A scheduler sends its warning to all of a job's processes, such as Inductor's compile workers, which would
 # die of it. So those stay blocked between votes, and whatever starts in a fit inherits that.
-_WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
+_SCHEDULER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 
 
 class LatentWarnings(Callback):
@@ -51,15 +51,14 @@ class LatentWarnings(Callback):
         self.course.add({"step": trainer.global_step} | module.train_metrics)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if (
-            trainer.state.fn != "fit"
-            or trainer.sanity_checking
-            or not (trainer.is_global_zero and self.course)
-        ):
+        fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if not (fitting and trainer.is_global_zero and self.course):
             return
         step, steps = trainer.global_step, trainer.estimated_stepping_batches
         self.course.add({"step": step} | scalars("val", module.val_metrics))
-        found = self.course.warnings(advice_settings(trainer, module), judge_latent=step >= PATIENCE * steps)
+        judge_latent = bool(module.model.config.latent_bits) and step >= LATENT_GRACE * steps
+        delayed = module.hparams["latent_delay"] > 0 and step <= module.hparams["latent_delay_steps"]
+        found = self.course.problems(judge_latent, delayed)
         for kind, warning in found.items():
             if kind not in self.warned or step == steps:
                 log.warning(warning)
@@ -70,7 +69,7 @@ class LatentWarnings(Callback):
 
 
 def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
-    """What `freetf.advice` needs to know, under the keys of the command."""
+    """The settings that `freetf.advice` needs, under the keys of the command."""
     optimizer = asdict(module.optimizer) if is_dataclass(module.optimizer) else {}  # type: ignore[arg-type]
     optimizer |= {"clip": module.hparams["clip"]} if module.hparams["clip"] else {}
     train = dict(module.hparams) | {"steps": trainer.estimated_stepping_batches}
@@ -92,40 +91,44 @@ class Samples(Callback):
         self.upload = upload
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        """Every rank draws it, for a fixed number of steps, since each needs the others' shards."""
-        model, length = module.model, self.max_new_tokens
+        """Every rank draws the sample, for a fixed number of steps, since each needs the others' shards."""
+        model = module.model
         if trainer.sanity_checking or not math.isfinite(module.val_metrics["nll"]):
             return
         ids, prompt = sample_prompt(model, self.tokenizer, self.prompt)
-        # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
-        model.training, self.text = True, ""
+        options = FULL_DISTRIBUTION | {"max_new_tokens": self.max_new_tokens, "seed": 0, "stop_at_eos": False}
+        self.text = ""
         try:
-            with trainer.precision_plugin.forward_context():
-                found = generate(
-                    model,
-                    self.tokenizer,
-                    [ids],
-                    max_new_tokens=length,
-                    seed=0,
-                    stop_at_eos=False,
-                    **FULL_DISTRIBUTION,
-                )
-            self.text = prompt + found[0].text
-            if not isinstance(self.prompt, str):  # An answer is over at its end marker.
-                answer = itertools.takewhile(lambda i: i not in model.config.end_ids, found[0].tokens)
-                self.text = self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
-            for logger in trainer.loggers if trainer.is_global_zero else ():
-                log_sample(logger, trainer.global_step, self.text, self.upload)
-        except (RuntimeError, OSError) as error:  # such as no memory; this step has not been saved yet
-            if (
-                isinstance(model, FSDPModule) and not self.text
-            ):  # the others would wait for this rank's shards
+            with evaluating(trainer, model):
+                (sample,) = generate(model, self.tokenizer, [ids], **options)
+        except RuntimeError as error:  # such as no memory; this step has not been saved yet
+            if isinstance(model, FSDPModule):  # the others would wait for this rank's shards
                 raise
             log.warning(
                 f"no sample at step {trainer.global_step} ({error}); train.sample_tokens=0 draws none."
             )
-        finally:
-            model.training = False
+            return
+        self.text = prompt + sample.text
+        if not isinstance(self.prompt, str):  # An answer is over at its end marker.
+            answer = itertools.takewhile(lambda i: i not in model.config.end_ids, sample.tokens)
+            self.text = self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            with tolerated():
+                log_sample(logger, trainer.global_step, self.text, self.upload)
+
+
+@contextmanager
+def evaluating(trainer: Trainer, model: torch.nn.Module) -> Iterator[None]:
+    """A block that runs the model during a fit, and leaves its modes, its shards and the RNG as they were."""
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    model.training = True  # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), trainer.precision_plugin.forward_context():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
         if isinstance(model, FSDPModule):
             model.reshard()
 
@@ -138,7 +141,7 @@ class Throughput(Callback):
         self.started = self.idle_since = 0.0
 
     def leave_out(self, seconds: float) -> None:
-        """For a callback that has just spent so long on other work, before or after this one's turn."""
+        """Discounts time that another callback has just spent, before or after this one's turn."""
         self.started += seconds
         self.idle_since += seconds
 
@@ -189,12 +192,11 @@ class BlockNorms(Callback):
             return
         found = {"grad_norm": self.gradients, "weight_norm": _norms(dict(module.model.named_parameters()))}
         metrics = {f"{kind}/{part}": gather(x).item() for kind in found for part, x in found[kind].items()}
-        for logger in trainer.loggers:  # `module.log` would repeat them at every step until the next time
-            with tolerated():
-                logger.log_metrics(metrics, trainer.global_step)
+        log_now(trainer, metrics)
 
 
 def _norms(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    """The norm of each part's tensors."""
     parts = defaultdict(list)
     for name, tensor in tensors.items():
         if tensor is not None:
@@ -205,7 +207,7 @@ def _norms(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
 
 @contextmanager
 def blocked_signals() -> Iterator[None]:
-    """Holds the stop signals back. Processes that start meanwhile inherit that, and so survive them."""
+    """A block that holds the stop signals back. Processes that start in it inherit that, and survive them."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -227,7 +229,7 @@ class GracefulStop(Callback):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """A signal only sets a flag, however often it comes: torchrun and SLURM repeat theirs.
+        """A block in which a signal only sets a flag, however often torchrun or SLURM repeats it.
 
         They are blocked until training starts, for the sake of ranks and workers that have no handler yet.
         """
@@ -248,10 +250,10 @@ class GracefulStop(Callback):
 
     def on_train_start(self, *_: Any) -> None:
         self._listen()  # again, since Lightning has just set its own handler
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _WARNINGS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _SCHEDULER_SIGNALS)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)  # one that has come arrives now
+        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, _SCHEDULER_SIGNALS)  # one that has come arrives now
         signal.pthread_sigmask(signal.SIG_SETMASK, held)
         step, late = trainer.global_step, self.deadline is not None and time.monotonic() > self.deadline
         ballot = [late or self.wanted, *(self.signal == number for number in STOP_SIGNALS)]
@@ -267,7 +269,7 @@ class GracefulStop(Callback):
 
 
 class BetweenSteps(Callback):
-    """Lightning has no hook for the moment when a step, its validation and their logging are all over."""
+    """A callback with a hook that Lightning lacks: after a step, its validation and their logging."""
 
     stepped = validated = False
 
@@ -290,7 +292,7 @@ class BetweenSteps(Callback):
 
 
 class ProgressDisplay(BetweenSteps):
-    """A bar on a terminal, and a line now and then in a log file, which Lightning's bars would flood."""
+    """The progress: a bar on a terminal, or a line now and then in a log, which Lightning's bars flood."""
 
     def __init__(self) -> None:
         self.stack, self.printed = ExitStack(), -math.inf

@@ -1,4 +1,4 @@
-"""Metrics and samples for Lightning's loggers, and the two dashboards of `logger=`."""
+"""Logging: metrics and samples for Lightning's loggers, and the run's own loggers."""
 
 import html
 import logging
@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from torch import Tensor
 
-from freetf.config.schema import LoggerConfig, flatten
+from freetf.config.keys import flatten
+from freetf.config.schema import LoggerConfig
 
 log = logging.getLogger(__name__)
 
 
 FINISH_SECONDS = 30  # that wandb may upload at the end; an outage must not hold up a requeue
+_COUNTS = ("tokens", "skipped", "live_bits", "scored_tokens", "scored_bytes")  # logged as integers
 
 
 @contextmanager
@@ -68,6 +71,13 @@ def log_exactly(
         )
 
 
+def log_now(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """Logs at this step alone. `module.log` repeats a value, or drops it between two logging steps."""
+    for logger in trainer.loggers:
+        with tolerated():
+            logger.log_metrics(metrics, trainer.global_step)
+
+
 def log_sample(logger: Logger, step: int, text: str, upload: bool = True) -> None:
     """Gives a sample to TensorBoard and, with `upload`, to wandb and MLflow.
 
@@ -85,14 +95,40 @@ def log_sample(logger: Logger, step: int, text: str, upload: bool = True) -> Non
 
 @contextmanager
 def tolerated() -> Iterator[None]:
-    """A dashboard that fails never ends a run."""
+    """A block in which a logger's failure is a warning, so that it never ends a run."""
     try:
         yield
     except Exception as error:
         log.warning(f"the dashboard failed ({error}); the metrics still go to metrics.jsonl.")
 
 
+class MetricsLogger(Logger):
+    """A logger that collects all that is logged in a step, which becomes one line of metrics.jsonl."""
+
+    name, version = "lightning", ""  # a ModelCheckpoint of the user's writes below these
+
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self.line: dict[str, float] = {}
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.run_dir)
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """config.yaml holds them."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+            if name != "epoch" and isinstance(value, int | float):
+                counted = name.rpartition("/")[2] in _COUNTS and float(value).is_integer()
+                self.line[name] = int(value) if counted else value
+
+
 class _Dashboard(Logger):
+    """A logger of `logger=`, which falls silent after its first failure."""
+
     url: str | None = None
     broken = False
 
@@ -111,6 +147,8 @@ class _Dashboard(Logger):
 
 
 class _Wandb(_Dashboard, WandbLogger):
+    """The wandb dashboard."""
+
     def __init__(self, config: LoggerConfig, run_dir: Path, run_id: str, settings: Mapping[str, Any]) -> None:
         self.run, self.step = _start_wandb(_wandb_settings(config, run_dir, run_id), config.online), None
         super().__init__(save_dir=run_dir, project=self.run.project, experiment=self.run)
@@ -140,7 +178,7 @@ class _Wandb(_Dashboard, WandbLogger):
 
 
 def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[str, Any]:
-    """The user's keys come first, then wandb's environment variables, then our defaults."""
+    """wandb's settings: the user's keys come first, then wandb's variables, then freetf's defaults."""
     defaults: dict[str, dict[str, Any]] = {
         "WANDB_PROJECT": {"project": config.project},
         "WANDB_NAME": {"run_name": run_dir.absolute().name},
@@ -154,7 +192,8 @@ def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[st
     }
     found: dict[str, Any] = {"finish_timeout_raises": True}
     for variable, default in defaults.items():
-        found |= {} if os.environ.get(variable) else default
+        if not os.environ.get(variable):
+            found |= default
     given = {
         "project": config.project != LoggerConfig.project and config.project,
         "entity": config.entity,
@@ -167,7 +206,7 @@ def _wandb_settings(config: LoggerConfig, run_dir: Path, run_id: str) -> dict[st
 
 
 def _start_wandb(settings: Mapping[str, Any], online: bool) -> Any:
-    """Online if that was asked for, wandb has a key and its server answers; else offline. Says which."""
+    """The wandb run: online if that was asked for, it has a key and its server answers; else offline."""
     asked = online or os.environ.get("WANDB_MODE") or os.environ.get("WANDB_SWEEP_ID")
     if not asked:  # wandb would report its own errors even from an offline run
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -190,9 +229,11 @@ def _start_wandb(settings: Mapping[str, Any], online: bool) -> Any:
 
 
 class _TensorBoard(_Dashboard, TensorBoardLogger):
+    """The TensorBoard dashboard, in the run folder."""
+
     def __init__(self, run_dir: Path, first_step: int | None) -> None:
         super().__init__(run_dir / "tensorboard", name="", version="", purge_step=first_step)
-        _ = self.experiment  # opens its file now, while a failure is tolerated
+        _ = self.experiment  # opens its file now, while a failure is only a warning
 
     @property
     def log_dir(self) -> str:

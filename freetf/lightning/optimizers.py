@@ -1,4 +1,4 @@
-"""Which parameter gets which update, decay and learning rate."""
+"""The optimizer: which parameters train, and with which update, decay and learning rate."""
 
 import math
 from collections import defaultdict
@@ -35,7 +35,7 @@ STACK_ELEMENTS = 2**27  # bounds the scratch memory
 
 
 def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerConfig) -> Optimizer:
-    """For parameters under their names in the model."""
+    """AdamW, or Muon beside it, for parameters under their names in the model."""
     alike, lora = defaultdict(list), bool(adapted(parameters))
     for name, parameter in parameters.items():
         if not parameter.requires_grad:
@@ -58,6 +58,7 @@ def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerCon
 
 
 def is_hidden_matrix(name: str, parameter: torch.Tensor) -> bool:
+    """Whether the parameter is a matrix inside a block, which Muon updates."""
     return parameter.ndim == 2 and name.startswith(("blocks.", "encoder.block.", "encoder.blocks."))
 
 
@@ -83,7 +84,8 @@ def choose_trained(
     seed: int,
 ) -> None:
     """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
-    add_adapters(model, lora_rank, lora_alpha, seed, freeze_first_half * model.config.first_half_layers)
+    first_block = model.config.first_half_layers if freeze_first_half else 0
+    add_adapters(model, lora_rank, lora_alpha, seed, first_block)
     if freeze_first_half:
         freeze_lower_half(model)
     if lora_embeddings:
@@ -92,14 +94,17 @@ def choose_trained(
 
 
 def freeze_lower_half(model: FreeTransformer) -> None:
-    """The embedding, with a head tied to it, and the blocks before the injection."""
+    """Freezes the embedding, with a head tied to it, and the blocks before the injection."""
     for module in (model.embedding, model.blocks[: model.config.first_half_layers]):
         module.requires_grad_(False)
 
 
 @torch.no_grad()
 def refuse_untrained_marker(model: FreeTransformer, corpus: Corpus, lora: bool) -> None:
-    """A frozen head gives equal rows equal logits, whatever the blocks learn. All ranks call this."""
+    """Refuses a frozen head that has never learnt an end marker. All ranks call this.
+
+    Such a head gives equal rows equal logits, whatever the blocks learn.
+    """
     head = _head_weight(model)
     if head.requires_grad:
         return
@@ -126,7 +131,7 @@ def _distances(rows: Tensor, row: Tensor) -> Tensor:
 
 
 def _end_markers(model: FreeTransformer, corpus: Corpus) -> set[int]:
-    """Those that training scores. A model may list more, which its template never writes."""
+    """The end markers that training scores. A model may list more, which its template never writes."""
     if corpus.chat is None:
         return {model.config.eos_id} - {None}  # type: ignore[return-value]
     ids, scored = corpus.chat.encode(_EXCHANGE)[:2]
@@ -134,9 +139,10 @@ def _end_markers(model: FreeTransformer, corpus: Corpus) -> set[int]:
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """Takes over an AdamW, and leaves it the groups whose `muon` is false.
+    """Muon, with an AdamW that keeps the groups whose `muon` is false.
 
     The others hold 2-D parameters, sharded or not. Their updates have the RMS of AdamW's, so rates compare.
+    torch.optim.Muon computes in bf16, which is many times slower on most CPUs, one matrix at a time.
     """
 
     def __init__(self, adamw: torch.optim.AdamW, momentum: float) -> None:
@@ -184,7 +190,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """(n, rows, columns) with the same singular vectors, and singular values near 1."""
+    """Matrices (n, rows, columns) with the same singular vectors, and singular values near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
@@ -196,6 +202,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _iterate(x: Tensor) -> Tensor:
+    """The Newton-Schulz iteration, on wide matrices of norm 1."""
     a, b, c = COEFFICIENTS
     for _ in range(ITERATIONS):
         gram = matmul(x, x.mT)
@@ -204,7 +211,7 @@ def _iterate(x: Tensor) -> Tensor:
 
 
 def _iterate_on_gram(x: Tensor) -> Tensor:
-    """The same, touching the wide matrix only twice. Squaring its condition number needs float32."""
+    """`_iterate`, touching the wide matrix only twice. Squaring its condition number needs float32."""
     a, b, c = COEFFICIENTS
     gram, total = matmul(x, x.mT), x.new_empty(0)
     for remaining in reversed(range(ITERATIONS)):

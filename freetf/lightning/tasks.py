@@ -13,14 +13,14 @@ from lightning.pytorch import Callback, Trainer
 from tokenizers import Tokenizer
 from torch.distributed.fsdp import FSDPModule
 
-from freetf.config.schema import flatten
+from freetf.config.keys import flatten
 from freetf.console import echo
 from freetf.devices import explaining_memory, is_out_of_memory
+from freetf.distributed import on_first_rank
 from freetf.errors import UserError
-from freetf.inference.task_ranks import led_by_first_rank
 from freetf.inference.tasks import TaskMetrics, TaskSuite
-from freetf.lightning.callbacks import Throughput
-from freetf.lightning.loggers import tolerated
+from freetf.lightning.callbacks import Throughput, evaluating
+from freetf.lightning.loggers import log_now
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Tasks(Callback):
             raise UserError(f"every must be a positive number of steps, not {every}.")
         self.suite, self.every, self.tokenizer = TaskSuite(tasks, **options), every, tokenizer
         self.metrics: TaskMetrics = {}
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         tokenizer = self.tokenizer or getattr(getattr(trainer, "datamodule", None), "tokenizer", None)
@@ -50,7 +50,7 @@ class Tasks(Callback):
         self.tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self.suite.adapter(module.model, self.tokenizer)
         with torch.random.fork_rng(devices=[]):
-            led_by_first_rank(self.suite.load)
+            on_first_rank(self.suite.load)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         step, started = trainer.global_step, time.perf_counter()
@@ -58,13 +58,13 @@ class Tasks(Callback):
             return
         assert self.tokenizer is not None
         try:
-            with _evaluating(module.model), trainer.precision_plugin.forward_context(), self._no_bars():
+            with evaluating(trainer, module.model), self._no_bars():
                 self.metrics = self.suite.run(module.model, self.tokenizer)
         except Exception as error:  # a task is a program too, and this step has not been saved yet
             if isinstance(module.model, FSDPModule) and isinstance(error, RuntimeError):
                 with explaining_memory(_MEMORY_CURE):
                     raise  # in mid-pass, where the other ranks wait for this one's shards
-            cure = f"; {_MEMORY_CURE}." * is_out_of_memory(error)
+            cure = f"; {_MEMORY_CURE}." if is_out_of_memory(error) else ""
             log.warning(f"no task results at step {step}: {error}{cure}")
         else:
             self._log(trainer)
@@ -73,14 +73,12 @@ class Tasks(Callback):
                 callback.leave_out(time.perf_counter() - started)
 
     def _log(self, trainer: Trainer) -> None:
-        """Not by `self.log`, which drops what falls between two of `log_every_n_steps`."""
+        """Gives the metrics to other callbacks, to the loggers and to the terminal."""
         flat = flatten({"tasks": self.metrics}, "/")
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in flat.items()})
         if not trainer.is_global_zero:
             return
-        for logger in trainer.loggers:
-            with tolerated():
-                logger.log_metrics(flat, trainer.global_step)
+        log_now(trainer, flat)
         # A group stands for its tasks, but a tag has no figures of its own.
         names = self.suite.names if self.metrics.keys() >= set(self.suite.names) else self.metrics
         for name in names:
@@ -90,28 +88,12 @@ class Tasks(Callback):
 
     @contextmanager
     def _no_bars(self) -> Iterator[None]:
-        """The harness's bars would tear the run's own, and flood its log. Its warnings pass, once each."""
+        """A block without the harness's bars, which would flood the log. Its warnings pass, once each."""
         try:
             with redirect_stderr(held := io.StringIO()):
                 yield
         finally:
             for line in held.getvalue().split("\n"):
-                if line and "\r" not in line and line not in self._said:
-                    self._said.add(line)
+                if line and "\r" not in line and line not in self._printed:
+                    self._printed.add(line)
                     echo(line, file=sys.stderr)
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Leaves the modes, the generator and the shards as training had them."""
-    modes = {part: part.training for part in model.modules()}
-    model.eval()
-    model.training = True  # The root's flag alone: it keeps the decoder from taking memory for a CUDA graph.
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
-        if isinstance(model, FSDPModule):
-            model.reshard()

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -17,7 +18,7 @@ from freetf.cli.prompts import read_prompts
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference import batches
-from freetf.inference.generation import Writer
+from freetf.inference.generation import Generator
 from tests.cli.test_commands import call
 from tests.tiny import tiny_model
 
@@ -61,13 +62,13 @@ def pipe(monkeypatch):
 @pytest.fixture
 def read(monkeypatch):
     """The prompts that reach the model, with $ for the end marker."""
-    texts, complete = [], Writer.complete
+    texts, complete = [], Generator.complete
 
-    def spy(writer, prompts, *others):
+    def spy(generator, prompts, *others):
         texts.extend(bytes(ord("$") if i == 256 else i for i in ids).decode() for ids in prompts)
-        return complete(writer, prompts, *others)
+        return complete(generator, prompts, *others)
 
-    monkeypatch.setattr(Writer, "complete", spy)
+    monkeypatch.setattr(Generator, "complete", spy)
     return texts
 
 
@@ -93,18 +94,27 @@ def test_saved_latents_follow_their_samples_across_batches(run, tmp_path):
     assert rows(run(*flags, "--latent-seed=5", "--latents", tmp_path / "z.json")) == first
 
 
-def test_standard_input_that_is_not_for_it_is_left_alone(run, pipe, tmp_path, monkeypatch):
+def test_standard_input_that_is_not_for_it_is_left_alone(run, pipe):
     document, prompted = run().out, run("--prompt=a")
     pipe("next\n", closed=False)
     assert run("--prompt=a") == prompted and sys.stdin.readline() == "next\n"
-    printed = run()  # nobody writes to the pipe, or closes it
-    assert printed.out == document and "--prompts -" in printed.err
     pipe("")
-    assert run() == (document, "")
-    (tmp_path / "seeds").write_text("1\n2\n")
-    with (tmp_path / "seeds").open("rb", buffering=0) as file:
+    assert run().out == document == run("--prompt=").out
+
+
+def test_without_a_prompt_a_pipe_is_read_to_its_end_however_late(run, read, monkeypatch):
+    reading, writing = os.pipe()
+
+    def write_late():
+        os.write(writing, b"late\n")
+        os.close(writing)
+
+    with os.fdopen(reading) as file:
         monkeypatch.setattr(sys, "stdin", file)
-        assert file.read(2) and run().out == document and file.read() == b"2\n"
+        (timer := threading.Timer(1, write_late)).start()
+        assert "Reading prompts from standard input" in run().err
+        timer.join()
+    assert read == ["late"]
 
 
 def test_a_stop_text_ends_the_sample_before_it(run):

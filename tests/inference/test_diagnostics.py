@@ -113,7 +113,11 @@ def test_a_redrawn_latent_is_followed_to_the_scored_targets_of_its_own_document(
 def test_validations_reach_is_one_trial_a_window_in_any_batches(monkeypatch):
     monkeypatch.setattr(diagnostics, "FAINT_RISE", -math.inf)  # an untrained latent is as likely to harm
     model, rows = tiny_model(), awkward_rows()
-    alone, together = (Scorer(model, size, reach=True).window_sums(rows) for size in (1, 4))
+    with torch.no_grad():
+        scorer, indices = Scorer(model, reach=True), range(len(rows))
+        together = scorer.score(rows.batch(indices), indices)
+        parts = [scorer.score(rows.batch([i]), [i]) for i in indices]
+    alone = {name: torch.cat([part[name] for part in parts]) for name in together}
     assert torch.allclose(alone["rise"], together["rise"], atol=1e-6)
     expected = latent_reach(model, BYTES, [rows.batch([0, 1]), rows.batch([2, 3, 4])], draws=1)
     rise = alone["rise"].sum(0) / alone["rise_targets"].sum(0)

@@ -1,4 +1,4 @@
-"""What `freetf generate` does once it has a model: it answers prompts, in batches or as they are typed."""
+"""The samples of `freetf generate`: the model that draws them, and their printing."""
 
 import json
 import logging
@@ -7,19 +7,30 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from freetf.cli.prompts import Prompt
+from freetf.cli.prompts import PromptRow
+from freetf.config.targets import find_class
 from freetf.console import echo
 from freetf.data.prompts import PromptEncoder
-from freetf.devices import explaining_memory
+from freetf.devices import count_gpus, explaining_memory
 from freetf.errors import UserError
-from freetf.inference.generation import Completion, Sampler, Writer
-from freetf.inference.steering import Steering, save_latents
+from freetf.inference.generation import Completion, Generator, Sampler
+from freetf.inference.steering import (
+    Codes,
+    Steering,
+    encode_latents,
+    interpolate_latents,
+    load_latents,
+    save_latents,
+)
+from freetf.io import check_output
+from freetf.legacy.latents import inherit_format, replay_config
 from freetf.model.transformer import FreeTransformer
+from freetf.weights.loading import load_for_sampling
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +38,48 @@ NEW_TOKENS, CHAT_TOKENS = 100, 512
 CLEAR = "/clear"
 
 
-class Completer:
-    """Prints the samples that `options` ask for. `prompts` tell whether this is a chat."""
+def load_steered_model(options: Namespace) -> tuple[FreeTransformer, Tokenizer, Steering]:
+    """The model, its tokenizer, and the steering that the flags ask for."""
+    if options.device == "cuda" and not count_gpus("cuda"):
+        raise UserError("there is no GPU here: leave out --device.")
+    if options.save_latents:
+        check_output(options.save_latents.expanduser(), "format_version", "codes")
+    steering = Steering(
+        seed=options.latent_seed,
+        shared=options.share_latents,
+        prior_prompt=options.prior_prompt,
+        codes=options.latents and load_latents(options.latents),
+        pins=dict(options.pin),
+        after_prompt=options.after_prompt,
+        mode=options.posterior_mode,
+    )
+    model_class = find_class(options.model_class, FreeTransformer) if options.model_class else None
+    with explaining_memory("the model itself does not fit, so choose another --device or machine"):
+        model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
+    if not model.config.latent_bits and (steering != Steering() or options.save_latents):
+        raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
+    model.config = replay_config(model.config, tokenizer, steering.codes)
+    seed = options.latent_seed or 0
+    encode = partial(encode_latents, model, tokenizer, seed=seed, mode=options.posterior_mode)
+    if options.latents_from is not None:
+        steering.codes = [encode(options.latents_from)]
+    if options.toward is not None:
+        target, mix = encode(options.toward), 0.5 if options.mix is None else options.mix
+        steering.codes = [interpolate_latents(row, target, mix, seed) for row in steering.codes or ()]
+    if spans := options.keep_positions:
+        steering.codes = [_keep_positions(row, spans) for row in steering.codes or ()]
+    if spans := options.keep_bits:  # cut short, so that a vast range gets its error at once
+        steering.keep_bits = [bit for span in spans for bit in span[: model.config.latent_bits + 1]]
+    return model, tokenizer, steering
+
+
+def _keep_positions(codes: Codes, spans: list[range]) -> Codes:
+    kept = [code if any(place in span for span in spans) else None for place, code in enumerate(codes)]
+    return inherit_format(kept, [codes])
+
+
+class SamplePrinter:
+    """A printer of the samples that `options` ask for. `prompts` tell whether this is a chat."""
 
     def __init__(
         self,
@@ -36,13 +87,13 @@ class Completer:
         tokenizer: Tokenizer,
         options: Namespace,
         steering: Steering,
-        prompts: list[Prompt],
+        prompts: list[PromptRow],
     ) -> None:
         self.model, self.tokenizer, self.options, self.steering = model, tokenizer, options, steering
         self.encoder = PromptEncoder(model.config, tokenizer, options.raw, options.parse_markers)
-        contents = [self._arguments(prompt)[0] for prompt in prompts]
+        contents = [prompt.arguments(options.chat, options.system)[0] for prompt in prompts]
         self.chat = any(map(self.encoder.is_chat, contents))
-        self.writer = Writer(
+        self.generator = Generator(
             model,
             tokenizer,
             Sampler.of(model.config, options.temperature, options.top_k, options.top_p),
@@ -52,7 +103,7 @@ class Completer:
             options.seed,
         )
 
-    def in_batches(self, prompts: list[Prompt], size: int | None, as_json: bool) -> None:
+    def in_batches(self, prompts: list[PromptRow], size: int | None, as_json: bool) -> None:
         """Checks every prompt first. Prints each batch as it ends, and a single sample as it is written."""
         options, codes = self.options, self.steering.codes
         total = len(prompts) * options.num_samples
@@ -99,10 +150,10 @@ class Completer:
     def _reply(self, history: list[dict[str, str]], line: str) -> list[dict[str, str]]:
         """Prints the answer to `line`, and returns the history with both."""
         if not self.chat:
-            start, ids = self._encode(Prompt.of(line))
+            start, ids = self._encode(PromptRow.of(line))
         else:
             earlier, history = history, self._fitted([*history, {"role": "user", "content": line}])
-            start, ids = self._encode(Prompt({"messages": history}, {}))
+            start, ids = self._encode(PromptRow({"messages": history}, {}))
             if len(history) <= len(earlier):
                 log.warning("the model's context is full, so it forgets the oldest turns.")
         (completion,) = self._complete([ids], self.steering, None if self.options.json else start)
@@ -112,27 +163,20 @@ class Completer:
         return [*history, {"role": "assistant", "content": completion.text}] if self.chat else []
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
-        """Without as many of the oldest exchanges as it takes to leave the answer room."""
-        self._encode(Prompt({"messages": turns[-1:]}, {}))  # refuses a line that is too long by itself
-        context, kept = self.model.config.max_seq_len, turns
-        room = max(context - self.writer.max_new_tokens, context * 3 // 4)
-        while (
-            len(kept) > 1
-            and len(self.encoder.encode(self._arguments(Prompt({"messages": kept}, {}))[0])) > room
-        ):
-            kept = kept[2:]
-        return kept
+        """The turns, without as many of the oldest exchanges as it takes to leave the answer room."""
+        self._encode(PromptRow({"messages": turns[-1:]}, {}))  # refuses a line that is too long by itself
+        context = self.model.config.max_seq_len
+        room = max(context - self.generator.max_new_tokens, context * 3 // 4)
+        while len(turns) > 1:
+            messages, _ = PromptRow({"messages": turns}, {}).arguments(True, self.options.system)
+            if len(self.encoder.encode(messages)) <= room:
+                break
+            turns = turns[2:]
+        return turns
 
-    def _arguments(self, prompt: Prompt) -> tuple[Any, dict[str, Any]]:
-        """The text or the messages, and what else the chat template gets."""
-        asked = prompt.asked(self.options.chat, self.options.system)
-        if isinstance(asked, str):
-            return asked, {}
-        return asked["messages"], {name: value for name, value in asked.items() if name != "messages"}
-
-    def _encode(self, prompt: Prompt) -> tuple[str, list[int]]:
+    def _encode(self, prompt: PromptRow) -> tuple[str, list[int]]:
         """The text to print before the prompt's samples, and its ids."""
-        content, template = self._arguments(prompt)
+        content, template = prompt.arguments(self.options.chat, self.options.system)
         try:
             ids = self.encoder.encode(content, self.model.config.max_seq_len, **template)
         except UserError as error:
@@ -140,20 +184,18 @@ class Completer:
         return "" if self.encoder.is_chat(content) else content, ids
 
     def _complete(self, ids: list[list[int]], steering: Steering, start: str | None) -> list[Completion]:
-        """With a `start`, prints that and then the one sample as it is written."""
+        """A batch's completions. With a `start`, prints that and then the one sample as it is written."""
         unprinted = [start]  # it waits for the first piece, so that an error prints alone
 
         def stream(row: int, piece: str) -> None:
             echo(unprinted.pop() if unprinted else "", piece, sep="", end="")
 
         several = "--num-samples or --batch-size" if self.options.num_samples > 1 else "--batch-size"
-        cure = (
-            f"lower {several} or --max-new-tokens"
-            if len(ids) > 1
-            else "lower --max-new-tokens, or shorten the prompt"
-        )
+        cure = f"lower {several} or --max-new-tokens"
+        if len(ids) == 1:
+            cure = "lower --max-new-tokens, or shorten the prompt"
         with explaining_memory(cure):
-            found = self.writer.complete(ids, steering, None if start is None else stream)
+            found = self.generator.complete(ids, steering, None if start is None else stream)
         if start is not None:
             stream(0, "\n")
         return found
@@ -164,18 +206,19 @@ class Completer:
                 f"stopped early: the model's context of {self.model.config.max_seq_len} tokens is full."
             )
         if "length" in finishes and self.chat and not self.options.ignore_eos:
-            log.warning(f"an answer was cut at {self.writer.max_new_tokens} tokens: raise --max-new-tokens.")
+            log.warning(
+                f"an answer was cut at {self.generator.max_new_tokens} tokens: raise --max-new-tokens."
+            )
 
 
 def _typed_lines(chat: bool) -> Iterator[str]:
+    """The lines of standard input, with a prompt mark and line editing on a terminal."""
     mark = "> " if sys.stdin.isatty() else ""
     if mark:
         with suppress(ImportError):
             import readline  # noqa: F401, as importing it gives `input` line editing and history
-        echo(
-            "Ctrl-C stops an answer, and Ctrl-D quits." + f" {CLEAR} starts a new chat." * chat,
-            file=sys.stderr,
-        )
+        clear = f" {CLEAR} starts a new chat." if chat else ""
+        echo(f"Ctrl-C stops an answer, and Ctrl-D quits.{clear}", file=sys.stderr)
     while True:
         if not sys.stdout.isatty():  # `input` would write the mark among the answers
             echo(mark, end="", file=sys.stderr)
