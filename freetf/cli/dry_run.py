@@ -19,10 +19,10 @@ ANY_DEVICE = 4e12  # bytes; a run that needs more is refused here too
 
 
 def print_estimate(settings: RunConfig) -> None:
-    """Allocates no model, needs none of the devices that it plans for, and reads data only for epochs."""
+    """Prints a run's size and memory. It needs none of the devices, and reads data only to count epochs."""
     spec, trainer, data = make_spec(settings), settings.trainer, settings.data
     if spec.tokenizer is None:
-        spec.fit_vocabulary(_vocabulary(data), None)
+        spec = spec.with_vocabulary(_vocabulary_size(data), None)
     gpus = 0 if trainer.accelerator == "cpu" else count_gpus()
     devices = trainer.devices if isinstance(trainer.devices, int) else gpus or 1
     nodes = trainer.num_nodes or 1
@@ -32,7 +32,7 @@ def print_estimate(settings: RunConfig) -> None:
     if plan.needed(1) > ANY_DEVICE:
         plan.checked_rows()
     memory = plan.estimate(micro_batch := plan.rows())
-    budgeted = _fit_length(spec)
+    spec, budgeted = _with_steps(spec)
     steps = spec.settings.train.steps
     host = estimate_host_memory(spec.model, settings, devices, nodes, gpu)
     flops = flops_per_token(spec.model, data.seq_len)
@@ -48,7 +48,7 @@ def print_estimate(settings: RunConfig) -> None:
         *_sizes("estimated host memory per node", host),
     ]
     where = f"{nodes} x {devices} " + (
-        "GPUs" if gpu else "CPU processes (trainer.accelerator=cuda plans for GPUs)"
+        "GPUs" if gpu else "CPU processes (trainer.accelerator=cuda estimates for GPUs)"
     )
     print_table(f"A dry run for {where}", ["", ""], rows)
 
@@ -58,24 +58,21 @@ def _sizes(title: str, parts: dict[str, float]) -> list[list[str]]:
     return [[name, f"{size / 1e9:.2f} GB"] for name, size in rows.items()]
 
 
-def _fit_length(spec: RunSpec) -> bool:
-    """Returns whether the steps come from the sources' token budgets, which the data may not reach."""
+def _with_steps(spec: RunSpec) -> tuple[RunSpec, bool]:
+    """The spec with its steps, and whether those come from token budgets, which the data may not reach."""
     data, epochs = spec.settings.data, spec.settings.train.epochs
     sources: list[SourceConfig] = [*data.sources.values()] or [data]
     budgets = [source.max_tokens for source in sources if source.max_tokens and not source.pairs]
     if epochs and len(budgets) < len(sources):
         log.info("Preparing the data, on whose size train.epochs depends.")
-        spec.prepare_data()
-        return False
-    spec.fit_length(sum(budgets) // data.seq_len)
-    return bool(epochs)
+        return spec.settled(spec.prepare_data()), False
+    return spec.with_steps(sum(budgets) // data.seq_len), bool(epochs)
 
 
-def _vocabulary(data: DataConfig) -> int:
+def _vocabulary_size(data: DataConfig) -> int:
     if data.source == "synthetic":
         return prepare(data).tokenizer.get_vocab_size()
     if data.tokenizer == "bpe":
         return data.vocab_size
-    return (
-        byte_tokenizer() if data.tokenizer == "bytes" else load_tokenizer(data.tokenizer)
-    ).get_vocab_size()
+    tokenizer = byte_tokenizer() if data.tokenizer == "bytes" else load_tokenizer(data.tokenizer)
+    return tokenizer.get_vocab_size()

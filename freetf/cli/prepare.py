@@ -1,7 +1,7 @@
 """`freetf prepare`."""
 
 from freetf.cli.help import print_train_help, wants_help
-from freetf.config.loading import read_run_config
+from freetf.config.loading import as_settings
 from freetf.console import echo
 from freetf.distributed import is_first_rank
 from freetf.runs.preflight import check_paths
@@ -16,11 +16,13 @@ def run(arguments: list[str]) -> int:
     if wants_help(arguments):
         print_train_help(USAGE, ["experiment", "data"], arguments)
         return 0
-    settings, _ = read_run_config(arguments)
+    settings = as_settings(arguments)
     check_paths(settings)
     from freetf.runs.spec import make_spec
 
-    corpus = make_spec(settings).prepare_data()
+    spec = make_spec(settings)
+    corpus = spec.prepare_data()
+    spec.settled(corpus)  # refuses a vocabulary or a length that does not suit the data
     if is_first_rank():
         echo(corpus.describe())
     return 0

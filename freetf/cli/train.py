@@ -1,31 +1,29 @@
 """`freetf train`."""
 
-import logging
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from freetf.advice import Course
 from freetf.cli.help import print_train_help, wants_help
 from freetf.cli.imports import heavy_imports
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.config.arguments import GROUPS
-from freetf.config.loading import read_run_config
+from freetf.config.loading import read_command
 from freetf.config.schema import TARGET, RunConfig
 from freetf.console import echo
 from freetf.devices import count_gpus
 from freetf.distributed import STOP_SIGNALS, exit_status, has_peers, is_first_rank
 from freetf.errors import SharedError, UserError
-from freetf.runs.folder import RunFolder, resume_argument
-from freetf.runs.naming import run_dir_of, unfinished_runs
-from freetf.runs.preflight import check_run
+from freetf.io import check_folder
+from freetf.runs.folder import RunFolder
+from freetf.runs.preflight import check_paths
+from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.locating import BEST
 
 if TYPE_CHECKING:
     from freetf.runs.train import Outcome
-
-log = logging.getLogger(__name__)
 
 USAGE = """usage: freetf train [--multirun] [--config FILE] [KEY=VALUE ...]
 
@@ -41,20 +39,18 @@ def run(arguments: list[str]) -> int:
 
         return sweep([argument for argument in arguments if argument not in ("-m", "--multirun")])
     try:
-        settings, choices = read_run_config(arguments)
+        settings, run_dir = read_command(arguments)
     except UserError as error:  # every rank has the same arguments
         raise SharedError(str(error)) from None
-    if ignored := choices["recipe"].ignored_run_dir:
-        log.info(f"The stored run_dir is not used: give resume={ignored} to go on with that run.")
     if settings.dry_run:
         from freetf.cli.dry_run import print_estimate
 
         print_estimate(settings)
         return 0
-    _refuse_to_begin_again(settings, choices)
-    run_dir = run_dir_of(settings, choices)
-    if not has_peers():  # ranks must meet before one fails, or the others would wait for it
-        check_run(settings, run_dir)
+    # Ranks must meet before one fails, or the others would wait for it.
+    if not (has_peers() or RunFolder(run_dir).has_steps()):
+        check_folder(run_dir)
+        check_paths(settings)
     with heavy_imports():
         from freetf.runs.allocator import keep_freed_memory
         from freetf.runs.train import train
@@ -70,18 +66,8 @@ def run(arguments: list[str]) -> int:
     return exit_status(128 + outcome.signal) if outcome.signal else 0
 
 
-def _refuse_to_begin_again(settings: RunConfig, choices: dict[str, Any]) -> None:
-    if earlier := unfinished_runs(settings, choices):
-        raise SharedError(
-            "an earlier release, whose defaults differ, left a run unfinished that fits this command. "
-            f"Go on with it by {' or '.join(map(resume_argument, earlier))}, "
-            f"or start a new run by adding run_dir={run_dir_of(settings, choices)}"
-        )
-
-
 def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> None:
-    from freetf.weights.checkpoint import checkpoint_path
-
+    """Prints how to resume; or the results, and the commands to run next."""
     if outcome.step < outcome.steps:
         cause = f" on {outcome.signal.name}" if outcome.signal else ""
         echo(f"Stopped{cause} at step {outcome.step} of {outcome.steps}. The same command resumes from")

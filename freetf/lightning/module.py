@@ -18,7 +18,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from freetf.config.schema import OptimizerConfig, ramp
+from freetf.config.keys import POSITIVE, ramp
+from freetf.config.schema import ModuleOptions, OptimizerConfig
 from freetf.devices import is_out_of_memory
 from freetf.distributed import rank_and_size
 from freetf.errors import UserError
@@ -47,33 +48,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-@dataclass
-class MicroBatches:
-    size: int | None  # rows in a pass; None for a batch's all
-    automatic: bool
-    # Whether the work has begun an exchange with other ranks. They would take a second try's for its rest.
-    committed: bool = False
+@dataclass(frozen=True)
+class Layout:
+    """The keys of `trainer` that the module applies. They change memory and speed, and no result."""
 
-    def run(self, work: Callable[[list[dict[str, Any]]], T], batch: dict[str, Any], sharded: bool) -> T:
-        """`work` on the parts of `batch`. If automatic, it starts again with halves when the memory runs out.
-
-        A `sharded` model exchanges its weights in every pass, so it never starts again.
-        """
-        while True:
-            parts, self.committed = split_rows(batch, self.size), sharded
-            rows = len(parts[0]["tokens"])
-            try:
-                return work(parts)
-            except (MemoryError, RuntimeError) as error:
-                if self.committed or not (self.automatic and rows > 1 and is_out_of_memory(error)):
-                    raise
-            gc.collect()  # only now, since the error's traceback held the activations
-            self.size = -(-rows // 2)
-            log.warning(f"out of memory with {rows} sequences in a pass: going on with {self.size}.")
+    compile: bool
+    activation_checkpointing: bool
+    shard_within_node: bool
+    reduce_each_micro_batch: bool
 
 
 class FreeTransformerModule(LightningModule):
-    """Trains a FreeTransformer. Override `loss` to change the objective; docs/api.md has the arguments.
+    """Trains a FreeTransformer. Override `loss` to change the objective.
 
     One batch is one optimizer step, which the module takes itself: Lightning's accumulation weighs
     micro-batches, not targets, alike, and cannot skip a step that is not finite.
@@ -86,51 +72,42 @@ class FreeTransformerModule(LightningModule):
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         *,
         clip: float | None = None,
-        micro_batch_size: int | str | None = None,
-        final_free_bits: float | None = None,
-        final_kl_floor: float | None = None,
-        latent_delay: int = 0,
-        latent_delay_steps: int = 300,
-        freeze_first_half: bool = False,
-        lora_rank: int | None = None,
-        lora_alpha: float | None = None,
-        lora_embeddings: bool = False,
+        seed: int = 0,
         compile: bool = False,
         activation_checkpointing: bool = False,
         shard_within_node: bool = False,
-        seed: int = 0,
-        z_loss: float = 0.0,
         reduce_each_micro_batch: bool = False,
+        **options: Any,
     ) -> None:
+        """
+        Args:
+            model: The network. One on the meta device is filled in after sharding.
+            optimizer: An OptimizerConfig, or a function from the parameters to a torch optimizer.
+            scheduler: A function from the optimizer to a torch scheduler, in place of the config's schedule.
+            clip: The largest gradient norm, in place of the config's. Your own optimizer has no other.
+            seed: Of a meta model's weights, and of the latent noise for a loader of your own.
+            compile: Compiles each block for training.
+            activation_checkpointing: Recomputes each block in the backward pass.
+            shard_within_node: Under FSDP2, shards within each node and replicates across nodes.
+            reduce_each_micro_batch: Under FSDP2, keeps the gradients sharded between micro-batches.
+            options: The fields of ModuleOptions, such as `micro_batch_size`, `z_loss` and `lora_rank`.
+                Each means what the `train` key of that name does.
+        """
         super().__init__()
         self.automatic_optimization = False
+        self.options = ModuleOptions(**options)
+        self.layout = Layout(compile, activation_checkpointing, shard_within_node, reduce_each_micro_batch)
         # A checkpoint holds both configs as plain dictionaries.
         self.model = FreeTransformer(FreeTransformerConfig(**model)) if isinstance(model, Mapping) else model
         optimizer = OptimizerConfig(**optimizer) if isinstance(optimizer, Mapping) else optimizer
-        self.optimizer: Any = optimizer or (replace(LORA_OPTIMIZER) if lora_rank else OptimizerConfig())
-        self.scheduler = scheduler
-        self.options: dict[str, Any] = {
-            "clip": clip,
-            "micro_batch_size": micro_batch_size,
-            "final_free_bits": final_free_bits,
-            "final_kl_floor": final_kl_floor,
-            "latent_delay": latent_delay,
-            "latent_delay_steps": latent_delay_steps,
-            "freeze_first_half": freeze_first_half,
-            "lora_rank": lora_rank,
-            "lora_alpha": lora_alpha,
-            "lora_embeddings": lora_embeddings,
-            "compile": compile,
-            "activation_checkpointing": activation_checkpointing,
-            "shard_within_node": shard_within_node,
-            "seed": seed,
-            "z_loss": z_loss,
-            "reduce_each_micro_batch": reduce_each_micro_batch,
-        }
+        default = replace(LORA_OPTIMIZER) if self.options.lora_rank else OptimizerConfig()
+        self.optimizer: Any = optimizer or default
+        self.scheduler, self.clip, self.seed = scheduler, clip, seed
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
-        choose_trained(self.model, freeze_first_half, lora_rank, lora_alpha, lora_embeddings, seed)
-        size: Any = micro_batch_size
+        lora = self.options.lora_rank, self.options.lora_alpha, self.options.lora_embeddings
+        choose_trained(self.model, self.options.freeze_first_half, *lora, seed)
+        size: Any = self.options.micro_batch_size
         self.micro_batches = MicroBatches(None if size == "auto" else size, automatic=size == "auto")
         self.tokens = 0  # trained on so far, over all ranks
         self.train_metrics: dict[str, float] = {}  # of the last step
@@ -138,19 +115,8 @@ class FreeTransformerModule(LightningModule):
 
     def forward(self, tokens: Tensor | Mapping[str, Any], *args: Any, **kwargs: Any) -> Output:
         """The model's own arguments, or a batch as `loss` gets it. Training adds its schedules and z-loss."""
-        training = self._trainer is not None and self.trainer.training
-        if training and self.options["z_loss"]:
-            kwargs.setdefault("z_loss", self.options["z_loss"])
-        if (
-            training
-            and self.options["latent_delay"]
-            and self.global_step < self.options["latent_delay_steps"]
-        ):
-            kwargs.setdefault("delay", self.options["latent_delay"])
-        for name in ("free_bits", "kl_floor"):
-            if training and (final := self.options[f"final_{name}"]) is not None:
-                first = getattr(self.model.config, name)
-                kwargs.setdefault(name, ramp(first, final, self.global_step + 1, self._total_steps()))
+        if self._trainer is not None and self.trainer.training:
+            kwargs = self._training_arguments() | kwargs
         if isinstance(tokens, Mapping):
             batch = as_batch(tokens) if "input_ids" in tokens else tokens
             return self.model(**model_inputs(batch, self.model.device) | kwargs)
@@ -224,28 +190,26 @@ class FreeTransformerModule(LightningModule):
             optimizer = build_optimizer(named, self.optimizer)
         else:
             optimizer = self.optimizer([p for p in self.parameters() if p.requires_grad])
-        return (
-            optimizer
-            if self.scheduler is None
-            else ([optimizer], [{"scheduler": self.scheduler(optimizer), "interval": "step"}])
-        )
+        if self.scheduler is None:
+            return optimizer
+        return [optimizer], [{"scheduler": self.scheduler(optimizer), "interval": "step"}]
 
     def configure_model(self) -> None:
         """Applies checkpointing, compile and sharding, and fills in a model that is on the meta device."""
         if self._trainer is None or isinstance(self.model, FSDPModule):
             return
-        device, options = self.trainer.strategy.root_device, self.options
+        device, layout = self.trainer.strategy.root_device, self.layout
         empty = self.model.device.type == "meta"
-        compiler = parallel.compile_block if options["compile"] else None
-        parallel.wrap_blocks(self.model, options["activation_checkpointing"], compiler)
+        compiler = parallel.compile_block if layout.compile else None
+        parallel.wrap_blocks(self.model, layout.activation_checkpointing, compiler)
         if self.device_mesh is not None:
-            mesh = parallel.data_mesh(self.device_mesh, self.trainer.num_nodes, options["shard_within_node"])
+            mesh = parallel.data_mesh(self.device_mesh, self.trainer.num_nodes, layout.shard_within_node)
             parallel.shard(self, self.model, mesh, bf16=self.trainer.precision == "bf16-mixed")
         if empty:
-            parallel.materialise(self.model, device, options["seed"])
+            parallel.materialise(self.model, device, self.seed)
 
     def configure_callbacks(self) -> list:
-        """The one hook that comes before Lightning's own checks, whose messages name no cure."""
+        """Refuses Trainer options that cannot apply, before Lightning's own checks, which name no cure."""
         trainer = self.trainer
         sharded_otherwise = isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy)
         cures = {
@@ -275,7 +239,7 @@ class FreeTransformerModule(LightningModule):
             self.model.config = data.corpus.kept_in(self.model.config)
 
     def cpu(self) -> Any:
-        """Lightning calls this after an error, which a model that is still empty would hide with its own."""
+        """Leaves a meta model alone: Lightning calls this after an error, which a second one would hide."""
         return self if self.model.device.type == "meta" else super().cpu()
 
     def on_train_start(self) -> None:
@@ -283,7 +247,7 @@ class FreeTransformerModule(LightningModule):
             self.model.train()
         data = getattr(self.trainer, "datamodule", None)
         if self.global_step == 0 and isinstance(data, CorpusDataModule):
-            refuse_untrained_marker(self.model, data.corpus, lora=self.options["lora_rank"] is not None)
+            refuse_untrained_marker(self.model, data.corpus, lora=self.options.lora_rank is not None)
         self._follow_schedule()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -309,41 +273,42 @@ class FreeTransformerModule(LightningModule):
             self.model.config = replace(config, bos_id=stored_bos_id(checkpoint, config))
 
     def _arguments(self) -> dict[str, Any]:
-        """Those that `load_from_checkpoint` can repeat. Lightning loads only plain values."""
-        optimizer = (
-            {"optimizer": asdict(self.optimizer)} if isinstance(self.optimizer, OptimizerConfig) else {}
-        )
-        return {"model": asdict(self.model.config)} | optimizer | self.options
+        """The arguments that `load_from_checkpoint` can repeat. Lightning loads only plain values."""
+        arguments = {"model": asdict(self.model.config), "clip": self.clip, "seed": self.seed}
+        if isinstance(self.optimizer, OptimizerConfig):
+            arguments["optimizer"] = asdict(self.optimizer)
+        return arguments | asdict(self.layout) | asdict(self.options)
 
     def _check_arguments(self) -> None:
         if not isinstance(self.model, FreeTransformer):
             raise UserError("model must be a FreeTransformer(config). To compile it, pass compile=True.")
-        problems = self.optimizer.problems() if isinstance(self.optimizer, OptimizerConfig) else []
-        if not (isinstance(self.optimizer, OptimizerConfig) or callable(self.optimizer)):
+        problems = []
+        if isinstance(self.optimizer, OptimizerConfig):
+            problems += self.optimizer.problems("optimizer.")
+        elif not callable(self.optimizer):
             problems.append("optimizer must be an OptimizerConfig, or a function of the parameters")
         if not (self.scheduler is None or callable(self.scheduler)):
             problems.append("scheduler must be a function of the optimizer")
-        if self.options["lora_alpha"] is not None and self.options["lora_rank"] is None:
-            problems.append("lora_alpha needs a lora_rank")
-        if not 0 <= (floor := self.options["final_kl_floor"] or 0) <= 1:
-            problems.append(f"final_kl_floor must be from 0 to 1, not {floor}")
-        problems += self.model.config.delay_problems("latent_delay", self.options["latent_delay"])
-        floors = {
-            "clip": 1e-30,
-            "micro_batch_size": 1,
-            "final_free_bits": 0,
-            "latent_delay": 0,
-            "latent_delay_steps": 1,
-            "lora_rank": 1,
-            "lora_alpha": 1e-30,
-        }
-        for name, least in (floors | {"z_loss": 0}).items():
-            if (value := self.options[name]) is None or (name, value) == ("micro_batch_size", "auto"):
-                continue
-            if isinstance(value, str) or not value >= least:
-                problems.append(f"{name} must {'be positive' if least else 'not be negative'}, not {value}")
+        if self.clip not in (None, math.inf) and not POSITIVE.allows(self.clip):
+            problems.append(f"clip must be positive, not {self.clip}")
+        problems += self.options.problems()
+        problems += self.model.config.delay_problems("latent_delay", self.options.latent_delay)
         if problems:
             raise UserError("; ".join(problems) + ".")
+
+    def _training_arguments(self) -> dict[str, Any]:
+        """The arguments of the model's `forward` that the options set in the step at hand."""
+        options, config, arguments = self.options, self.model.config, dict[str, Any]()
+        if options.z_loss:
+            arguments["z_loss"] = options.z_loss
+        if options.latent_delay and self.global_step < options.latent_delay_steps:
+            arguments["delay"] = options.latent_delay
+        for name, final in (("free_bits", options.final_free_bits), ("kl_floor", options.final_kl_floor)):
+            if final is not None:
+                arguments[name] = ramp(
+                    getattr(config, name), final, self.global_step + 1, self._total_steps()
+                )
+        return arguments
 
     @property
     def _sharded(self) -> bool:
@@ -355,7 +320,7 @@ class FreeTransformerModule(LightningModule):
         return int(steps)
 
     def _noise(self, batch: dict[str, Any]) -> Tensor:
-        """By sample from a CorpusDataModule. Another loader's rows are known only by step and rank."""
+        """The latent noise (B, T, H): by sample index, or for another loader by step, rank and row."""
         (rows, length), bits = batch["tokens"].shape, self.model.config.latent_bits
         if "sample_index" in batch:
             if not isinstance(getattr(self.trainer, "datamodule", None), CorpusDataModule):
@@ -364,10 +329,10 @@ class FreeTransformerModule(LightningModule):
                 batch["sample_seed"], "train", batch["sample_index"], length, bits, self.device
             )
         stream = f"step {self.global_step} rank {self.global_rank}"
-        return sample_noise(self.options["seed"], stream, range(rows), length, bits, self.device)
+        return sample_noise(self.seed, stream, range(rows), length, bits, self.device)
 
     def _is_scheduled(self, group: dict[str, Any]) -> bool:
-        """Whether the config's schedule sets its rate. Any scheduler replaces that, the Tuner's too."""
+        """Whether the config's schedule sets the group's rate. Any scheduler replaces it, the Tuner's too."""
         return PEAK_LR in group and not self.trainer.lr_scheduler_configs
 
     def _follow_schedule(self) -> None:
@@ -393,20 +358,19 @@ class FreeTransformerModule(LightningModule):
         grad_norm, mean_loss, ce, kl, tokens = torch.cat([pooled, counts[1:]]).tolist()  # the one host sync
         finite = math.isfinite(mean_loss) and math.isfinite(grad_norm)
         group = optimizer.param_groups[0]
-        clip = self.options["clip"] or (self.optimizer.clip if PEAK_LR in group else None) or math.inf
+        clip = self.clip or (self.optimizer.clip if PEAK_LR in group else None) or math.inf
         if not finite:
             self.zero_grad()  # with no gradients, the optimizer's step changes nothing
         elif grad_norm > clip:
             with torch.no_grad():
                 torch._foreach_mul_([parallel.local(gradient) for gradient in gradients], clip / grad_norm)
+        lr = group["base_lr"] * self._lr_factor if self._is_scheduled(group) else float(group["lr"])
         return {
             "tokens": tokens,
             "train/loss": mean_loss,
             "train/ce": ce,
             "train/kl_bits": kl / LN2,
-            "train/lr": group["base_lr"] * self._lr_factor
-            if self._is_scheduled(group)
-            else float(group["lr"]),
+            "train/lr": lr,
             "train/grad_norm": grad_norm,
             "train/skipped": int(not finite),
         }
@@ -432,29 +396,53 @@ class FreeTransformerModule(LightningModule):
                     targets = (part["targets"] != IGNORE).sum() * counted
                     if index == passes - 1 and isinstance(self.trainer.strategy, DDPStrategy):
                         self.micro_batches.committed = True
-                    self.manual_backward(
-                        loss * (targets * self.trainer.world_size / total)
-                    )  # the ranks' gradients are averaged
+                    # Times the ranks, since their gradients are averaged.
+                    self.manual_backward(loss * (targets * self.trainer.world_size / total))
                 sums += torch.stack([loss.detach().double() * targets, *_ce_and_kl(outputs, sums)]) * counted
                 outputs.clear()
         return sums
 
     @contextmanager
     def _gradient_sync(self, wanted: bool) -> Iterator[None]:
+        """A block whose backward pass exchanges gradients between the ranks only if that is `wanted`."""
         strategy: Any = self.trainer.strategy
         if isinstance(self.model, FSDPModule):
-            self.model.set_requires_gradient_sync(wanted or self.options["reduce_each_micro_batch"])
+            self.model.set_requires_gradient_sync(wanted or self.layout.reduce_each_micro_batch)
             self.model.set_requires_all_reduce(wanted)  # between nodes that replicate, once is enough
-        with (
-            nullcontext()
-            if wanted or not isinstance(strategy, DDPStrategy)
-            else strategy.block_backward_sync()
-        ):
+        blocked = isinstance(strategy, DDPStrategy) and not wanted
+        with strategy.block_backward_sync() if blocked else nullcontext():
             yield
 
 
+@dataclass
+class MicroBatches:
+    """How a batch is split into forward passes."""
+
+    size: int | None  # rows in a pass; None for a batch's all
+    automatic: bool
+    # Whether the work has begun an exchange with other ranks. They would take a second try's for its rest.
+    committed: bool = False
+
+    def run(self, work: Callable[[list[dict[str, Any]]], T], batch: dict[str, Any], sharded: bool) -> T:
+        """`work` on the parts of `batch`. If automatic, it starts again with halves when the memory runs out.
+
+        A `sharded` model exchanges its weights in every pass, so it never starts again.
+        """
+        while True:
+            parts, self.committed = split_rows(batch, self.size), sharded
+            rows = len(parts[0]["tokens"])
+            try:
+                return work(parts)
+            except (MemoryError, RuntimeError) as error:
+                if self.committed or not (self.automatic and rows > 1 and is_out_of_memory(error)):
+                    raise
+            gc.collect()  # only now, since the error's traceback held the activations
+            self.size = -(-rows // 2)
+            log.warning(f"out of memory with {rows} sequences in a pass: going on with {self.size}.")
+
+
 def _ce_and_kl(outputs: list[Output], like: Tensor) -> list[Tensor]:
-    """Their sums in the first pass that had targets, however `loss` called the model. NaN if none had."""
+    """The sums of cross-entropy and KL in the first of `loss`'s passes that had targets, or else NaN."""
     for out in outputs:
         if out.ce is not None and out.charged is not None:
             return [out.ce.sum().to(like), (out.kl.detach() * out.charged).sum().to(like)]

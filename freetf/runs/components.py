@@ -1,9 +1,9 @@
-"""A run's module and data: as the settings describe them, or as the caller brought them."""
+"""A run's model, module, data, callbacks and loggers: the caller's own, or else those of the settings."""
 
 import inspect
 from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
@@ -18,53 +18,74 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.utils.data import DataLoader, DistributedSampler
 
-from freetf.config.identity import resolved_settings
-from freetf.config.loading import find_class, instantiate
-from freetf.config.schema import TARGET, OptimizerConfig, RunConfig
+from freetf.config.schema import TARGET, ModuleOptions, OptimizerConfig, RunConfig
+from freetf.config.targets import find_class, instantiate
 from freetf.distributed import rank_and_size
 from freetf.errors import UserError
 from freetf.lightning.callbacks import blocked_signals
 from freetf.lightning.datamodule import CorpusDataModule
-from freetf.lightning.module import FreeTransformerModule
+from freetf.lightning.module import FreeTransformerModule, Layout
+from freetf.lightning.tasks import Tasks
 from freetf.model.initialisation import seeded
+from freetf.model.lora import adapters, decoder_names
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.capacity import Capacity
-from freetf.runs.cluster import Cluster
-from freetf.runs.spec import make_spec
-
-# Those of the `train` settings, and of the `trainer` settings, that the module takes.
-_MODULE_KEYS = (
-    "micro_batch_size",
-    "z_loss",
-    "final_free_bits",
-    "final_kl_floor",
-    "latent_delay",
-    "latent_delay_steps",
-    "freeze_first_half",
-    "lora_rank",
-    "lora_alpha",
-    "lora_embeddings",
-)
-_TRAINER_KEYS = ("compile", "activation_checkpointing", "shard_within_node", "reduce_each_micro_batch")
+from freetf.runs.spec import RunSpec
+from freetf.weights.description import is_ours, stored_class
+from freetf.weights.folder import class_name, custom_class_error, require_fit
+from freetf.weights.loading import as_base, open_weights
+from freetf.weights.locating import resolve
+from freetf.weights.pretrained import open_pretrained
+from freetf.weights.tensors import Weights
 
 
-class Parts:
-    """Takes `freetf.train`'s arguments. What a given object decides replaces the settings for it."""
+class RunComponents:
+    """The objects that `freetf.train` was given, with the classes that the settings name for the rest."""
 
-    def __init__(self, settings: RunConfig, model: Any, module: Any, data: Any, resumed: Path | None) -> None:
+    def __init__(
+        self,
+        settings: RunConfig,
+        model: Any = None,
+        module: Any = None,
+        data: Any = None,
+        callbacks: Sequence[Callback] = (),
+        loggers: Sequence[Logger] = (),
+    ) -> None:
         if isinstance(model, FreeTransformerModule):
             model, module = None, model
         if isinstance(module, FreeTransformerModule):
-            model, own = module.model, module.optimizer
-            train = replace(settings.train, **{key: module.options[key] for key in _MODULE_KEYS})
-            optimizer = own if isinstance(own, OptimizerConfig) else settings.optimizer
-            # These change no result, so either of the two may ask for them.
+            model = module.model
+        self._custom_classes = {
+            "model": _describe_class(model, FreeTransformer),
+            "module": _describe_class(module, FreeTransformerModule),
+        }
+        self.model = model or find_class(settings.model.get(TARGET), FreeTransformer)
+        self.module = module or partial(
+            find_class(settings.module.get(TARGET), FreeTransformerModule),
+            **instantiate({key: value for key, value in settings.module.items() if key != TARGET}, "module"),
+        )
+        self.data = data
+        self.has_own_loader = not (data is None or isinstance(data, CorpusDataModule))
+        self.callbacks = [*instantiate(settings.callbacks, "callbacks", Callback).values(), *callbacks]
+        self.loggers = [*instantiate(settings.loggers, "loggers", Logger).values(), *loggers]
+        self.tasks: Tasks | None = None
+        if (tasks := settings.tasks).names:
+            self.tasks = Tasks(tasks.names, tasks.every or settings.train.val_every, **tasks.arguments())
+
+    def override(self, settings: RunConfig) -> RunConfig:
+        """The settings, with the values of each object that is already built in place of its keys."""
+        model, module, data = self.model, self.module, self.data
+        if isinstance(module, FreeTransformerModule):
+            # The layout changes no result, so either the module or the settings may ask for a part of it.
             layout: dict[str, Any] = {
-                key: bool(module.options[key] or getattr(settings.trainer, key)) for key in _TRAINER_KEYS
+                key: bool(on or getattr(settings.trainer, key)) for key, on in asdict(module.layout).items()
             }
-            module.options |= layout
-            trainer = replace(settings.trainer, **layout)
-            settings = replace(settings, train=train, optimizer=optimizer, trainer=trainer)
+            own_config = isinstance(module.optimizer, OptimizerConfig)
+            settings = replace(
+                settings,
+                train=replace(settings.train, **asdict(module.options)),
+                optimizer=module.optimizer if own_config else settings.optimizer,
+                trainer=replace(settings.trainer, **layout),
+            )
         if isinstance(model, FreeTransformer):
             if settings.init_from is not None:
                 raise UserError("a model that is already built has its weights: leave out init_from.")
@@ -76,89 +97,52 @@ class Parts:
         if isinstance(data, CorpusDataModule):
             train = replace(settings.train, batch_size=data.batch_size, val_tokens=data.val_tokens)
             settings = replace(settings, data=data.config, train=train)
-        elif data is not None and "max_seq_len" in settings.model:
+        elif self.has_own_loader and "max_seq_len" in settings.model:
             settings = replace(settings, data=replace(settings.data, seq_len=settings.model["max_seq_len"]))
-        self.data, self.spec = data, make_spec(settings, resumed)
-        self.settings = self.spec.settings
-        self.model = model or find_class(settings.model.get(TARGET), FreeTransformer)
-        self.module = module or partial(
-            find_class(settings.module.get(TARGET), FreeTransformerModule),
-            **instantiate({key: value for key, value in settings.module.items() if key != TARGET}, "module"),
-        )
-        self.recorded = {
-            "model": _describe(model, FreeTransformer),
-            "module": _describe(module, FreeTransformerModule),
-        }
+        return settings
 
-    def resolved(self) -> dict[str, Any]:
-        """What config.yaml holds."""
-        found = resolved_settings(self.spec)
-        return found | {name: found[name] | described for name, described in self.recorded.items()}
+    def resolved(self, spec: RunSpec) -> dict[str, Any]:
+        """The contents of config.yaml, which also names the caller's classes."""
+        keys = spec.resolved()
+        return keys | {section: keys[section] | named for section, named in self._custom_classes.items()}
 
-    def with_configured(self, callbacks: Sequence[Callback], loggers: Sequence[Logger]) -> tuple[list, list]:
-        return (
-            [*instantiate(self.settings.callbacks, "callbacks", Callback).values(), *callbacks],
-            [*instantiate(self.settings.loggers, "loggers", Logger).values(), *loggers],
-        )
-
-    def prepare_data(self, gpu: bool, begun: Mapping[str, str] | None) -> Any:
-        """The corpus, or as much of one as a run needs to know of other data. Settles `spec`."""
-        settings, spec, data = self.settings, self.spec, self.data
+    def build_data(self, spec: RunSpec, gpu: bool, begun: Mapping[str, str] | None) -> tuple[Any, Any]:
+        """The data to fit on, and its prepared corpus. A caller's own loader gets a stand-in for one."""
+        settings, data = spec.settings, self.data
         if data is None:
-            self.data = data = CorpusDataModule(
+            data = CorpusDataModule(
                 settings.data,
                 settings.train.batch_size,
                 seed=settings.seed,
                 val_tokens=settings.train.val_tokens,
-                workers=2 * gpu if settings.trainer.workers is None else settings.trainer.workers,
+                workers=(2 if gpu else 0) if settings.trainer.workers is None else settings.trainer.workers,
                 **spec.data_options,
             )
-        if isinstance(data, CorpusDataModule):
+        corpus: Any
+        if self.has_own_loader:
+            corpus = _stand_in_corpus(data, spec)
+        else:
             data.adapt(spec.model, begun)
-        tokenizer = getattr(data, "tokenizer", None)
-        if (tokenizer := getattr(tokenizer, "backend_tokenizer", tokenizer)) is not None:
-            if spec.tokenizer is not None and spec.tokenizer.get_vocab() != tokenizer.get_vocab():
-                origin = settings.fork or settings.init_from
-                raise UserError(f"the data's tokenizer is not that of {origin}: give it that one.")
-            spec.fit_vocabulary(tokenizer.get_vocab_size(), getattr(data, "eos_id", spec.model.eos_id))
-        if not isinstance(data, CorpusDataModule):
-            if (key := settings.train.length_key) != "train.steps":
-                raise UserError(f"{key} cannot be counted in a loader of your own: give train.steps.")
-            return _OwnData(tokenizer or spec.tokenizer or _numbers(spec.model.vocab_size))
-        data.setup("fit")
-        spec.fit_window(data.corpus.seq_len)
-        spec.fit_length(data.corpus.train_windows)
-        self.settings = spec.settings
-        if data.seed != settings.seed:
-            data.corpus.fingerprint["order"] = str(data.seed)
-        return data.corpus
+            data.setup("fit")
+            corpus = data.corpus
+            if data.seed != settings.seed:
+                corpus.fingerprint["order"] = str(data.seed)
+        if spec.tokenizer is not None and spec.tokenizer.get_vocab() != corpus.tokenizer.get_vocab():
+            origin = settings.fork or settings.init_from
+            raise UserError(f"the data's tokenizer is not that of {origin}: give it that one.")
+        return data, corpus
 
-    def capacity(self, cluster: Cluster) -> Capacity | None:
-        """None with a loader of the caller's, whose batches the settings do not describe."""
-        known = self.data is None or isinstance(self.data, CorpusDataModule)
-        return Capacity.on(cluster, self.spec) if known else None
-
-    def build_module(self, gpu: bool) -> FreeTransformerModule:
+    def build_module(self, spec: RunSpec, gpu: bool) -> FreeTransformerModule:
+        settings = spec.settings
+        layout = _values_for(Layout, settings.trainer)
+        if layout["compile"] is None:
+            layout["compile"] = gpu
         if isinstance(self.module, FreeTransformerModule):
+            self.module.layout = Layout(**layout)
             return self.module
-        settings, model = self.settings, self.model
-        if not isinstance(model, FreeTransformer):
-            # On the meta device no rank ever holds it whole. Other code may need real weights.
-            makers = (
-                (model, FreeTransformer),
-                (getattr(self.module, "func", self.module), FreeTransformerModule),
-            )
-            stock = all(inspect.isclass(maker) and maker.__init__ is base.__init__ for maker, base in makers)
-            with torch.device("meta" if stock else "cpu"), seeded(settings.seed, ""):
-                model = model(self.spec.model)
-        arguments = {key: getattr(settings.train, key) for key in _MODULE_KEYS} | {
-            "optimizer": settings.optimizer,
-            "compile": gpu if settings.trainer.compile is None else settings.trainer.compile,
-            "activation_checkpointing": settings.trainer.activation_checkpointing,
-            "shard_within_node": settings.trainer.shard_within_node,
-            "reduce_each_micro_batch": settings.trainer.reduce_each_micro_batch,
-            "seed": settings.seed,
-        }
+        model = self._build_model(spec)
+        arguments = _values_for(ModuleOptions, settings.train) | layout
+        arguments |= {"optimizer": settings.optimizer, "seed": settings.seed}
         arguments |= getattr(self.module, "keywords", {})
         if callable(arguments["optimizer"]):
             arguments.setdefault("clip", settings.optimizer.clip)
@@ -170,30 +154,40 @@ class Parts:
                 f"cannot build the module: {error}. Check its keys, and that it passes **kwargs on."
             ) from error
 
-    @contextmanager
-    def data_module(self) -> Iterator[LightningDataModule]:
-        """For as long as the block lasts, another loader than ours starts where the run stands."""
-        given = self.data
-        if isinstance(given, CorpusDataModule):
-            yield given
-            return
-        data: Any = given if isinstance(given, LightningDataModule) else LightningDataModule()
-        if data is not given:
-            train, *val = given if isinstance(given, tuple) or _are_loaders(given) else (given,)
-            data.train_dataloader = lambda: train
-            if val:
-                data.val_dataloader = lambda: val
-        with ExitStack() as stack:
-            make, seed = data.train_dataloader, self.settings.seed
-            stack.callback(setattr, data, "train_dataloader", make)
-            data.train_dataloader = lambda: stack.enter_context(
-                closing(_replay(make(), seed, data.trainer.global_step))
-            )
-            yield data
+    def _build_model(self, spec: RunSpec) -> FreeTransformer:
+        if isinstance(self.model, FreeTransformer):
+            return self.model
+        # On the meta device no rank ever holds it whole. A constructor of the user's may need real weights.
+        module = getattr(self.module, "func", self.module)
+        stock = _has_init_of(self.model, FreeTransformer) and _has_init_of(module, FreeTransformerModule)
+        with torch.device("meta" if stock else "cpu"), seeded(spec.settings.seed, ""):
+            return self.model(spec.model)
+
+
+def starting_weights(
+    spec: RunSpec, model: FreeTransformer, run_dir: Path
+) -> tuple[Weights, dict[str, Any] | None]:
+    """The weights of `init_from`, not yet read. With LoRA, also the checkpoints' note on the base model."""
+    name = str(spec.settings.init_from)
+    if is_ours(origin := resolve(name)):
+        if (custom := stored_class(origin)) and not class_name(model):
+            raise custom_class_error(name, custom)
+        weights = open_weights(origin)
+        if not custom:
+            with torch.device("meta"):
+                require_fit(FreeTransformer(spec.model), weights, origin)
+        elif lacking := [key for key in model.state_dict() if key not in weights and ".lora." not in key]:
+            raise UserError(f"{origin} lacks {lacking[0]}: use the classes that it was saved with.")
+    else:
+        weights = open_pretrained(name, spec.settings.seed, spec.settings.model_fields)[1]
+    if not adapters(model):
+        return weights, None
+    frozen = decoder_names(model) - {key for key, p in model.named_parameters() if p.requires_grad}
+    return as_base(name, origin, weights, frozen, run_dir)
 
 
 def refuse_checkpoint_hooks(module: FreeTransformerModule, callbacks: Sequence[Callback]) -> None:
-    """What they put into Lightning's checkpoints, such as averaged weights, would be missing from ours."""
+    """Refuses `on_save_checkpoint`: what it adds, such as averaged weights, would be missing from a run."""
     for owner, base in [(module, FreeTransformerModule), *((callback, Callback) for callback in callbacks)]:
         if type(owner).on_save_checkpoint is not base.on_save_checkpoint:  # type: ignore[attr-defined]
             raise UserError(
@@ -202,34 +196,29 @@ def refuse_checkpoint_hooks(module: FreeTransformerModule, callbacks: Sequence[C
             )
 
 
+@contextmanager
+def resumable(given: Any, seed: int) -> Iterator[LightningDataModule]:
+    """The data as a data module. Within the block, a caller's own loader starts where the run stands."""
+    if isinstance(given, CorpusDataModule):
+        yield given
+        return
+    data: Any = given if isinstance(given, LightningDataModule) else LightningDataModule()
+    if data is not given:
+        train, *val = given if isinstance(given, tuple) or _are_loaders(given) else (given,)
+        data.train_dataloader = lambda: train
+        if val:
+            data.val_dataloader = lambda: val
+    with ExitStack() as stack:
+        make_loader = data.train_dataloader
+        stack.callback(setattr, data, "train_dataloader", make_loader)
+        data.train_dataloader = lambda: stack.enter_context(
+            closing(_replay(make_loader(), seed, data.trainer.global_step))
+        )
+        yield data
+
+
 def _are_loaders(given: Any) -> bool:
     return isinstance(given, list) and bool(given) and all(isinstance(item, DataLoader) for item in given)
-
-
-def _describe(given: Any, stock: type) -> dict[str, Any]:
-    """A custom class by name, with the plain arguments bound to it. The name is never imported."""
-    bound = getattr(given, "keywords", {})
-    kind = getattr(given, "func", given)
-    kind = kind if inspect.isclass(kind) or inspect.isfunction(kind) else type(kind)
-    name = {} if given is None or kind is stock else {TARGET: f"{kind.__module__}.{kind.__qualname__}"}
-    return name | {key: value for key, value in bound.items() if type(value) in (bool, int, float, str)}
-
-
-@dataclass
-class _OwnData:
-    tokenizer: Tokenizer
-    sample_prompt, sample_ids, chat = "", None, None
-    fingerprint = {"loader": "own"}  # noqa: RUF012
-
-    def describe(self) -> str:
-        return "data: from your own loader"
-
-
-def _numbers(size: int) -> Tokenizer:
-    """Stands in for a tokenizer, which every model folder has: it writes ids as numbers."""
-    tokenizer = Tokenizer(WordLevel({str(token): token for token in range(size)}))
-    tokenizer.pre_tokenizer = WhitespaceSplit()
-    return tokenizer
 
 
 def _replay(loader: Any, seed: int, step: int) -> Generator:
@@ -241,7 +230,8 @@ def _replay(loader: Any, seed: int, step: int) -> Generator:
     )
 
     def one_pass(epoch: int) -> Iterator:
-        getattr(sampler, "set_epoch", int)(epoch)
+        if set_epoch := getattr(sampler, "set_epoch", None):
+            set_epoch(epoch)
         # A shuffle draws its seed with the first batch. Workers start here, and must outlive a stop signal.
         with seeded(seed, f"pass {epoch}"), blocked_signals():
             head = list(islice(batches := iter(loader), 1))
@@ -253,3 +243,47 @@ def _replay(loader: Any, seed: int, step: int) -> Generator:
         yield from islice(chain.from_iterable(map(one_pass, count(first))), skipped + rank, None, ranks)
     finally:  # ends persistent workers too, which Python's SIGTERM at exit would not
         CombinedLoader(loader).reset()
+
+
+@dataclass
+class _StandInCorpus:
+    """As much of a Corpus as a run needs to know of a caller's own loader."""
+
+    tokenizer: Tokenizer
+    eos_id: int | None
+    seq_len: int
+    sample_prompt, sample_ids, chat, train_windows = "", None, None, None
+    fingerprint = {"loader": "own"}  # noqa: RUF012
+
+    def describe(self) -> str:
+        return "data: from your own loader"
+
+
+def _stand_in_corpus(data: Any, spec: RunSpec) -> _StandInCorpus:
+    if (key := spec.settings.train.length_key) != "train.steps":
+        raise UserError(f"{key} cannot be counted in a loader of your own: give train.steps.")
+    tokenizer, eos_id = spec.tokenizer, spec.model.eos_id
+    if (own := getattr(data, "tokenizer", None)) is not None:
+        tokenizer, eos_id = getattr(own, "backend_tokenizer", own), getattr(data, "eos_id", eos_id)
+    if tokenizer is None:  # every model folder has one, so this one writes the ids as numbers
+        tokenizer = Tokenizer(WordLevel({str(token): token for token in range(spec.model.vocab_size)}))
+        tokenizer.pre_tokenizer = WhitespaceSplit()
+    return _StandInCorpus(tokenizer, eos_id, spec.settings.data.seq_len)
+
+
+def _values_for(options: Any, section: Any) -> dict[str, Any]:
+    """The values in a section of the settings for the fields of the dataclass `options`."""
+    return {field.name: getattr(section, field.name) for field in fields(options)}
+
+
+def _has_init_of(maker: Any, base: Any) -> bool:
+    return inspect.isclass(maker) and maker.__init__ is base.__init__
+
+
+def _describe_class(given: Any, stock: type) -> dict[str, Any]:
+    """A custom class by name, with the plain arguments bound to it. The name is never imported."""
+    bound = getattr(given, "keywords", {})
+    kind = getattr(given, "func", given)
+    kind = kind if inspect.isclass(kind) or inspect.isfunction(kind) else type(kind)
+    name = {} if given is None or kind is stock else {TARGET: f"{kind.__module__}.{kind.__qualname__}"}
+    return name | {key: value for key, value in bound.items() if type(value) in (bool, int, float, str)}

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from lightning.fabric import Fabric
 
-from freetf.config.loading import find_class
 from freetf.config.schema import EvalConfig, LoggerConfig
+from freetf.config.targets import find_class
 from freetf.console import counting
 from freetf.data.config import VALIDATION_KEYS, DataConfig, SourceConfig
 from freetf.data.corpus import Corpus, prepare
 from freetf.devices import explaining_memory
+from freetf.distributed import failing_together, on_first_rank
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
 from freetf.inference.tasks import TaskSuite
@@ -23,9 +24,9 @@ from freetf.legacy.data import has_documents
 from freetf.lightning.loggers import open_dashboard, scalars
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.cluster import Cluster, failing_together, find_cluster, on_first_rank, process_group
+from freetf.runs.cluster import Cluster, find_cluster, process_group
 from freetf.runs.folder import RunFolder
-from freetf.runs.held_out import avoiding_trained, stored_data
+from freetf.runs.held_out import avoiding_trained, same_places, stored_data
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.description import is_ours, read_description
 from freetf.weights.loading import load_for_scoring
@@ -36,9 +37,13 @@ log = logging.getLogger(__name__)
 
 _LONGEST_WINDOW = 2048  # unless the user or the run names a longer one
 _MODEL_CURE = "the model itself does not fit, so choose another trainer.accelerator or machine"
+_TEXT_CURE = "lower batch_size or particles, or else samples or data.seq_len"
+_TASK_CURE = "lower batch_size or particles, or else draws or max_length"
 
 
 class _Text(NamedTuple):
+    """The text to score."""
+
     corpus: Corpus
     cap: int | None  # on each source's tokens
     split: str
@@ -46,12 +51,14 @@ class _Text(NamedTuple):
 
 
 class Evaluation:
+    """The model that `name` stands for, or each checkpoint of its run, with that run's data."""
+
     def __init__(self, name: str, all_checkpoints: bool = False) -> None:
         source = resolve(name)
         self.config, self.tokenizer = (read_description if is_ours(source) else describe_pretrained)(source)
         self.run = RunFolder(folder) if (folder := find_run(source)) else None
         self.sources = [source]
-        self.has_data = self.run is not None and self.run.names_its_data()
+        self.has_data = self.run is not None and not self.run.has_own_loader()
         if all_checkpoints:
             if self.run is None or not (found := list_checkpoints(self.run.path)):
                 raise UserError(f"{name} is not part of a run with checkpoints: leave out all_checkpoints.")
@@ -63,7 +70,7 @@ class Evaluation:
             return DataConfig(seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
         own = stored_data(self.run)
         shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
-        # Its validation source comes back in `_as_own`, unless the overrides lead to other data.
+        # Its validation source comes back in `_as_runs_own`, unless the overrides lead to other data.
         return shared if other else replace(own, val_path=None, val_split=None)
 
     def results(self, settings: EvalConfig, score_text: bool = True) -> Iterator[dict[str, Any]]:
@@ -78,10 +85,10 @@ class Evaluation:
                 model_class = find_class(name, FreeTransformer) if (name := settings.model_class) else None
             device = _launch(cluster)
             dashboard = None
-            if settings.all_checkpoints and cluster.rank == 0 and self.run is not None:
-                stored = self.run.settings()
+            if settings.all_checkpoints and cluster.rank == 0 and (run := self.run):
+                stored = run.settings()
                 opened = open_dashboard(
-                    LoggerConfig(**stored["logger"]), self.run.path, self.run.record()["id"], stored
+                    LoggerConfig(**stored["logger"]), run.path, run.record()["id"], stored
                 )
                 dashboard = stack.enter_context(opened)
             # Ranks start seconds apart, and a live run may have saved in between.
@@ -95,28 +102,27 @@ class Evaluation:
                     log.warning(f"left out: {error}")
                     continue
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
-                with (
-                    autocast(device, cluster.precision, cache=False),
-                    explaining_memory(_memory_cure(settings)),
-                ):
+                cure = _TASK_CURE if suite else _TEXT_CURE
+                with autocast(device, cluster.precision, cache=False), explaining_memory(cure):
                     metrics = _score(model, text.corpus, text.cap, settings) if text else {}
                     tasks = {"tasks": suite.run(model, tokenizer)} if suite else {}
                 del model  # before the next one is loaded
-                logged = scalars("eval", metrics | tasks)
                 if dashboard:
+                    logged = scalars("eval", metrics | tasks)
                     numbers = {k: v for k, v in logged.items() if isinstance(v, int | float)}
                     dashboard.log_metrics(numbers, result["step"])
                 scored = {"split": text.split, "held_out": text.held_out} if text else {}
                 yield result | metrics | tasks | scored
 
     def _choose_text(self, settings: EvalConfig) -> _Text:
+        """Prepares the run's own data as training split it, or other data without what the run trained on."""
         data, split, cap = settings.data, settings.split, settings.max_tokens
         if data.seq_len > self.config.max_seq_len:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
             )
         run, begun = self.run if self.has_data else None, {}
-        if run and (own := _as_own(data, run)):
+        if run and (own := _as_runs_own(data, run)):
             data, begun = own, run.record()["fingerprint"]
             if split == "auto":
                 split, cap = "val", cap or run.settings()["train"]["val_tokens"]
@@ -125,7 +131,7 @@ class Evaluation:
                 meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
                 split = "all" if meant_for_testing and not (data.val_path or data.val_split) else "val"
             if run and split == "val":
-                data = next(filter(None, map(partial(_with_split, data), _alike(data, run))), data)
+                data = next(filter(None, map(partial(_with_split, data), _sources_at(data, run))), data)
             if data.max_seq_len is None and data.seq_len == self.default_data().seq_len:
                 data = replace(data, max_seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
         held_out = False
@@ -143,18 +149,17 @@ class Evaluation:
         return _Text(corpus, cap, split, held_out)
 
 
-def _as_own(data: DataConfig, run: RunFolder) -> DataConfig | None:
+def _as_runs_own(data: DataConfig, run: RunFolder) -> DataConfig | None:
     """`data` with the run's split, if it is the run's own."""
     own = stored_data(run)
     if own.source != data.source and {own.source, data.source} & {"synthetic", "mixture"}:
         return None
     if (split := _with_split(data, own)) is None:
         return None
-    places = [[source.place for source in one.parts().values()] for one in (own, split)]
-    return split if places[0] == places[1] or has_documents(split, run.record()["fingerprint"]) else None
+    return split if same_places(own, split) or has_documents(split, run.record()["fingerprint"]) else None
 
 
-def _alike(data: DataConfig, run: RunFolder) -> list[SourceConfig]:
+def _sources_at(data: DataConfig, run: RunFolder) -> list[SourceConfig]:
     """The sources of the run's mixture that lie where `data` does."""
     return [source for source in stored_data(run).sources.values() if source.place == data.place]
 
@@ -170,6 +175,7 @@ def _with_split(data: DataConfig, own: SourceConfig) -> DataConfig | None:
 
 
 def _launch(cluster: Cluster) -> torch.device:
+    """Starts the other ranks, if there are any, and returns this rank's device."""
     if cluster.size == 1:
         return torch.device(cluster.accelerator)
     fabric = Fabric(
@@ -190,10 +196,3 @@ def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: Ev
         scorer = Scorer(model, settings.batch_size, settings.seed, samples, advance)
         scorer.particles = settings.particles
         return scorer.metrics(windows, corpus.weights)
-
-
-def _memory_cure(settings: EvalConfig) -> str:
-    keys = [
-        key for key in ("batch_size", "particles", "draws", "samples") if (getattr(settings, key) or 1) > 1
-    ]
-    return "lower " + " or ".join([*keys, "max_length"] if settings.tasks else keys or ["data.seq_len"])

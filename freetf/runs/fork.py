@@ -5,50 +5,26 @@ The fork takes the checkpoint into its own folder, and from then on is a run tha
 
 import logging
 import os
-import shutil
-import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from freetf.config.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
+from freetf.config.identity import changed_data, changes, fork_conflicts, missing_classes, repeat_error
+from freetf.config.keys import ramp
 from freetf.config.moved import relocated
-from freetf.config.schema import RunConfig, ramp
+from freetf.config.schema import RunConfig
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder
 from freetf.distributed import is_first_rank
 from freetf.errors import UserError
-from freetf.io import sync, writing
 from freetf.runs.folder import RECORD, RunFolder, RunState, read_state
 from freetf.weights import checkpoint
 from freetf.weights.locating import find_run, resolve, stored_step
 
 log = logging.getLogger(__name__)
 
-# The weights and the optimizer's state depend on the first, but for the second.
-_KEPT = ("model.", "init_from", "optimizer.name", "train.freeze_first_half", "train.lora_")
-_FREE = (
-    "model.free_bits", "model.kl_floor", "model.max_seq_len", "model.rope_",
-    "model.vocab_size", "model.eos_id",
-)  # fmt: skip
-_TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.eos_token")
 _RATES = ("lr", "muon_lr", "latent_lr", "table_lr")
-
-
-def run_around(path: Path) -> Path | None:
-    """The run that `path` is, or would be a checkpoint of. The checkpoint itself may be gone."""
-    path = path.absolute()
-    near = (path, path.parent, *[path.parent.parent] * (path.parent.name == "checkpoints"))
-    return next((run for run in near if (run / RECORD).is_file()), None)
-
-
-def position_at(path: Path) -> tuple[int, int]:
-    """The step of a run's checkpoint, and the samples that had been seen by then."""
-    state = read_state(path)
-    if state.samples is not None:
-        return state.step, state.samples
-    return state.step, state.step * RunFolder(path.parent.parent).settings()["train"]["batch_size"]
 
 
 @dataclass
@@ -60,10 +36,11 @@ class Parent:
     settings: dict[str, Any]
     record: dict[str, Any]
     state: RunState
+    held_out: bool = False  # whether `compare_data` has found the fork's validation text to be untrained
 
     @classmethod
     def at(cls, name: str | Path) -> Self:
-        """`name` is a checkpoint, a run for its newest one, or a model folder for that of its step."""
+        """The parent at a checkpoint, at a run's newest one, or at the one of a model folder's step."""
         path = Path(name).expanduser()
         run = run_around(path) or (path.exists() and find_run(path.resolve()))
         if not run:
@@ -88,18 +65,13 @@ class Parent:
         return cls(folder, source, folder.settings(), folder.record(), state)
 
     def refuse_if_unfit(self, run_dir: Path, settings: Mapping[str, Any]) -> None:
-        """Whether a run with these resolved settings can go on from the checkpoint."""
+        """Refuses resolved settings with which a run cannot go on from the checkpoint."""
         if run_dir.resolve().is_relative_to(self.folder.path.resolve()):
             raise UserError(f"a fork leaves {self.folder.path} as it is: choose a run_dir outside it.")
         if missing_classes(self.settings, settings):
             raise UserError(repeat_error(self.folder.path, self.settings))
         changed, train = changes(self._moved(), settings), settings["train"]
-        refused = [
-            change
-            for change in changed_settings(self.settings, settings, with_vocabulary=False)
-            if change.startswith(_KEPT) and not change.startswith(_FREE)
-        ] + [f"{key} ({changed[key][0]}, now {changed[key][1]})" for key in _TOKENIZER if key in changed]
-        if refused:
+        if refused := fork_conflicts(self._moved(), settings):
             raise UserError(
                 f"a fork keeps its parent's model, tokenizer and kind of optimizer: {'; '.join(refused)}. "
                 "Leave that out, or start from the weights alone with init_from."
@@ -118,46 +90,34 @@ class Parent:
         if not (train["epochs"] or train["tokens"]):
             self._require_steps(train["steps"])
 
-    def begun(self, data: DataConfig) -> dict[str, str]:
-        """What the fork's data keeps of the parent's fingerprint, and the text that it must not hold out."""
-        from freetf.runs.held_out import avoiding_trained  # here, as it loads the readers
+    def compare_data(self, data: DataConfig) -> dict[str, str]:
+        """What the fork's `data` keeps of the parent's fingerprint, and the text that it cannot hold out."""
+        from freetf.runs.held_out import avoiding_trained, same_places  # here, as it loads the readers
 
-        if not self.folder.names_its_data():
+        if self.folder.has_own_loader():
             return {}
-        places = [[source.place for source in one.parts().values()] for one in (data, self._data())]
-        kept = self.record["fingerprint"] if places[0] == places[1] else {}
-        begun, certain = avoiding_trained(self.folder, data, kept)
-        if not certain and is_first_rank():
+        kept = self.record["fingerprint"] if same_places(data, self._data()) else {}
+        begun, self.held_out = avoiding_trained(self.folder, data, kept)
+        if not self.held_out and is_first_rank():
             log.warning(f"the fork's validation text may include text that {self.folder.path} trained on.")
         return begun
 
-    def hand_over(
+    def copy_checkpoint_to(
         self, folder: RunFolder, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int
     ) -> None:
         """Begins the fork in `folder`, with the checkpoint as its first. The caller holds the lock."""
         self._require_steps(settings["train"]["steps"])
         checkpoint.verify(self.checkpoint)
-        order = self._order(DataConfig(**settings["data"]), fingerprint)
+        order = self._source_offsets(DataConfig(**settings["data"]), fingerprint)
         # The parent's results, and the checkpoints that they point to, stay with the parent.
         state = replace(self.state, order=order, best_step=None, best_nll=None, summary={}, milestones=[])
         if state.lora and (base := state.lora["base"]) and base["from_run"]:
-            place = self.folder.path.resolve() / base["from_run"]
-            state.lora = state.lora | {
-                "base": base | {"from_run": os.path.relpath(place, folder.path.resolve())}
-            }
+            from_fork = os.path.relpath(self.folder.path.resolve() / base["from_run"], folder.path.resolve())
+            state.lora = state.lora | {"base": base | {"from_run": from_fork}}
         parent = {"run": str(self.folder.path.absolute()), "id": self.record["id"], "step": state.step}
-        folder.begin(settings, fingerprint, parameters, RunState(), parent)
+        folder.begin(settings, fingerprint, parameters, RunState(), parent | {"held_out": self.held_out})
         target = checkpoint.checkpoint_path(folder.path, state.step)
-        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-        manifest = checkpoint.read_manifest(self.checkpoint)
-        with writing(target):
-            for name in manifest["files"]:
-                if not (partial / name).resolve().is_relative_to(partial.resolve()):
-                    raise UserError(f"{self.checkpoint} lists a file outside it. Use another checkpoint.")
-                _link(self.checkpoint / name, partial / name)
-            checkpoint.write_manifest(partial, {"state": asdict(state)}, manifest["files"])
-            partial.rename(target)
-            sync(target.parent)
+        checkpoint.copy_checkpoint(self.checkpoint, target, asdict(state))
 
     def describe(self, settings: Mapping[str, Any], fingerprint: Mapping[str, str]) -> str:
         """A line on what the fork changes."""
@@ -168,12 +128,12 @@ class Parent:
         ] + changed_data(settings, settings, self.record["fingerprint"], fingerprint)
         return f"Forking {self.checkpoint}, with " + ("; ".join(listed) or "nothing changed")
 
-    def rate(self) -> float | None:
+    def learning_rate(self) -> float | None:
         """`optimizer.lr` as the schedule had scaled it at the checkpoint's step, by the run's log."""
         lines = (line for line in self.folder.stream_metrics() if line["step"] == self.state.step)
         return next(lines, {}).get("train/lr")
 
-    def reached(self, key: str) -> float:
+    def ramped(self, key: str) -> float:
         """`free_bits` or `kl_floor` at the checkpoint's step."""
         first, train = self.settings["model"].get(key, 0.0), self.settings["train"]
         return ramp(first, train.get(f"final_{key}"), self.state.step, train["steps"])
@@ -189,10 +149,11 @@ class Parent:
         return relocated(DataConfig(**self.settings["data"]), self.folder.path)
 
     def _moved(self) -> dict[str, Any]:
+        """The parent's settings, with the places that its files have now."""
         return self.settings | {"data": asdict(self._data())}
 
-    def _order(self, data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, list[int]]:
-        """Lets each source go on where the parent left it, and a new one begin at its start."""
+    def _source_offsets(self, data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, list[int]]:
+        """Each source's shuffle and offset: it goes on where the parent left it, a new one at its start."""
         before, samples = self.record["fingerprint"], self.state.samples or 0
         if fingerprint == before:
             return self.state.order
@@ -215,7 +176,22 @@ class Parent:
 
 def find_parent(settings: RunConfig, folder: RunFolder) -> Parent | None:
     """The parent of a fork that has yet to begin in `folder`."""
-    return Parent.at(settings.fork) if settings.fork and not folder.holds_work() else None
+    return Parent.at(settings.fork) if settings.fork and not folder.has_steps() else None
+
+
+def run_around(path: Path) -> Path | None:
+    """The run that `path` is, or would be a checkpoint of. The checkpoint itself may be gone."""
+    path = path.absolute()
+    near = (path, path.parent, path.parent.parent if path.parent.name == "checkpoints" else path)
+    return next((run for run in near if (run / RECORD).is_file()), None)
+
+
+def position_at(path: Path) -> tuple[int, int]:
+    """The step of a run's checkpoint, and the samples that had been seen by then."""
+    state = read_state(path)
+    if state.samples is not None:
+        return state.step, state.samples
+    return state.step, state.step * RunFolder(path.parent.parent).settings()["train"]["batch_size"]
 
 
 def forked_checkpoint(run: Path, name: str | None) -> str | None:
@@ -228,11 +204,11 @@ def forked_checkpoint(run: Path, name: str | None) -> str | None:
 
 
 def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
-    """The rates fall linearly from where they stand to where the parent's would end. The KL's price stays."""
+    """A cooldown's keys: the rates fall linearly to the parent's final ones, and the KL's price stays."""
     if type(steps) is not int or steps < 1:
         raise UserError(f"cooldown must be a positive number of steps, not {steps}.")
     optimizer = parent.settings["optimizer"]
-    if not (rate := parent.rate()):
+    if not (rate := parent.learning_rate()):
         raise UserError(
             f"the log of {parent.folder.path} has no learning rate above 0 at step {parent.state.step}, "
             "so there is none to cool down from: fork another checkpoint."
@@ -241,7 +217,7 @@ def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
     schedule = {"schedule": "constant", "warmup_steps": 0, "decay_steps": steps}
     schedule["final_lr"] = min(1.0, optimizer["final_lr"] / share)
     return {
-        "model": {key: parent.reached(key) for key in ("free_bits", "kl_floor")},
+        "model": {key: parent.ramped(key) for key in ("free_bits", "kl_floor")},
         "train": {
             "steps": parent.state.step + steps,
             "epochs": None,
@@ -262,14 +238,3 @@ def _supplied(sources: Mapping[str, SourceConfig], samples: int) -> dict[str, in
     weights = [getattr(source, "weight", 1.0) for source in sources.values()]
     order = SampleOrder([1] * len(weights), [w / sum(weights) for w in weights]) if weights else None
     return dict(zip(sources, order.supplied(samples) if order else (), strict=True))
-
-
-def _link(source: Path, target: Path) -> None:
-    """A checkpoint's files never change, so two runs can share them where the file system lets them."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-        sync(target)
-    sync(target.parent)

@@ -34,7 +34,7 @@ def stored_data(run: RunFolder) -> DataConfig:
 
 def run_corpus(run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenizer) -> Corpus:
     """The run's own validation data. If the files have changed, any split of them may hold training text."""
-    if not run.names_its_data():
+    if run.has_own_loader():
         raise UserError("it came from a loader of your own.")
     begun = run.record()["fingerprint"]
     corpus = prepare(
@@ -45,7 +45,17 @@ def run_corpus(run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenize
     return corpus
 
 
+def same_places(first: DataConfig, second: DataConfig) -> bool:
+    """Whether both read the same files or datasets."""
+    return _places(first) == _places(second)
+
+
+def _places(data: DataConfig) -> list:
+    return [source.place for source in data.parts().values()]
+
+
 def same_split(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    """Whether two fingerprints are of the same documents, split in the same way."""
     return all(first.get(key) == second.get(key) for key in ("documents", "split"))
 
 
@@ -58,8 +68,10 @@ def avoiding_trained(
     """
     if data.source == "synthetic":
         return dict(begun), True
-    sources, fingerprint = _split(data, begun), run.record()["fingerprint"]
-    if same_split(split_fingerprint(data, sources), fingerprint):
+    sources, record = _split(data, begun), run.record()
+    if same_split(split_fingerprint(data, sources), record["fingerprint"]):
+        if record.get("parent") and not record["parent"].get("held_out"):
+            return dict(begun), False  # at the fork, this split was not compared with the parent's data
         # Earlier versions split each source by itself, and kept only exact copies together.
         doubtful = len(sources) > 1 or any(has_prompts(sides.store) for sides in sources.values())
         return dict(begun), not (began_earlier(begun) and doubtful and trained_keys(sources, sources))
@@ -86,7 +98,7 @@ def _split(data: DataConfig, begun: Mapping[str, str]) -> dict[str, Sides]:
 
 def _sources_of(run: RunFolder) -> dict[str, Sides] | None:
     """The run's split; None if its data is gone, has changed, or would have to be downloaded again."""
-    if not run.names_its_data():
+    if run.has_own_loader():
         return None
     data, begun = stored_data(run), run.record()["fingerprint"]
     if data.source == "synthetic":
@@ -104,8 +116,8 @@ def _sources_of(run: RunFolder) -> dict[str, Sides] | None:
 
 
 def _refuse_if_edited(run: RunFolder, data: DataConfig) -> None:
-    """A new split of the run's own, edited files would hold out much of what it trained on."""
-    own = {source.place for source in stored_data(run).parts().values()} if run.names_its_data() else set()
+    """Refuses a new split of the run's own, edited files, which would hold out much of what it trained on."""
+    own = [] if run.has_own_loader() else _places(stored_data(run))
     for name, source in data.parts().items():
         if source.place in own and not (source.val_path or source.val_split):
             raise UserError(

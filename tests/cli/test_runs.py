@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from freetf.cli import runs
+from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
+from tests.jobs import train
 
 ROOT = Path(__file__).parents[2]
 # Runs each command, and prints its status and output.
@@ -103,13 +105,9 @@ def test_runs_are_ranked_by_pf_nll_and_only_on_one_text(copy, capsys):
     assert "+0.5000 ± 0.0000" in lines[2]
 
 
-def test_answers_and_refusals_come_before_torch_is_imported(copy):
+def test_answers_and_wrong_paths_come_before_torch_is_imported(copy):
     copy("a")
     Path("notes.txt").write_text("mine")
-    shutil.rmtree(copy("bare", "finished") / "checkpoints")
-    for shard in copy("torn").glob("checkpoints/*/weights/*"):
-        shard.write_bytes(b"")
-    edit(copy("other") / "run.json", '"documents": "', '"documents": "0')
     answers = {
         "--version": f"freetf {version('freetf')}",
         "runs runs/busy": "running",
@@ -123,15 +121,6 @@ def test_answers_and_refusals_come_before_torch_is_imported(copy):
         "train run_dir=notes.txt": "is a file",
         "train --config none.yaml": "none.yaml",
         "train resume=runs/none": "does not exist",
-        "train resume=runs/busy": "another job",
-        "train resume=runs/a model.d_ff=16": "model.d_ff",
-        "train run_dir=runs/a": "different run",
-        "train resume=runs/a train.steps=2": "has reached step 4",
-        "train resume=runs/bare": "no checkpoint left",
-        "train resume=runs/torn": "is whole",
-        "train resume=runs/other": "the documents",
-        "train fork=runs/a/checkpoints/step_000002": "no checkpoint",
-        "train fork=runs/a optimizer=adamw": "optimizer.name",
         "prepare data=files data.path=none": "none",
         "eval runs/none": "does not exist",
         "eval runs/a data=files data.path=none": "none",
@@ -144,3 +133,24 @@ def test_answers_and_refusals_come_before_torch_is_imported(copy):
     for (command, words), line in zip((answers | refusals).items(), lines, strict=True):
         status, text = json.loads(line)
         assert (status, words in text) == (int(command in refusals), True), (command, text)
+
+
+def test_a_run_that_cannot_go_on_is_refused(copy):
+    copy("a")
+    shutil.rmtree(copy("bare", "finished") / "checkpoints")
+    for shard in copy("torn").glob("checkpoints/*/weights/*"):
+        shard.write_bytes(b"")
+    edit(copy("other") / "run.json", '"documents": "', '"documents": "0')
+    refusals = {
+        "resume=runs/a model.d_ff=16": "model.d_ff",
+        "run_dir=runs/a": "different run",
+        "resume=runs/a train.steps=2": "has reached step 4",
+        "resume=runs/bare": "no checkpoint left",
+        "resume=runs/torn": "is whole",
+        "resume=runs/other": "the documents",
+        "fork=runs/a optimizer=adamw": "optimizer.name",
+        "fork=runs/a/checkpoints/step_000002": "no checkpoint",
+    }
+    for arguments, words in refusals.items():
+        with pytest.raises(UserError, match=words):
+            train(*arguments.split())

@@ -6,7 +6,7 @@ import torch
 from freetf import FreeTransformer, load
 from freetf.advice import AUTOENCODER, COLLAPSED, IGNORED, diagnose
 from freetf.cli import train
-from freetf.config.loading import read_run_config
+from freetf.config.loading import as_settings
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.lightning import callbacks
 from freetf.runs.spec import make_spec
@@ -30,10 +30,11 @@ def test_accumulated_rows_of_3_and_29_targets_give_the_full_batchs_gradient(scop
     ]
     assert train.run(settings) == 0
 
-    spec = make_spec(read_run_config(settings)[0])
-    batch = spec.prepare_data().train_batch(range(6), seed=0)
+    spec = make_spec(as_settings(settings))
+    corpus = spec.prepare_data()
+    batch = corpus.train_batch(range(6), seed=0)
     assert set((batch["targets"] != -100).sum(1).tolist()) == {3, 29}
-    model = FreeTransformer(spec.model)
+    model = FreeTransformer(spec.settled(corpus).model)
     model.initialise(0)
     out = model(**model_inputs(batch, model.device), noise=sample_noise(0, "train", range(6), 32, 16))
     out.loss.backward()

@@ -247,11 +247,13 @@ def test_lightning_cli(text_file, monkeypatch):
     model = [f"--model.model.config.{key}={value}" for key, value in SIZES.items()]
     data = ["--data.config.source=files", f"--data.config.path={text_file}", "--data.config.tokenizer=bytes"]
     data += ["--data.config.seq_len=16", "--data.batch_size=3"]
-    rest = ["--model.optimizer.name=muon", "--trainer.max_steps=2", "--trainer.accelerator=cpu"]
+    rest = ["--model.optimizer.name=muon", "--model.z_loss=0.5"]
+    rest += ["--trainer.max_steps=2", "--trainer.accelerator=cpu"]
     cli = LightningCLI(FreeTransformerModule, CorpusDataModule, args=["fit", *model, *data, *rest])
     assert cli.trainer.global_step == 2 and cli.model.optimizer.name == "muon"
     loaded = FreeTransformerModule.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
     assert_equal(loaded, cli.model)
+    assert loaded.options.z_loss == 0.5
 
     config = {"class_path": "examples.own_block.RippleTransformer", "init_args": {"config": SIZES}}
     optimizer = {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1}}

@@ -10,6 +10,7 @@ import pytest
 from lightning.pytorch import Callback
 
 import freetf
+from freetf.cli import evaluation
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from tests.jobs import (
@@ -75,6 +76,7 @@ def test_a_fork_with_nothing_changed_is_its_parent_and_outlives_it(middle, paren
         "run": str(parent),
         "id": theirs["id"],
         "step": 10,
+        "held_out": True,
     }
 
     shutil.rmtree(parent)
@@ -137,6 +139,23 @@ def test_in_a_second_data_phase_each_source_goes_on_where_it_stood(tiny, text_fi
     assert [row for row in rows.tokens if row in straight.tokens] == straight.tokens[18 : 18 + 12 + 6 + 12]
     assert max(Counter(rows.tokens).values()) == 1
     assert freetf.load(run)[1].to_str() == freetf.load(tmp_path / "one")[1].to_str()
+
+
+@pytest.mark.parametrize("compared", [True, False])
+def test_a_forks_text_is_held_out_only_if_it_was_compared_with_its_parents(
+    tiny, text_file, tmp_path, compared
+):
+    old, new = shutil.copy(text_file, tmp_path / "old.txt"), tmp_path / "new.txt"
+    new.write_text(text_file.read_text().upper())
+    train(*tiny, *QUICK, f"data.path={old}", "train.steps=1", f"run_dir={tmp_path}/parent")
+    if not compared:
+        old.unlink()
+    train(f"fork={tmp_path}/parent", f"data.path={new}", "train.steps=2", f"run_dir={tmp_path}/fork")
+    train(f"fork={tmp_path}/fork", "train.steps=3", f"run_dir={tmp_path}/second")
+    shutil.rmtree(tmp_path / "parent")
+    for run in ("fork", "second"):
+        evaluation.run([str(tmp_path / run), f"output={tmp_path}/result.json", "trainer.accelerator=cpu"])
+        assert json.loads((tmp_path / "result.json").read_text())["held_out"] is compared
 
 
 def test_a_cooldown_falls_from_the_parents_rate_and_holds_its_budget(job, run, tmp_path):

@@ -4,13 +4,11 @@ import re
 import pytest
 
 import freetf
-from freetf.config.loading import as_settings, read_run_config
+from freetf.config.loading import as_settings, read_command
 from freetf.config.schema import OptimizerConfig, TrainConfig
 from freetf.errors import UserError
-from freetf.experiments.runner import make_variant
 from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
-from freetf.runs.naming import run_dir_of
 from freetf.runs.spec import count_steps, make_spec
 from tests.jobs import assert_identical, saved_steps, train
 
@@ -44,9 +42,9 @@ def test_lengths_that_cannot_be_counted_are_refused():
 
 def test_each_length_has_a_default_folder_of_its_own():
     commands = ([], ["train.epochs=1"], ["train.epochs=2"], ["train.tokens=1"], ["optimizer.warmup_steps=0"])
-    folders = [run_dir_of(*read_run_config(command)) for command in commands]
+    folders = [read_command(command)[1] for command in commands]
     assert len(set(folders)) == len(commands)
-    assert run_dir_of(*read_run_config(["train.steps=7", "train.epochs=1"])) == folders[1]
+    assert read_command(["train.steps=7", "train.epochs=1"])[1] == folders[1]
 
 
 def test_warmup_and_decay_in_steps_do_not_follow_the_length():
@@ -68,8 +66,8 @@ def test_a_run_in_epochs_is_the_run_of_its_steps_and_resumes(unbroken, job, run,
     assert_identical(run, unbroken().run)
     assert freetf.train([*job, *QUICK, "train.epochs=3.2"], run).step == 22
     stored = ["--config", str(run / "config.yaml")]
-    assert read_run_config(stored)[0].train.epochs == 3.2
-    assert read_run_config([*stored, "train.steps=30"])[0].train.length_key == "train.steps"
+    assert as_settings(stored).train.epochs == 3.2
+    assert as_settings([*stored, "train.steps=30"]).train.length_key == "train.steps"
 
 
 def test_milestones_outlast_a_job_that_does_not_ask_for_them(job, run):
@@ -87,8 +85,3 @@ def test_a_dry_run_counts_epochs_from_the_data_or_from_its_budget(tiny, capsys):
     train(*tiny, "train.epochs=3", "data.max_tokens=null", "dry_run=true")
     spec = make_spec(as_settings([*tiny, "train.epochs=3", "data.max_tokens=null"]))
     assert re.search(rf"steps +{-(-spec.prepare_data().train_windows // 2)}\b", capsys.readouterr().out)
-
-
-def test_a_compared_variant_has_the_length_that_it_names_last(tiny, tmp_path):
-    variant = make_variant(tmp_path, [*tiny, "train.epochs=3", "train.steps=5"])
-    assert variant.spec.settings.train.length_key == "train.steps"

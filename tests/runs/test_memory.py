@@ -72,13 +72,13 @@ def test_the_estimate_counts_every_block(layers):
 @pytest.mark.parametrize(
     ("command", "named"),
     [
-        ("model.n_layers=1000000000", "lower model.n_layers (1,000,000,000)."),
-        ("model.d_model=10000000000", "lower model.d_model (10,000,000,000)."),
-        ("model.d_ff=3000000", "lower model.d_ff (3,000,000)."),
-        ("data.seq_len=1000000 model.latent_groups=1", "lower data.seq_len (1,000,000)."),
+        ("model.n_layers=1000 model.d_model=4096", "Lower the model's sizes"),
+        ("model.d_model=1048576 model.d_ff=1048576 model.n_layers=1024", "Lower the model's sizes"),
+        ("model.d_ff=1000000", "Lower the model's sizes"),
+        ("model.latent_bits=60 model.latent_groups=3 model.d_model=1024", "Lower the model's sizes"),
+        ("data.seq_len=1000000 model.latent_groups=1", "data.seq_len"),
         ("train.batch_size=10000", "set train.micro_batch_size below 10,000 or to auto"),
-        ("train.batch_size=1000000000 train.micro_batch_size=auto", "lower train.batch_size"),
-        ("model.latent_bits=60 model.latent_groups=3 model.d_model=1024", "raise model.latent_groups"),
+        ("train.batch_size=1000000000 train.micro_batch_size=auto", "or train.batch_size"),
     ],
 )
 def test_a_run_far_beyond_the_memory_is_refused_before_its_data_is_read(command, named, run, monkeypatch):

@@ -15,7 +15,8 @@ from freetf.lightning import parallel
 from freetf.model import latent
 from freetf.model.ops import cross_entropy
 from freetf.runs.capacity import estimate_memory
-from freetf.runs.components import Parts
+from freetf.runs.components import RunComponents
+from freetf.runs.spec import make_spec
 
 NODES, DEVICES = 4, 8
 
@@ -63,9 +64,10 @@ def traced_step(module, mesh, rows, length):
 @pytest.mark.parametrize("changes", ["", "trainer.reduce_each_micro_batch=true model.n_layers=4"])
 def test_the_traced_peak_is_the_estimates(mesh, changes):
     settings = as_settings(f"experiment=free_8b trainer.precision=bf16 trainer.compile=false {changes}")
-    parts, rows = Parts(settings, None, None, None, None), settings.train.micro_batch_size
-    peak, moments = traced_step(parts.build_module(gpu=False), mesh, rows, settings.data.seq_len)
-    estimate = estimate_memory(parts.spec.model, settings, DEVICES, NODES, gpu=True)
+    spec, rows = make_spec(settings), settings.train.micro_batch_size
+    module = RunComponents(settings).build_module(spec, gpu=False)
+    peak, moments = traced_step(module, mesh, rows, settings.data.seq_len)
+    estimate = estimate_memory(spec.model, settings, DEVICES, NODES, gpu=True)
     assert moments == pytest.approx(estimate["optimizer"], rel=0.01)
     # Uncompiled, a chunk of logits has two float32 copies that the fused kernel of a GPU never stores.
     assert peak + moments - 8 * cross_entropy.GPU_LOGITS == pytest.approx(sum(estimate.values()), rel=0.1)
