@@ -1,4 +1,4 @@
-"""A command's start: parsing its flags, and importing torch and Lightning."""
+"""Argument parsing for the commands that take flags."""
 
 import argparse
 from typing import NoReturn

@@ -1,4 +1,4 @@
-"""Loading torch and Lightning, which takes most of the time before a command's work begins."""
+"""Settings of the whole process that speed a command up, and that the library leaves alone."""
 
 import gc
 import sys

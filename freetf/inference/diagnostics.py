@@ -22,7 +22,7 @@ from freetf.data.prompts import PromptEncoder
 from freetf.data.windows import IGNORE
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs, sample_noise
-from freetf.inference.generation import BROKEN, generate
+from freetf.inference.generation import BROKEN, TextStream, generate
 from freetf.model.transformer import FreeTransformer, Output
 
 DISTANCES = 32
@@ -356,18 +356,16 @@ def _decode(tokenizer: Tokenizer, ids: list[int]) -> str:
 def _token_text(tokenizer: Tokenizer, token: int) -> str:
     """A token's text, or its name if it is half a character."""
     text = _decode(tokenizer, [token] * 2)[len(_decode(tokenizer, [token])) :]  # some drop a first space
-    return str(tokenizer.id_to_token_text(token)) if BROKEN in text else text
+    return str(tokenizer.id_to_token(token)) if BROKEN in text else text
 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int], *values: Sequence[float | None]) -> list[TokenGain]:
     """The ids' text in pieces of whole characters, each with the sums of its tokens' `values`."""
-    pieces = []
-    lead = start = 0  # a piece is decoded behind the one before it, as some decoders drop a first space
+    stream, pieces, start, length = TextStream(tokenizer, []), [], 0, 0
     for end in range(1, len(ids) + 1):
-        before, text = (_decode(tokenizer, ids[lead:stop]) for stop in (start, end))
-        if text.endswith(BROKEN) and end < len(ids):
-            continue
-        known = ([value for value in series[start:end] if value is not None] for series in values)
-        pieces.append(TokenGain(text[len(before) :], *(sum(part) if part else None for part in known)))
-        lead, start = start, end
+        text = stream.text(ids[:end])
+        if not text.endswith(BROKEN) or end == len(ids):
+            known = ([value for value in series[start:end] if value is not None] for series in values)
+            pieces.append(TokenGain(text[length:], *(sum(part) if part else None for part in known)))
+            start, length = end, len(text)
     return pieces

@@ -149,7 +149,7 @@ class HarnessModel(LM):
         self._count("truncated", requests, cut)
         if self.think_tokens:
             return self._answers(requests, jobs)
-        return self.ranks.map("generate", jobs, range(len(jobs)), "Generating")
+        return list(self._generate_all("Generating", dict(enumerate(jobs))).values())
 
     def _answers(self, requests: list[Instance], jobs: list[_Job]) -> list[str]:
         """The answers that follow the reasoning. Only the rows that reason get the room for it."""

@@ -144,13 +144,16 @@ def save_latents(path: str | PathLike, codes: Sequence[Codes]) -> None:
 def load_latents(path: str | PathLike) -> list[list[int | None]]:
     """The sequences of codes in a file of `save_latents`, for `Steering(codes=...)`."""
     stored = read_json(Path(path).expanduser(), FORMAT_VERSION)
-    rows = codes if isinstance(codes := stored.get("codes"), list) else []
-    if not rows or not all(isinstance(row, list) and all(map(_is_stored_code, row)) for row in rows):
+    try:
+        rows = _rows(stored.get("codes"))
+    except UserError:
+        rows = []
+    if not rows:
         raise UserError(
             f"{path} has no `codes`, a list of lists of whole numbers or nulls: write it with --save-latents."
         )
     kind = legacy.LegacyCodes if stored["format_version"] <= legacy.LAST_VERSION else list
-    return [kind(row) for row in _rows(rows)]
+    return [kind(row) for row in rows]
 
 
 def _impose(noise: Tensor, codes: Codes, kept: Tensor) -> None:
@@ -168,7 +171,7 @@ def _row(codes: Any) -> list[int | None]:
     """A sequence of codes as ints. A float will do if it is whole."""
     row = [_to_python(code) for code in _as_list(codes)]
     for code in row:
-        if not (code is None or isinstance(code, int) or (isinstance(code, float) and code.is_integer())):
+        if not (code is None or type(code) is int or (isinstance(code, float) and code.is_integer())):
             raise UserError(
                 f"the latents hold {code!r:.40}, but a code is a whole number, or None for one to be drawn. "
                 "To blend two sequences, use interpolate_latents."
@@ -188,7 +191,3 @@ def _as_list(value: Any) -> Sequence:
 def _to_python(value: Any) -> Any:
     """A tensor or an array as Python's lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _is_stored_code(code: object) -> bool:
-    return code is None or type(code) is int or (type(code) is float and code.is_integer())

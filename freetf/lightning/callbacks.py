@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, is_dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +20,6 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from freetf.advice import Course
-from freetf.config.keys import flatten
 from freetf.console import LINE_EVERY, echo, progress
 from freetf.distributed import STOP_SIGNALS
 from freetf.inference.batches import as_batch
@@ -66,15 +64,6 @@ class LatentWarnings(Callback):
 
     def on_fit_end(self, *_: Any) -> None:
         self.course, self.warned = None, ()
-
-
-def advice_settings(trainer: Trainer, module: Any) -> dict[str, Any]:
-    """The settings that `freetf.advice` needs, under the keys of the command."""
-    optimizer = asdict(module.optimizer) if is_dataclass(module.optimizer) else {}  # type: ignore[arg-type]
-    optimizer |= {"clip": module.hparams["clip"]} if module.hparams["clip"] else {}
-    train = dict(module.hparams) | {"steps": trainer.estimated_stepping_batches}
-    sections = {"model": asdict(module.model.config), "optimizer": optimizer, "train": train}
-    return flatten(sections) | {"trainer.precision": trainer.precision.removesuffix("-mixed")}
 
 
 class Samples(Callback):

@@ -199,7 +199,11 @@ class FreeTransformerConfig:
             yield f"kl_floor must be from 0 to 1, not {self.kl_floor}"
 
     def _generation_problems(self) -> Iterator[str]:
-        markers = {"eos_id": [self.eos_id], "bos_id": [self.bos_id], "stop_ids": self.stop_ids or []}
+        markers: dict[str, Any] = {
+            "eos_id": [self.eos_id],
+            "bos_id": [self.bos_id],
+            "stop_ids": self.stop_ids or [],
+        }
         for name, ids in markers.items():
             if not all(i is None or 0 <= i < self.vocab_size for i in ids):
                 yield f"{name} ({getattr(self, name)}) must be below vocab_size ({self.vocab_size})"

@@ -5,9 +5,7 @@ import math
 from torch import Tensor, nn
 
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.initialisation import GAIN, VECTOR_RMS, generator, normal
-
-FACTOR_BOUND = 0.05
+from freetf.model.initialisation import FACTOR_BOUND, GAIN, VECTOR_RMS, generator, normal
 
 
 class FEDEmbedding(nn.Module):

@@ -1,8 +1,9 @@
-"""Initial values that are a pure function of a seed, and modules that can be built again.
+"""Seeded randomness: initial values, and noise, as pure functions of a seed.
 
 Each module sets its own values in `__init__`. A built-in tensor is keyed by the seed and its name, so a
 sharded model starts as an unsharded one does, and a baseline with the same decoder as its Free Transformer.
-A GPU draws other numbers than a CPU.
+A GPU draws other initial values than a CPU. Noise is counter-based, a function of a key and a position,
+which makes results independent of batching, devices and restarts.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from freetf.model.noise import stream_key
 
 GAIN = 3**-0.5  # a matrix's std, times sqrt(fan-in)
 VECTOR_RMS = 0.3  # of an untied embedding, and of the encoder's query
+FACTOR_BOUND = 0.05  # of the uniform initial values of a factorised embedding
 
 _seed: ContextVar[int | None] = ContextVar("seed", default=None)
 

@@ -1,4 +1,4 @@
-"""The latent: the binary mapper, its prior, and the table that turns its codes into vectors."""
+"""The latent: the binary mapper, its prior, the table of its codes' vectors, and its KL in the loss."""
 
 import math
 from dataclasses import dataclass, replace

@@ -190,3 +190,10 @@ def test_greedy_samples_differ_only_with_a_latent(latent_bits):
 def test_a_mistake_is_explained(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+def test_a_token_that_is_half_a_character_is_shown_by_its_name():
+    tokenizer = byte_tokenizer()
+    bits = describe_bits(tiny_model(vocab_size=257), tokenizer, "é海" * 4)
+    shown = {token for bit in bits for token, _ in bit.on_tokens + bit.off_tokens}
+    assert shown and shown <= {tokenizer.id_to_token(byte) for byte in "é海".encode()}

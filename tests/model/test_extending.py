@@ -13,7 +13,8 @@ from torch import nn
 import freetf
 from freetf import Block, FreeTransformer, FreeTransformerConfig
 from freetf.errors import UserError
-from freetf.weights.folder import class_name, stored_class
+from freetf.weights.description import stored_class
+from freetf.weights.folder import class_name
 
 CONFIG = FreeTransformerConfig(vocab_size=8, d_model=8, n_layers=2, n_heads=2, d_ff=8, latent_bits=2)
 TOKENS = torch.tensor([[1, 5, 2, 7]])
