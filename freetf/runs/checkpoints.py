@@ -49,7 +49,7 @@ from freetf.model.noise import stream_key
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
 from freetf.weights import checkpoint
 from freetf.weights import tensors as tensor_file
-from freetf.weights.checkpoint import Fingerprints, fingerprint_file, list_checkpoints
+from freetf.weights.checkpoint import EXTRAS, Fingerprints, fingerprint_file, list_checkpoints
 from freetf.weights.description import stored_class, write_description
 from freetf.weights.folder import class_name
 from freetf.weights.loading import open_base
@@ -58,7 +58,6 @@ from freetf.weights.tensors import Weights, fill_tensors, in_memory, stored_tens
 
 log = logging.getLogger(__name__)
 
-EXTRAS = "extras.safetensors"  # the state of the user's own optimizer, scheduler and callbacks
 Parts = Mapping[str, Mapping[str, Tensor]]  # a checkpoint's subfolders; all ranks have the same names in them
 
 

@@ -32,8 +32,7 @@ from freetf.io import (
     write_text,
     writing,
 )
-from freetf.weights.checkpoint import latest_valid_checkpoint, list_checkpoints, read_manifest
-from freetf.weights.description import read_description
+from freetf.weights.checkpoint import TENSORS, latest_valid_checkpoint, list_checkpoints, read_manifest
 from freetf.weights.locating import CONFIG, RUN_CONFIG, stored_step
 
 log = logging.getLogger(__name__)
@@ -136,11 +135,7 @@ class RunFolder:
 
     def latest_readable_checkpoint(self) -> Path | None:
         """The newest checkpoint whose config and tokenizer can be read. Its tensors are not checked."""
-        for path in reversed(list_checkpoints(self.path).values()):
-            with suppress(UserError):
-                read_description(path)
-                return path
-        return None
+        return latest_valid_checkpoint(self.path, skip=TENSORS)[0]
 
     def becomes_visible(self, run_id: str) -> bool:
         """Whether this node sees the run that rank 0 has just begun."""

@@ -23,6 +23,10 @@ from freetf.io import NewerFormatError, file_crc32, partial_path, read_json, syn
 FORMAT_VERSION = 1
 LORA_VERSION = 2  # only with adapters, which a reader of version 1 would not merge
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "weights", "optimizer"
+EXTRAS = "extras.safetensors"  # the state of the user's own optimizer, scheduler and callbacks
+# What `verify` can skip: all that only a resume needs, or all but the model's description.
+TRAINING_STATE = (OPTIMIZER, EXTRAS)
+TENSORS = (MODEL, *TRAINING_STATE)
 
 Fingerprints = dict[str, dict[str, int]]  # the size and CRC-32 of each file, by its path in the checkpoint
 
@@ -37,22 +41,19 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
     return {step: checkpoint_path(run_dir, step) for step in sorted(int(name[1]) for name in names if name)}
 
 
-def latest_valid_checkpoint(run_dir: Path, optimizer: bool = True) -> tuple[Path | None, list[str]]:
-    """The newest checkpoint that verifies, and what is wrong with each newer one.
-
-    Without `optimizer`, the optimizer's state is not read.
-    """
+def latest_valid_checkpoint(run_dir: Path, skip: tuple[str, ...] = ()) -> tuple[Path | None, list[str]]:
+    """The newest checkpoint that passes `verify`, and what is wrong with each newer one."""
     faults: list[str] = []
     for path in reversed(list_checkpoints(run_dir).values()):
         try:
             with held(path):
-                verify(path, optimizer=optimizer)
+                verify(path, skip)
             return path, faults
         except NewerFormatError:
             raise
         except UserError as error:
             if path not in list_checkpoints(run_dir).values():  # a live job has saved newer ones since
-                return latest_valid_checkpoint(run_dir, optimizer)
+                return latest_valid_checkpoint(run_dir, skip)
             faults.append(str(error))
     return None, faults
 
@@ -143,8 +144,8 @@ def _json_crc32(value: Any) -> int:
     return zlib.crc32(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode())
 
 
-def verify(folder: Path, prefix: str | tuple[str, ...] = "", optimizer: bool = True) -> None:
-    """Raises a UserError unless every file whose name starts with `prefix` is as it was written."""
+def verify(folder: Path, skip: tuple[str, ...] = ()) -> None:
+    """Raises a UserError unless each file, but those whose paths start with `skip`, is as it was written."""
     manifest = read_manifest(folder)
     listed = manifest.get("files")
     if not (listed and isinstance(listed, dict) and isinstance(manifest.get("state"), dict)):
@@ -160,6 +161,5 @@ def verify(folder: Path, prefix: str | tuple[str, ...] = "", optimizer: bool = T
         if fault:
             raise UserError(f"{folder / name} {fault}. Use another checkpoint.")
 
-    names = [name for name in listed if optimizer or not name.startswith(OPTIMIZER)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(check, [name for name in names if name.startswith(prefix)]))
+        list(pool.map(check, [name for name in listed if not name.startswith(skip)]))

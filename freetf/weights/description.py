@@ -37,7 +37,7 @@ _UNSUPPORTED = {
 def read_description(folder: Path) -> tuple[FreeTransformerConfig, Tokenizer]:
     """The config and the tokenizer of a model folder or checkpoint."""
     if (folder / checkpoint.MANIFEST).exists():
-        checkpoint.verify(folder, (CONFIG, *COMPANIONS))
+        checkpoint.verify(folder, skip=checkpoint.TENSORS)
     config = replace(_read_config(folder), **read_chat_fields(folder), sampling=read_sampling(folder))
     tokenizer = read_tokenizer(folder)
     if "bos_id" not in read_config_json(folder):

@@ -200,15 +200,17 @@ def require_weight_files(folder: Path, name: str) -> list[Path]:
     return files
 
 
-def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig, tied: bool) -> Weights:
-    """Float32 weights for `plain`, which has no latent and a full embedding. `tied` describes the files."""
+def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig) -> Weights:
+    """Float32 weights for `plain`, which has no latent and a full embedding."""
     stored = {
         key.removeprefix("model."): tensor
         for path in require_weight_files(folder, name)
         for key, tensor in in_file(path, "Download the model again.").items()
         if "inv_freq" not in key  # old files hold RoPE's frequencies, which follow from the config
     }
-    if tied and (either := stored.get(_EMBEDDING) or stored.get(_HEAD)):
+    if read_fields(folder, name)["tie_embeddings"] and (
+        either := stored.get(_EMBEDDING) or stored.get(_HEAD)
+    ):
         stored = {_EMBEDDING: either, _HEAD: either} | stored
         if plain.tie_embeddings:
             head = stored.pop(_HEAD)

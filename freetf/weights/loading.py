@@ -102,7 +102,7 @@ def open_weights(source: Path, within: tuple[Path, ...] = ()) -> Weights:
 def open_checkpoint(source: Path, within: tuple[Path, ...] = ()) -> Weights:
     """A checkpoint's weights as they were being trained, with any adapters apart."""
     with checkpoint.explaining_deletion(source):
-        checkpoint.verify(source, checkpoint.MODEL)
+        checkpoint.verify(source, skip=checkpoint.TRAINING_STATE)
         return open_base(source, within) | in_shards(source / checkpoint.MODEL)
 
 
@@ -185,7 +185,7 @@ def _open_base_model(origin: Path, name: str, source: Path, within: tuple[Path, 
     if is_ours(origin):
         return open_weights(origin, within)
     plain = replace(read_description(source)[0], latent_bits=0, embedding_rank=None)
-    return llama.convert_weights(origin, name, plain, llama.read_fields(origin, name)["tie_embeddings"])
+    return llama.convert_weights(origin, name, plain)
 
 
 def _checksum(tensor: Tensor) -> int:

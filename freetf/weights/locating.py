@@ -94,7 +94,7 @@ def _latest_weights(run: Path) -> Path:
     exported = (model / CONFIG).is_file()
     if exported and stored_step(model) >= max(checkpoint.list_checkpoints(run), default=0):
         return model
-    newest, faults = checkpoint.latest_valid_checkpoint(run, optimizer=False)
+    newest, faults = checkpoint.latest_valid_checkpoint(run, skip=checkpoint.TRAINING_STATE)
     for fault in faults:
         log.warning(fault)
     if newest is not None:

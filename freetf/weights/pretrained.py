@@ -65,9 +65,9 @@ def open_pretrained(
     name: str | PathLike, seed: int, overrides: dict[str, Any]
 ) -> tuple[FreeTransformerConfig, Weights, Tokenizer]:
     """The config, weights and tokenizer for `from_pretrained`. Only the new parameters are in memory."""
-    original, config, tokenizer = _describe(name, overrides)
+    config, tokenizer = describe_pretrained(name, **overrides)
     plain = replace(config, latent_bits=0, embedding_rank=None)
-    weights = llama.convert_weights(source := resolve(name), str(name), plain, original.tie_embeddings)
+    weights = llama.convert_weights(source := resolve(name), str(name), plain)
     if unsupported := unsupported_settings(source):
         log.warning(f"{name} asks for {', '.join(unsupported)} in generation, which freetf does not apply.")
     folder.require_fit(plain, weights, name)
@@ -85,17 +85,8 @@ def open_pretrained(
     return config, weights, tokenizer
 
 
-def describe_pretrained(
-    name: str | PathLike, **config_overrides: Any
-) -> tuple[FreeTransformerConfig, Tokenizer]:
+def describe_pretrained(name: str | PathLike, /, **overrides: Any) -> tuple[FreeTransformerConfig, Tokenizer]:
     """The config and tokenizer that `from_pretrained` would give, without reading any weights."""
-    return _describe(name, config_overrides)[1:]
-
-
-def _describe(
-    name: str | PathLike, overrides: dict[str, Any]
-) -> tuple[FreeTransformerConfig, FreeTransformerConfig, Tokenizer]:
-    """The config before and after the overrides, and the tokenizer."""
     source, name = resolve(name, weights=False), str(name)
     known = [field.name for field in fields(FreeTransformerConfig)]
     if unknown := sorted(overrides.keys() - set(known)):
@@ -113,7 +104,7 @@ def _describe(
     ends = llama.read_end_ids(source, tokenizer)
     if "stop_ids" not in overrides and set(ends) - {original.eos_id}:
         config = replace(config, stop_ids=ends)
-    return original, config, tokenizer
+    return config, tokenizer
 
 
 def _override(original: FreeTransformerConfig, name: str, overrides: dict[str, Any]) -> FreeTransformerConfig:
