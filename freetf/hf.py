@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
 from freetf.errors import UserError
-from freetf.inference.batches import prior_inputs, prompt_inputs
+from freetf.inference.batches import prior_inputs
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.context import find_segments
@@ -208,13 +208,14 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
             raise UserError(f"the text exceeds max_seq_len ({config.max_seq_len}): ask for fewer tokens.")
 
         prompt = latents is not None and latents.noise is None and not held  # the first pass of `generate`
-        latents, inputs = latents or _Latents(), {"codes": codes}
+        latents = latents or _Latents()
+        inputs: dict[str, Any] = {"codes": codes}
         if codes is None:
             noise = latents.extend(input_ids, held + length, config.latent_bits)[:, held:]
             if labels is not None and not held:
                 inputs = {"noise": noise}
             else:
-                inputs = (prompt_inputs if prompt else prior_inputs)(config, noise)
+                inputs = {"noise": noise, "draw_from": "prompt"} if prompt else prior_inputs(config, noise)
         mask = None if mask is None else mask[:, held:]
         last = logits_to_keep if logits_to_keep and labels is None else None
         out = self.network(input_ids, mask=mask, cache=view, last=last, **inputs)

@@ -21,7 +21,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger
 from safetensors import safe_open
 from safetensors.torch import save as to_safetensors
 from torch import Tensor
@@ -42,6 +41,7 @@ from freetf.lightning.callbacks import (
     Throughput,
 )
 from freetf.lightning.datamodule import CorpusDataModule
+from freetf.lightning.loggers import MetricsLogger
 from freetf.lightning.optimizers import PEAK_LR
 from freetf.lightning.parallel import assign
 from freetf.model.lora import adapters
@@ -526,30 +526,3 @@ def _read_extras(path: Path) -> dict[str, Any]:
             return makers[kind](tagged[kind]) if kind in makers else tagged
 
         return json.loads(file.metadata()["states"], object_hook=unpack)
-
-
-_COUNTS = ("tokens", "skipped", "live_bits", "scored_tokens", "scored_bytes")
-
-
-class MetricsLogger(Logger):
-    """Collects all that is logged in a step, which becomes one line of metrics.jsonl."""
-
-    name, version = "lightning", ""  # a ModelCheckpoint of the user's writes below these
-
-    def __init__(self, run_dir: Path) -> None:
-        self.run_dir = run_dir
-        self.line: dict[str, float] = {}
-
-    @property
-    def save_dir(self) -> str:
-        return str(self.run_dir)
-
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """config.yaml holds them."""
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        for name, value in metrics.items():
-            value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-            if name != "epoch" and isinstance(value, int | float):
-                counted = name.rpartition("/")[2] in _COUNTS and float(value).is_integer()
-                self.line[name] = int(value) if counted else value

@@ -20,14 +20,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.config.schema import DeviceConfig
 from freetf.devices import count_gpus
-from freetf.distributed import (  # noqa: F401
-    LOST_RANK,
-    TIMEOUT,
-    failing_together,
-    launched_rank,
-    on_every_rank,
-    on_first_rank,
-)
+from freetf.distributed import LOST_RANK, TIMEOUT, launched_rank
 from freetf.errors import SharedError, UserError
 from freetf.lightning.parallel import OneDevice, Replicated
 from freetf.model.precision import resolve_precision

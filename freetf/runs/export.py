@@ -74,7 +74,3 @@ def _spare_weights(folder: RunFolder) -> None:
 def _set_aside(folder: RunFolder, path: Path, kind: str, fault: str) -> None:
     aside = folder.set_aside(path, f"{kind}_{MODEL}")
     log.warning(f"{path} {fault}. It moves to {aside}, and is made again from a checkpoint.")
-
-
-def mend_model(folder: RunFolder, step: int) -> None:  # OLD
-    pass

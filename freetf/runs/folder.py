@@ -245,12 +245,8 @@ class RunFolder:
                 + (resume if other_settings else "")
             )
 
-    def resume_point(
-        self, settings: Mapping[str, Any], fingerprint: Mapping[str, str] | None = None
-    ) -> tuple[Path | None, RunState]:
+    def resume_point(self, settings: Mapping[str, Any]) -> tuple[Path | None, RunState]:
         """The latest valid checkpoint and its state, if the run may go on from there. Changes nothing."""
-        if fingerprint is not None:
-            self.refuse_if_different(settings, fingerprint)
         latest, faults = latest_valid_checkpoint(self.path)
         if faults and latest is None:
             raise UserError(
@@ -343,20 +339,11 @@ class RunFolder:
                 write_text(self.path / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace").decode())
             raise
 
-    # OLD
-    holds_work, begun, newest_described = has_steps, stored_fingerprint, latest_readable_checkpoint
-    noting_errors = recording_errors
-
-    def names_its_data(self) -> bool:
-        return not self.has_own_loader()
+    holds_work, begun = has_steps, stored_fingerprint  # OLD
 
 
 def checked_metrics(folder: RunFolder) -> Iterator[dict[str, Any]]:
     return folder.stream_metrics()
-
-
-def warn_of_lost_lines(folder: RunFolder) -> None:
-    pass
 
 
 def resume_argument(run: Path) -> str:

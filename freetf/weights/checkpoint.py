@@ -98,14 +98,6 @@ def _fingerprint_once(path: Path, *identity: int) -> dict[str, int]:
     return fingerprint_file(path)
 
 
-def write_manifest(folder: Path, state: dict[str, Any], files: Fingerprints) -> None:
-    version = LORA_VERSION if state["state"].get("lora") else FORMAT_VERSION
-    write_json(
-        folder / MANIFEST,
-        {"format_version": version, **state, "state_crc32": _json_crc32(state["state"]), "files": files},
-    )
-
-
 def copy_checkpoint(source: Path, target: Path, state: dict[str, Any]) -> None:
     """Copies a checkpoint, and gives the copy another `state`."""
     files, partial = read_manifest(source)["files"], partial_path(target)
@@ -124,7 +116,9 @@ def copy_checkpoint(source: Path, target: Path, state: dict[str, Any]) -> None:
 
 def publish(partial: Path, target: Path, state: dict[str, Any], files: Fingerprints) -> None:
     """Adds the manifest to a folder of synced `files`, and only then gives the folder its name."""
-    write_manifest(partial, {"state": state}, files)
+    version = LORA_VERSION if state.get("lora") else FORMAT_VERSION
+    manifest = {"format_version": version, "state": state, "state_crc32": _json_crc32(state), "files": files}
+    write_json(partial / MANIFEST, manifest)
     for subfolder in {(partial / name).parent for name in files}:
         sync(subfolder)
     partial.rename(target)
