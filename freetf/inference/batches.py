@@ -87,10 +87,6 @@ def prior_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]
     return {"noise": noise, "draw_from": "prior"}
 
 
-def prompt_inputs(config: FreeTransformerConfig, noise: Tensor) -> dict[str, Any]:
-    return {"noise": noise, "draw_from": "prompt"}
-
-
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
     """Tokens (B, longest), and their mask unless the rows are even."""
     longest = max(map(len, rows))
