@@ -1,4 +1,4 @@
-"""`freetf runs`."""
+"""`freetf runs`: a table of runs with their state, score and differing settings."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from freetf.cli.flags import Parser
 from freetf.console import echo
-from freetf.runs.listing import Standing, differing_settings, find_runs, rank_by_text, read_standing
+from freetf.runs.listing import RunStatus, differing_settings, find_runs, rank_by_text, read_status
 from freetf.runs.ranking import RANK_NOTE, UNRANKED_NOTE, UNSCORED_NOTE, estimate, with_error
 
 KEYS_IN_FULL = 6  # with more differing keys than this, a run shows only those in which it stands out
@@ -27,14 +27,14 @@ def run(arguments: list[str]) -> int:
 
 def print_runs(paths: Sequence[Path]) -> None:
     """A line for each run, which is never wrapped or cut, so that its path can be pasted and grep works."""
-    runs = [read_standing(path) for path in paths]
+    runs = [read_status(path) for path in paths]
     texts = rank_by_text(runs)
     numbered = [(number, run) for number, alike in enumerate(texts, 1) for run in alike]
     numbered += [(0, run) for run in runs if not run.likelihood]
     usual = differing_settings(runs)
     brief = len(usual) > KEYS_IN_FULL
 
-    def cells(text: int, run: Standing) -> dict[str, Any]:
+    def cells(text: int, run: RunStatus) -> dict[str, Any]:
         own = {key: run.settings.get(key) for key in usual if run.settings}
         return {
             "run": _spelled(str(run.path)),
@@ -65,7 +65,9 @@ def print_runs(paths: Sequence[Path]) -> None:
     if any(run.state == "finished" and not run.likelihood for run in runs):
         notes.append(UNSCORED_NOTE)
     notes += [f"{_spelled(str(run.path))}: {run.reason}" for run in runs if run.reason]
-    echo(*lines, *[""] * bool(notes), *notes, sep="\n")
+    echo(*lines, sep="\n")
+    if notes:
+        echo("", *notes, sep="\n")
 
 
 def _keys(values: dict[str, Any]) -> str:
@@ -73,6 +75,7 @@ def _keys(values: dict[str, Any]) -> str:
 
 
 def _spelled(value: Any) -> str:
+    """The value as one word."""
     if isinstance(value, str) and not re.search(r"\s", value):
         return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)

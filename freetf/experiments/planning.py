@@ -1,9 +1,7 @@
-"""Does a latent hold a plan? A model beside its controls, on a synthetic task or on text."""
+"""The planning tasks: a latent's design beside its controls, on a synthetic task or on text."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, stdev
@@ -11,45 +9,98 @@ from typing import Any
 
 import torch
 
-from freetf.data.corpus import Corpus
 from freetf.data.synthetic import MARK, PLANNING_TASKS, PREFIX, PREFIX_LETTERS, RULES, TASKS, SyntheticCorpus
 from freetf.errors import UserError
-from freetf.experiments.report.paths import without_folders
+from freetf.experiments.controls import best_rate, controlled_experiment, deeper_baseline, time_ratio, tune
 from freetf.experiments.report.plots import BLUE, INK, MUTED, drawing, png
-from freetf.experiments.runner import BASELINE, Trials, refuse_tuning_seed
+from freetf.experiments.report.runs import without_folders
+from freetf.experiments.runner import Trial
 from freetf.inference.diagnostics import latent_reach
 from freetf.inference.probes import MEASURES, complete, rules_covered, synthetic_agreement, validity
 from freetf.inference.steering import Steering
 from freetf.runs.folder import MODEL
 from freetf.weights.loading import load
 
+TEXT = "text"  # the task of any data that is not synthetic
 TEMPERATURES = (0, 0.3, 0.6, 1)
 SAMPLES, PROMPTS = 256, 64  # of the checks; of the rules, each with eight tries
 REACH_TOKENS, REACH_DRAWS, FAR = 8192, 8, 8  # the far reach is summed from this distance on
+LIKELIHOODS = ("nll", "pf_nll")
 
 # A value for each measure, by its name and by the temperature of its samples, if there is a choice.
 Measures = dict[tuple[str, float | None], float]
 
 
-def measure_text(folder: Path, corpus: Corpus, summary: dict[str, Any]) -> Measures:
-    """In nats a token."""
-    if summary.get("pf_nll") is None:
-        raise UserError(f"{folder} has no pf_nll. Once the cause is gone, the same command resumes.")
-    model, tokenizer = load(folder / MODEL)
-    found: Measures = {("nll", None): summary["nll"]}
-    if not model.config.latent_bits:
-        return found
-    batches = [windows.batch(range(len(windows))) for windows in corpus.validation(REACH_TOKENS).values()]
-    rise = latent_reach(model, tokenizer, batches, draws=REACH_DRAWS).rise
-    return found | {
-        ("pf_nll", None): summary["pf_nll"],
-        ("latent_gain", None): summary["latent_gain"],
-        ("far_reach", None): sum(filter(None, rise[FAR - 1 :])),
-    }
+def run_benchmark(out: Path, overrides: Sequence[str], seeds: Sequence[int], jobs: int) -> dict[str, Any]:
+    """Trains whatever `out` lacks, and returns what benchmark.json holds. `overrides` choose the task."""
+    experiment = controlled_experiment(out, ["logger=none"], overrides, seeds, jobs)
+    spec = experiment.base.spec
+    task = spec.settings.data.task if spec.settings.data.source == "synthetic" else TEXT
+    if task.endswith("_prefix"):
+        raise UserError(f"{task} is a control, which is trained anyway: choose the task without a prefix.")
+    if not spec.model.latent_bits:
+        raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
+    if task == TEXT and not spec.settings.train.particles:
+        raise UserError("on text, models are compared by pf_nll: set train.particles above 0.")
+    experiment.base.prepare()
+    settings = experiment.base.spec.settings
+
+    arms: dict[str, list[str]] = {"latent": []}
+    tuning = {}
+    if task != "paper":  # which asks only what the latent holds
+        baseline = deeper_baseline(experiment)
+        steps = max(1, round(time_ratio(experiment, baseline) * settings.train.steps))
+        baseline.append(f"train.steps={steps}")
+        tuning["baseline"] = tune(experiment, "baseline", baseline, "nll")
+        arms["baseline"] = [*baseline, f"optimizer.lr={best_rate(tuning['baseline'])}"]
+    if f"{task}_prefix" in TASKS:
+        prefixed = [f"data.task={task}_prefix", f"data.seq_len={settings.data.seq_len + PREFIX}"]
+        arms["baseline-prefix"] = [*arms["baseline"], *prefixed]
+
+    measure = _measure_text if task == TEXT else _measure_task
+    models = [
+        {
+            "name": name,
+            "steps": trials[0].spec.settings.train.steps,
+            "lr": trials[0].spec.settings.optimizer.lr,
+            "measures": summarise([measure(trial) for trial in trials]),
+        }
+        for name, trials in experiment.train_seeds(arms, seeds).items()
+    ]
+    results = {"task": task, "overrides": without_folders(overrides), "seeds": list(seeds)}
+    return results | {"tuning": tuning, "models": models}
 
 
-def measure_task(folder: Path, task: str, summary: dict[str, Any]) -> Measures:
-    """Likelihoods are in nats a sequence."""
+def summarise(runs: Sequence[Measures]) -> dict[str, dict[str, Any]]:
+    """Each measure's mean and standard error over seeds, at the temperature that is best for the model.
+
+    Validity goes by the distinct valid samples, since one valid sample could be repeated for ever.
+    """
+    means, summary = {key: fmean(run[key] for run in runs) for key in runs[0]}, {}
+    for name in dict.fromkeys(name for name, _ in runs[0]):
+        judge = "distinct_valid" if name == "valid" else name
+        best = max((key for key in means if key[0] == judge), key=means.__getitem__)[1]
+        values = [run[name, best] for run in runs]
+        error = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+        summary[name] = {"mean": fmean(values), "stderr": error, "temperature": best, "seeds": values}
+    return summary
+
+
+def _measure_text(trial: Trial) -> Measures:
+    """A run's measures on text, in nats a token."""
+    summary = trial.summary("pf_nll")
+    if not trial.spec.model.latent_bits:
+        return {("nll", None): summary["nll"]}
+    sources = trial.prepare().validation(REACH_TOKENS).values()
+    batches = [windows.batch(range(len(windows))) for windows in sources]
+    rise = latent_reach(*load(trial.folder / MODEL), batches, draws=REACH_DRAWS).rise
+    found: Measures = {(name, None): summary[name] for name in ("nll", "pf_nll", "latent_gain")}
+    return found | {("far_reach", None): sum(filter(None, rise[FAR - 1 :]))}
+
+
+def _measure_task(trial: Trial) -> Measures:
+    """A run's measures on its synthetic task. Likelihoods are in nats a sequence."""
+    folder, task, summary = trial.folder, trial.spec.settings.data.task, trial.summary()
     model, tokenizer = load(folder / MODEL)
     found: Measures = {("nll", None): summary["nll"] * TASKS[task].scored}
     if model.config.latent_bits:
@@ -64,13 +115,11 @@ def measure_task(folder: Path, task: str, summary: dict[str, Any]) -> Measures:
         return complete(model, tokenizer, task, prompts, temperature=temperature, steering=steering, seed=0)
 
     if task == "checks":
-        for heat in TEMPERATURES:
-            found |= {(name, heat): x for name, x in validity(samples([MARK] * SAMPLES, heat)).items()}
+        for t in TEMPERATURES:
+            found |= {(name, t): x for name, x in validity(samples([MARK] * SAMPLES, t)).items()}
         return found
     prompts = _rule_prompts(task)
-    found |= {
-        ("pass@8, sampled", heat): rules_covered(prompts, samples(prompts, heat)) for heat in TEMPERATURES
-    }
+    found |= {("pass@8, sampled", t): rules_covered(prompts, samples(prompts, t)) for t in TEMPERATURES}
     if 2**model.config.latent_bits == RULES:
         each = Steering(codes=[[row % RULES] * model.config.max_seq_len for row in range(len(prompts))])
         found["pass@8, each latent", None] = rules_covered(prompts, samples(prompts, 0, each))
@@ -89,6 +138,7 @@ def _rule_prompts(task: str) -> list[str]:
 
 
 def _beams(folder: Path, task: str, prompts: list[str]) -> list[str]:
+    """Each prompt's eight beams, by transformers' beam search."""
     from freetf.hf import FreetfForCausalLM, FreetfTokenizer
 
     model, tokenizer = (kind.from_pretrained(folder / MODEL) for kind in (FreetfForCausalLM, FreetfTokenizer))
@@ -100,11 +150,8 @@ def _beams(folder: Path, task: str, prompts: list[str]) -> list[str]:
     return tokenizer.batch_decode(found)
 
 
-_LIKELIHOODS = ("nll", "pf_nll")
-
-
 def draw_benchmark(results: Mapping[str, Any]) -> bytes:
-    """For what `run_benchmark` returns."""
+    """A bar chart as PNG, of what `run_benchmark` returns."""
     text = results["task"] == TEXT
     left_out = () if text else ("latent_gain", "valid")  # no share; one that counts repeats
     units = ("Nats a token", "Nats") if text else ("Nats a sequence", "Share")
@@ -115,15 +162,15 @@ def draw_benchmark(results: Mapping[str, Any]) -> bytes:
         if name not in left_out
     ]
     panels = {
-        f"{units[0]} (lower is better)": [bar for bar in bars if bar[1] in _LIKELIHOODS],
-        units[1]: [bar for bar in bars if bar[1] not in _LIKELIHOODS],
+        f"{units[0]} (lower is better)": [bar for bar in bars if bar[1] in LIKELIHOODS],
+        units[1]: [bar for bar in bars if bar[1] not in LIKELIHOODS],
     }
     with drawing(7, 1.3 + 0.32 * len(bars)) as figure:
         figure.suptitle(f"{results['task']}: means of {len(results['seeds'])} seeds, and each seed", size=11)
         grid = figure.subplots(2, height_ratios=[len(panel) for panel in panels.values()])
         for axes, (unit, panel) in zip(grid, panels.items(), strict=True):
             for place, (model, _, found) in enumerate(panel):
-                axes.barh(place, found["mean"], color=BLUE if model == LATENT else MUTED, alpha=0.8)
+                axes.barh(place, found["mean"], color=BLUE if model == "latent" else MUTED, alpha=0.8)
                 axes.plot(found["seeds"], [place] * len(found["seeds"]), ".", color=INK, markersize=4)
                 axes.annotate(
                     f"{found['mean']:.2f}", (max(found["seeds"]), place), (6, -3), textcoords="offset points"
@@ -132,80 +179,3 @@ def draw_benchmark(results: Mapping[str, Any]) -> bytes:
             axes.invert_yaxis()
             axes.set(xlabel=unit, xlim=(0, 1.1 if unit == "Share" else None))
         return png(figure)
-
-
-LATENT, PLAIN, PREFIXED = "latent", "baseline", "baseline-prefix"
-TEXT = "text"  # the task of any data that is not synthetic
-
-
-@dataclass
-class Arm:
-    """One model, with a run for each seed."""
-
-    name: str
-    task: str
-    steps: int
-    lr: float
-    overrides: list[str]
-
-
-def run_benchmark(out: Path, seeds: Sequence[int], overrides: Sequence[str]) -> dict[str, Any]:
-    """Trains whatever `out` lacks, and returns each model's measures. `overrides` choose the task."""
-    refuse_tuning_seed(seeds)
-    trials = Trials(out, ["logger=none"], overrides)
-    data, train = trials.spec.settings.data, trials.spec.settings.train
-    task = data.task if data.source == "synthetic" else TEXT
-    if task.endswith("_prefix"):
-        raise UserError(f"{task} is a control, which is trained anyway: choose the task without a prefix.")
-    if not trials.spec.model.latent_bits:
-        raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
-    if task == TEXT and not train.particles:
-        raise UserError("on text, models are compared by pf_nll: set train.particles above 0.")
-    corpus = trials.prepare()
-    arms = list(_arms(trials, task))
-    found: dict[str, list[Measures]] = defaultdict(list)
-    for seed in seeds:  # seed by seed, so that a benchmark that is cut short holds one of fewer seeds
-        for arm in arms:
-            name, rate = f"{arm.name}-seed{seed}", f"optimizer.lr={arm.lr}"
-            summary = trials.train(name, [*arm.overrides, f"train.steps={arm.steps}", rate, f"seed={seed}"])
-            found[arm.name].append(
-                measure_text(out / name, corpus, summary)
-                if task == TEXT
-                else measure_task(out / name, arm.task, summary)
-            )
-    models = [
-        {"name": arm.name, "steps": arm.steps, "lr": arm.lr, "measures": summarise(found[arm.name])}
-        for arm in arms
-    ]
-    settings = {"task": task, "overrides": without_folders(overrides), "seeds": list(seeds)}
-    return settings | {"tuning": trials.tuning, "models": models}
-
-
-def _arms(trials: Trials, task: str) -> Iterator[Arm]:
-    """The model as it is set. Its baseline has one more block, the same time, and a tuned rate."""
-    settings = trials.spec.settings
-    deeper = [BASELINE, f"model.n_layers={trials.spec.model.n_layers + 1}"]
-    yield Arm(LATENT, task, settings.train.steps, settings.optimizer.lr, [])
-    if task == "paper":  # it asks only what the latent holds
-        return
-    steps = max(1, round(trials.time_ratio(deeper) * settings.train.steps))
-    lr = trials.tune(PLAIN, [*deeper, f"train.steps={steps}"], lambda *run: trials.train(*run)["nll"])
-    yield Arm(PLAIN, task, steps, lr, deeper)
-    if (prefixed := f"{task}_prefix") in TASKS:
-        length = f"data.seq_len={settings.data.seq_len + PREFIX}"
-        yield Arm(PREFIXED, prefixed, steps, lr, [*deeper, f"data.task={prefixed}", length])
-
-
-def summarise(runs: Sequence[Measures]) -> dict[str, dict[str, Any]]:
-    """Each measure's mean and standard error over seeds, at the temperature that is best for the model.
-
-    Validity goes by the distinct valid samples, since one valid sample could be repeated for ever.
-    """
-    means, summary = {key: fmean(run[key] for run in runs) for key in runs[0]}, {}
-    for name in dict.fromkeys(name for name, _ in runs[0]):
-        judge = "distinct_valid" if name == "valid" else name
-        best = max((key for key in means if key[0] == judge), key=means.__getitem__)[1]
-        values = [run[name, best] for run in runs]
-        error = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-        summary[name] = {"mean": fmean(values), "stderr": error, "temperature": best, "seeds": values}
-    return summary

@@ -12,27 +12,13 @@ from freetf.data.synthetic import LENGTH
 from freetf.errors import UserError
 from freetf.experiments.report.plots import BLUE, FAINT, INK, MUTED, ORANGE, RED, drawing, png
 from freetf.experiments.run_reader import read_run
-from freetf.experiments.runner import Variant, make_variant, refuse_keys
-from freetf.inference.probes import run_starts, synthetic_agreement
+from freetf.experiments.runner import BASELINE, Experiment, refuse_keys
+from freetf.inference.probes import run_starts, synthetic_agreement, task_entropy
 from freetf.weights.loading import load_for_sampling
 
-# Each run's folder, the override that defines it, and those that the user's may replace.
-VARIANTS = (
-    ("baseline", ["model.latent_bits=0"]),
-    ("kappa-1_64", ["model.free_bits=0.015625"]),
-    # Aimed attention finds the noise first; unaimed, the encoder settles on the run's position.
-    (
-        "kappa-1_8",
-        [
-            "model.free_bits=0.125",
-            "model.free_bits_scope=sequence",
-            "model.latent_focus=0",
-            "train.steps=1800",
-        ],
-    ),
-    ("kappa-1", ["model.free_bits=1"]),
-    ("kappa-8", ["model.free_bits=8"]),
-)
+BUDGETS = {"kappa-1_64": 1 / 64, "kappa-1_8": 1 / 8, "kappa-1": 1, "kappa-8": 8}  # by the run's folder
+# For 1/8 bit. Aimed attention finds the noise first; unaimed, the encoder settles on the run's position.
+UNAIMED = ["model.free_bits_scope=sequence", "model.latent_focus=0", "train.steps=1800"]
 
 # Lengths are pixels of a picture that is shown WIDTH wide.
 WIDTH, MARGIN, GAP, WIDE_GAP = 900, 16, 16, 34
@@ -41,31 +27,36 @@ LEFTS = (MARGIN, MARGIN + PANEL + GAP, MARGIN + 2 * PANEL + GAP + WIDE_GAP)
 LINE, HEADER, FOOTER = 8, 62, 30
 ABOVE, BELOW = 28, 30  # a row's panels
 
-_LEGEND = ((BLUE, "the prompt's letter"), (ORANGE, "noise, !"), (FAINT, "blank, _"), (INK, "anything else"))
+LEGEND = ((BLUE, "the prompt's letter"), (ORANGE, "noise, !"), (FAINT, "blank, _"), (INK, "anything else"))
 
 
-def synthetic_variants(out: Path, overrides: Sequence[str]) -> list[Variant]:
-    refuse_keys(overrides, **{"model.free_bits": "it sweeps the budget itself"})
-    variants = [
-        make_variant(out / name, ["experiment=synthetic", *usual, *overrides, own])
-        for name, (own, *usual) in VARIANTS
-    ]
-    if any(variant.spec.settings.data.source != "synthetic" for variant in variants):
+def run_synthetic(out: Path, overrides: Sequence[str], seeds: Sequence[int], jobs: int) -> dict[str, Any]:
+    """Trains whatever `out` lacks, and returns what synthetic.json holds. With no `seeds`, `seed` counts."""
+    refuse_keys(overrides, {"model.free_bits": "it varies the budget itself"})
+    experiment = Experiment(out, ["experiment=synthetic", *overrides], jobs)
+    if experiment.base.spec.settings.data.source != "synthetic":
         raise UserError("this command measures the synthetic task: for other data, use `freetf compare`.")
-    if not any(variant.spec.model.latent_bits for variant in variants):
+    if not experiment.base.spec.model.latent_bits:
         raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
-    return variants
+    arms = {"baseline": [BASELINE]} | {name: [f"model.free_bits={bits}"] for name, bits in BUDGETS.items()}
+    arms["kappa-1_8"][:0] = [*UNAIMED, *overrides]  # the user's overrides win
+    if seeds:
+        refuse_keys(overrides, {"seed": "use --seeds"})
+        trials = [trial for own in experiment.train_seeds(arms, seeds).values() for trial in own]
+    else:
+        trials = experiment.train(arms)
+    return {"entropy_per_sequence": task_entropy(), "runs": [_measure(trial.folder) for trial in trials]}
 
 
-def measure(folder: Path) -> dict[str, Any]:
+def _measure(folder: Path) -> dict[str, Any]:
     run = read_run(folder)
     if "nll" not in run.validation:
         raise UserError(f"the metrics of {folder} hold no validation: remove the folder to train it again.")
     kappa = run.budget(run.step) if run.has_latent else None
-    per_sequence = run.has_latent and run.settings["model.free_bits_scope"] == "sequence"
     return {
         "name": folder.name,
-        "title": _title(kappa) + " (mean)" * per_sequence,
+        "seed": run.settings["seed"],
+        "title": _title(kappa, run.settings["model.free_bits_scope"]),
         "free_bits": kappa,
         "step": run.step,
         "nll_per_sequence": run.validation["nll"] * LENGTH,
@@ -74,15 +65,15 @@ def measure(folder: Path) -> dict[str, Any]:
     } | synthetic_agreement(*load_for_sampling(folder))
 
 
-def _title(kappa: float | None) -> str:
+def _title(kappa: float | None, scope: str) -> str:
     if kappa is None:
         return "no latent"
     amount = f"1/{1 / kappa:g}" if 0 < kappa < 1 and (1 / kappa).is_integer() else f"{kappa:g}"
-    return f"κ = {amount} bit{'s' * (kappa > 1)}"
+    return f"κ = {amount} {'bits' if kappa > 1 else 'bit'}{' (mean)' if scope == 'sequence' else ''}"
 
 
 def draw_picture(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    """Samples that share their latents beside samples that do not, for each row from `measure`."""
+    """A PNG of samples that share their latents beside samples that do not, for runs of `run_synthetic`."""
     row_height = ABOVE + LINE * len(rows[0]["samples"]["same"][0]) + BELOW
     height = HEADER + row_height * len(rows) + FOOTER
     with drawing(WIDTH / 100, height / 100, constrained=False) as figure:
@@ -135,7 +126,7 @@ def _panel(axes: Axes, samples: Sequence[str], left: float, top: float) -> None:
 
 def _legend(axes: Axes, y: float) -> None:
     x = MARGIN
-    for colour, meaning in _LEGEND:
+    for colour, meaning in LEGEND:
         axes.add_patch(Rectangle((x, y - 9), 10, 10, color=colour, linewidth=0))
         axes.text(x + 16, y, meaning, size=9.5, color=MUTED)
         x += 46 + int(6.4 * len(meaning))

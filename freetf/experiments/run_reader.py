@@ -1,20 +1,21 @@
-"""From run folders to the metrics and findings that a report takes."""
+"""Reads run folders for a report: their settings and metrics, and what their models make of held-out text."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from freetf.config.keys import Role
+from freetf.config.schema import has_role
 from freetf.console import track
 from freetf.data.corpus import Corpus
 from freetf.data.order import spread
 from freetf.data.windows import IGNORE, Batch
 from freetf.errors import UserError
-from freetf.experiments.report.paths import short_names
-from freetf.experiments.report.runs import Findings, History, Run
+from freetf.experiments.report.runs import Findings, Run, RunMetrics, short_names
 from freetf.inference.diagnostics import (
     FULL_DISTRIBUTION,
     describe_bits,
@@ -26,7 +27,7 @@ from freetf.inference.diagnostics import (
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.folder import RECORD, RunFolder, checked_metrics
+from freetf.runs.folder import RECORD, RunFolder
 from freetf.runs.held_out import run_corpus
 from freetf.runs.ranking import read_likelihood
 from freetf.weights.loading import load_for_sampling
@@ -39,6 +40,14 @@ SHADED_TOKENS = 512  # roughly, over all passages
 REFERENCE_TOKENS = 65_536  # among which the samples' trigrams are looked up
 
 
+def read_runs(paths: Sequence[Path], weights: Mapping[Path, Path]) -> list[Run]:
+    """The runs, under names that tell them apart. `weights` is what `named_weights` returns."""
+    runs = [read_run(path) for path in paths]
+    for run, name in zip(runs, short_names(paths), strict=True):
+        run.name, run.weights = name, weights.get(run.path.resolve())
+    return runs
+
+
 def read_run(path: Path, variant: str | None = None) -> Run:
     folder = RunFolder(path)
     record = folder.record()
@@ -48,21 +57,34 @@ def read_run(path: Path, variant: str | None = None) -> Run:
     needed = {"seed", "model.latent_bits", "model.free_bits", "train.steps", "fingerprint", "parameters"}
     if missing := sorted(needed - settings.keys() - record.keys()):
         raise UserError(f"{RUN_CONFIG} or {RECORD} in {path} lacks {missing[0]}: restore it from a copy.")
-    history = History(checked_metrics(folder))
-    likelihood = read_likelihood(path, history.validation.get("step", -1))
-    (name,) = short_names([path])
+    metrics = RunMetrics(folder.stream_metrics())
     return Run(
-        path, name, settings, record["fingerprint"], record["parameters"], history, variant, likelihood
+        path=path,
+        name=short_names([path])[0],
+        settings=settings,
+        compared=compared_settings(settings),
+        fingerprint=record["fingerprint"],
+        parameters=record["parameters"],
+        metrics=metrics,
+        variant=variant,
+        likelihood=read_likelihood(path, metrics.validation.get("step", -1)),
     )
 
 
+def compared_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that can tell a run's model from another: not the seed, nor a baseline's latent keys."""
+    ignored = [Role.BOOKKEEPING] if settings["model.latent_bits"] else [Role.BOOKKEEPING, Role.LATENT]
+    keys = [key for key in settings if key != "seed" and not any(has_role(key, role) for role in ignored)]
+    return {key: settings[key] for key in keys}
+
+
 def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findings:
-    """As much as the run's weights and data still allow, with a note on the rest."""
+    """Samples and probes of a run's model, as far as its weights and data allow, with a note on the rest."""
     found, model, corpus = Findings(), None, None
 
     @contextmanager
     def noting(missing: str) -> Iterator[None]:
-        """The error names files, so it goes to the terminal, and not on the page."""
+        """Turns a UserError into a note. The error names files, so only the terminal gets it."""
         try:
             yield
         except UserError as error:
@@ -87,12 +109,8 @@ def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findi
         prompt = (corpus.sample_ids or corpus.sample_prompt) if corpus else ""
         ids, found.prompt = sample_prompt(model, tokenizer, prompt)
         for shared in track([False, True] if model.config.latent_bits else [False], "Drawing samples"):
-            options: dict[str, Any] = {
-                "max_new_tokens": SAMPLE_TOKENS,
-                "seed": 0,
-                "steering": Steering(shared=shared),
-            }
-            drawn = generate(model, tokenizer, [ids] * SAMPLES, **options | FULL_DISTRIBUTION)
+            options: dict[str, Any] = {"max_new_tokens": SAMPLE_TOKENS, "steering": Steering(shared=shared)}
+            drawn = generate(model, tokenizer, [ids] * SAMPLES, seed=0, **options | FULL_DISTRIBUTION)
             (found.shared_samples if shared else found.samples).extend(row.text for row in drawn)
     return found
 

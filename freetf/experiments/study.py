@@ -1,19 +1,23 @@
-"""Does the latent beat the baseline? Tuned models and their controls, scored by the particle filter."""
+"""The latent against its baselines on text: as the models are set (`compare`), or tuned (`study`)."""
 
+import logging
 import re
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from freetf.errors import UserError
-from freetf.experiments.report.paths import without_folders
-from freetf.experiments.runner import BASELINE, Trials, refuse_keys, refuse_tuning_seed
-from freetf.runs.ranking import Seeds, difference, estimate, rank, read_likelihood
+from freetf.experiments.controls import best_rate, controlled_experiment, deeper_baseline, time_ratio, tune
+from freetf.experiments.report.runs import Run, without_folders
+from freetf.experiments.run_reader import read_run
+from freetf.experiments.runner import BASELINE, Experiment, Trial, refuse_keys
+from freetf.runs.ranking import Seeds, difference, estimate, rank
 
-# Small enough for a hundred runs in an hour on one core. Overrides may replace any of it.
+log = logging.getLogger(__name__)
+
+# Small enough for a hundred runs in about an hour on one core. Overrides may replace any of it.
 DEFAULTS = """
 model=free_tiny model.d_model=32 model.n_heads=2 model.d_ff=96 data.vocab_size=512 data.seq_len=32
 train.steps=160 train.batch_size=16 optimizer.lr=0.02 train.particles=32 train.particle_tokens=8192
@@ -23,120 +27,115 @@ LONGER = 4  # times the steps, to see whether a gain lasts
 METRICS = ("pf_nll", "nll", "pf_bits_per_byte", "latent_gain")
 
 
-@dataclass
-class Arm:
-    """One model at one length, with a run for each seed."""
-
-    name: str
-    budget: float | None  # None: a baseline
-    long: bool
-    steps: int
-    lr: float
-    overrides: list[str]
-    runs: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def likelihoods(self) -> Seeds:
-        return [run["windows"] for run in self.runs]
+def run_comparison(
+    out: Path,
+    overrides: Sequence[str],
+    seeds: Sequence[int],
+    jobs: int,
+    added: Sequence[tuple[str, list[str]]],
+) -> list[Run]:
+    """Trains the model in both free-bits scopes, its baselines and the `added` arms. Returns their runs."""
+    refuse_keys(overrides, {"seed": "use --seeds", "model.free_bits_scope": "it trains both scopes"})
+    experiment = Experiment(out, overrides, jobs)
+    if not experiment.base.spec.model.latent_bits:
+        raise UserError("the model has no latent to compare: set model.latent_bits above 0.")
+    arms = {f"free-{scope}": [f"model.free_bits_scope={scope}"] for scope in ("token", "sequence")}
+    arms["baseline"] = [BASELINE]
+    if experiment.base.spec.settings.init_from is None:
+        arms["baseline-deeper"] = deeper_baseline(experiment)
+    else:
+        log.warning("baseline-deeper is left out: init_from has no weights for a further block.")
+    for name, own in added:
+        if name in arms:
+            raise UserError(f"there already is a variant {name}: choose another name.")
+        refuse_keys(own, {"seed": "use --seeds"})
+        arms[name] = own
+    trained = experiment.train_seeds(arms, seeds)
+    return [read_run(trial.folder, name) for name, trials in trained.items() for trial in trials]
 
 
 def run_study(
     out: Path,
-    corpora: Sequence[str],
-    seeds: Sequence[int],
-    budgets: Sequence[float],
     overrides: Sequence[str],
+    seeds: Sequence[int],
+    jobs: int,
+    corpora: Sequence[str],
+    budgets: Sequence[float],
 ) -> dict[str, Any]:
-    """Trains whatever `out` lacks, and returns the results. A corpus is "stdlib" or a path."""
-    refuse_tuning_seed(seeds)
+    """Trains whatever `out` lacks, and returns what study.json holds. A corpus is "stdlib" or a path."""
+    refuse_keys(overrides, dict.fromkeys(["data", "data.source", "data.path"], "use --corpus"))
     names = [re.sub(r"[^\w-]", "_", Path(corpus).absolute().stem) or "files" for corpus in corpora]
     if len(set(names)) < len(names):
         raise UserError(
-            f"the corpora would share a folder, as their names are {', '.join(names)}: rename one."
+            f"the corpora would share a folder, as they are named {', '.join(names)}: rename one."
         )
-    studies = {}
+    own_sizes = any(word.startswith("model=") for word in overrides)
+    defaults = [word for word in DEFAULTS if not (own_sizes and word.startswith("model."))]
+    experiments = {}
     for name, corpus in zip(names, corpora, strict=True):
         data = ["data=stdlib"] if corpus == "stdlib" else ["data=files", f"data.path={corpus}"]
-        studies[name] = CorpusStudy(out / name, data, overrides)
-    plans = {name: study.plan(budgets) for name, study in studies.items()}
-    for seed in seeds:  # seed by seed, so that a study that is cut short holds one of fewer seeds
-        for name, study in studies.items():
-            for arm in plans[name]:
-                arm.runs.append(study.run(arm, seed))
-    results = {
-        name: {"time_ratio": study.time_ratio([BASELINE]), "tuning": study.tuning} | summarise(plans[name])
-        for name, study in studies.items()
-    }
-    settings = {"overrides": without_folders(overrides), "seeds": list(seeds)}
-    return settings | {"corpora": results, "best_free_bits": _best_budget(list(plans.values()))}
-
-
-def _best_budget(plans: Sequence[Sequence[Arm]]) -> float | None:
-    """The budget that is clearly ahead of all others at the shorter length, on every corpus, if one is."""
-    leaders = set()
-    for plan in plans:
-        arms = [arm for arm in plan if arm.budget is not None and not arm.long]
-        ranks = rank([arm.likelihoods for arm in arms])
-        leaders |= {arm.budget for arm, place in zip(arms, ranks, strict=True) if place == 1} or {None}
-    return leaders.pop() if len(leaders) == 1 else None
-
-
-def summarise(arms: Sequence[Arm]) -> dict[str, Any]:
-    """Each model's means over seeds, and each latent model's `pf_nll` less the others' of its length."""
-
-    def describe(arm: Arm) -> dict[str, Any]:
-        means = {name: statistics.fmean(run[name] for run in arm.runs) for name in METRICS}
-        errors = {"stderr": {name: estimate(arm.likelihoods, name)["stderr"] for name in ("pf_nll", "nll")}}
-        return {"name": arm.name, "long": arm.long, "steps": arm.steps, "lr": arm.lr} | means | errors
-
-    differences = [
-        {"model": a.name, "minus": b.name, "long": a.long} | difference(a.likelihoods, b.likelihoods)
-        for a, b in combinations(arms, 2)
-        if a.budget is not None and a.long == b.long
-    ]
-    return {"models": list(map(describe, arms)), "differences": differences}
-
-
-class CorpusStudy(Trials):
-    """The runs on one corpus."""
-
-    def __init__(self, out: Path, data: Sequence[str], overrides: Sequence[str]) -> None:
-        refuse_keys(overrides, **dict.fromkeys(["data", "data.source", "data.path"], "use --corpus"))
-        # Another preset brings its own sizes.
-        chosen = any(override.startswith("model=") for override in overrides)
-        defaults = [key for key in DEFAULTS if not (chosen and key.startswith("model."))]
-        super().__init__(out, [*defaults, *data], overrides)
-        if not (self.spec.model.latent_bits and self.spec.settings.train.particles):
+        experiments[name] = controlled_experiment(out / name, [*defaults, *data], overrides, seeds, jobs)
+        base = experiments[name].base
+        if not (base.spec.model.latent_bits and base.spec.settings.train.particles):
             raise UserError("the study needs model.latent_bits and train.particles above 0.")
-        self.prepare()
+        base.prepare()
+    results = {name: _study_corpus(experiment, seeds, budgets) for name, experiment in experiments.items()}
+    leaders = {result["best_free_bits"] for result in results.values()}
+    return {
+        "overrides": without_folders(overrides),
+        "seeds": list(seeds),
+        "corpora": results,
+        "best_free_bits": leaders.pop() if len(leaders) == 1 else None,
+    }
 
-    def plan(self, budgets: Sequence[float]) -> list[Arm]:
-        """Tunes the model and the baseline by one rule at each length, and returns what is to be compared."""
-        model, short = self.spec.model, self.spec.settings.train.steps
-        deeper = [BASELINE, f"model.n_layers={model.n_layers + 1}"]
-        arms, ratio = [], self.time_ratio([BASELINE])
-        for long, steps in ((False, short), (True, LONGER * short)):
-            lr, base_lr = self._tune("free", steps, []), self._tune("baseline", steps, [BASELINE])
-            # With no budget the latent stays empty, which tells its gain from that of the aimed attention.
-            for budget in sorted({model.free_bits, *([0] if long else budgets)}, reverse=True):
-                arms.append(Arm(f"free-{budget:g}", budget, long, steps, lr, [f"model.free_bits={budget}"]))
-            if not long:
-                arms.append(Arm("baseline", None, long, steps, base_lr, [BASELINE]))
-            arms.append(Arm("baseline-deeper", None, long, steps, base_lr, deeper))
-            arms.append(Arm("baseline-same-time", None, long, round(ratio * steps), base_lr, [BASELINE]))
-        return arms
 
-    def run(self, arm: Arm, seed: int) -> dict[str, Any]:
-        """The run's summary, with its likelihood.json under "windows"."""
-        own = [*arm.overrides, f"train.steps={arm.steps}", f"optimizer.lr={arm.lr}", f"seed={seed}"]
-        return self._train(f"{arm.name}-{arm.steps}-seed{seed}", own)
+def _study_corpus(experiment: Experiment, seeds: Sequence[int], budgets: Sequence[float]) -> dict[str, Any]:
+    """At each length: tunes the model and the baseline by one rule, trains the arms, and compares them."""
+    spec, ratio = experiment.base.spec, time_ratio(experiment, [BASELINE])
+    result: dict[str, Any] = {"time_ratio": ratio, "tuning": {}, "models": [], "differences": []}
 
-    def _tune(self, name: str, steps: int, overrides: list[str]) -> float:
-        own = [*overrides, f"train.steps={steps}"]
-        return self.tune(f"{name}-{steps}", own, lambda *run: self._train(*run)["pf_nll"])
+    def tuned(name: str, own: list[str], steps: int) -> list[str]:
+        scores = tune(experiment, name, [*own, f"train.steps={steps}"], "pf_nll")
+        result["tuning"][name] = scores
+        return [*own, f"train.steps={steps}", f"optimizer.lr={best_rate(scores)}"]
 
-    def _train(self, name: str, own: Sequence[str]) -> dict[str, Any]:
-        summary, folder = self.train(name, own), self.out / name
-        if summary.get("pf_nll") is None:
-            raise UserError(f"{folder} has no pf_nll. Once the cause is gone, the same command resumes.")
-        return summary | {"windows": read_likelihood(folder, summary["step"])}
+    for long in (False, True):
+        steps = spec.settings.train.steps * (LONGER if long else 1)
+        same_time = max(1, round(ratio * steps))
+        free, baseline = tuned(f"free-{steps}", [], steps), tuned(f"baseline-{steps}", [BASELINE], steps)
+        # With no budget the latent stays empty, which tells its gain from that of the aimed attention.
+        tried = sorted({spec.model.free_bits, *([0] if long else budgets)}, reverse=True)
+        arms = {f"free-{budget:g}-{steps}": [*free, f"model.free_bits={budget}"] for budget in tried}
+        if not long:
+            arms[f"baseline-{steps}"] = baseline
+        arms[f"baseline-deeper-{steps}"] = [*baseline, *deeper_baseline(experiment)]
+        arms[f"baseline-same-time-{same_time}"] = [*baseline, f"train.steps={same_time}"]
+        runs = {name.rpartition("-")[0]: own for name, own in experiment.train_seeds(arms, seeds).items()}
+        result["models"] += [{"name": name, "long": long} | _means(own) for name, own in runs.items()]
+        scores = {name: _likelihoods(own) for name, own in runs.items()}
+        result["differences"] += [
+            {"model": model, "minus": other, "long": long} | difference(scores[model], scores[other])
+            for model, other in combinations(scores, 2)
+            if model.startswith("free-")
+        ]
+        if not long:
+            result["best_free_bits"] = best_budget({budget: scores[f"free-{budget:g}"] for budget in tried})
+    return result
+
+
+def best_budget(likelihoods: Mapping[float, Seeds]) -> float | None:
+    """The KL budget that is clearly ahead of all others, if one is."""
+    ranks = rank(list(likelihoods.values()))
+    return list(likelihoods)[ranks.index(1)] if ranks.count(1) == 1 else None
+
+
+def _means(trials: Sequence[Trial]) -> dict[str, Any]:
+    """An arm's length and rate, and its metrics' means over the seeds."""
+    settings, summaries = trials[0].spec.settings, [trial.summary("pf_nll") for trial in trials]
+    means = {name: fmean(summary[name] for summary in summaries) for name in METRICS}
+    errors = {name: estimate(_likelihoods(trials), name)["stderr"] for name in ("pf_nll", "nll")}
+    return {"steps": settings.train.steps, "lr": settings.optimizer.lr, **means, "stderr": errors}
+
+
+def _likelihoods(trials: Sequence[Trial]) -> Seeds:
+    return [trial.likelihood or {} for trial in trials]

@@ -51,7 +51,7 @@ def add_likelihood(
     try:
         with folder.locked():
             sources = corpus.validation(config.val_tokens)
-            text, targets = _describe(sources)
+            text, targets = _digest(sources)
             affordable = summary["tokens"] // (TRAINED_PER_FILTERED * config.particles * len(sources))
             counts = {
                 name: _windows_to_filter(windows, targets[name], config.particle_tokens or affordable)
@@ -156,7 +156,7 @@ def _with_estimate(summary: Metrics, metrics: Metrics) -> Metrics:
     return result
 
 
-def _describe(sources: Mapping[str, Windows]) -> tuple[str, dict[str, int]]:
+def _digest(sources: Mapping[str, Windows]) -> tuple[str, dict[str, int]]:
     """A digest that is equal for two runs only if they score the same windows, and each source's targets."""
     digest, targets = hashlib.sha256(), dict.fromkeys(sources, 0)
     for name, windows in sources.items():

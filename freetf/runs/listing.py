@@ -1,14 +1,15 @@
-"""Finding runs, and how each stands, from their small files alone. Importing this does not load torch."""
+"""Finds runs, and reads each one's status from its small files. Importing this does not load torch."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from freetf.config.schema import NO_KEYS, RunConfig, flatten
+from freetf.config.keys import Role, flatten
+from freetf.config.schema import RunConfig, has_role
 from freetf.errors import UserError
 from freetf.io import read_json
 from freetf.model.config import FreeTransformerConfig
@@ -17,16 +18,13 @@ from freetf.runs.ranking import Estimate, Likelihood, difference, estimate, rank
 from freetf.weights.checkpoint import MANIFEST, list_checkpoints
 from freetf.weights.locating import BEST, RUN_CONFIG, find_run, resolve
 
-# These tell no run from another.
-_UNLISTED = (
-    "run_dir", "resume", "train.stop_at", "train.max_minutes", "data.cache_dir", "logger.notes",
-    *(f"model.{name}" for name in NO_KEYS),
-)  # fmt: skip
 _DEFAULTS = flatten(asdict(RunConfig()) | {"model": asdict(FreeTransformerConfig())})
 
 
-@dataclass
-class Standing:
+@dataclass(eq=False)
+class RunStatus:
+    """A line of `freetf runs`."""
+
     path: Path
     state: str  # running, finished, stopped, failed or damaged
     step: int | None = None
@@ -80,20 +78,21 @@ def _is_run(path: Path, damaged: bool) -> bool:
     return found >= {RECORD, RUN_CONFIG} or (damaged and len(found) == 3)
 
 
-def read_standing(path: Path) -> Standing:
+def read_status(path: Path) -> RunStatus:
+    """A run's status. Damage is a state, and no error."""
     try:
-        return _standing(RunFolder(path))
+        return _read_status(RunFolder(path))
     except UserError as error:
-        return Standing(path, "damaged", reason=str(error))
+        return RunStatus(path, "damaged", reason=str(error))
     except (OSError, LookupError, TypeError, ValueError, AttributeError):
-        return Standing(path, "damaged", reason=f"the files in {path} are not as freetf wrote them.")
+        return RunStatus(path, "damaged", reason=f"the files in {path} are not as freetf wrote them.")
 
 
-def _standing(folder: RunFolder) -> Standing:
+def _read_status(folder: RunFolder) -> RunStatus:
     folder.record()  # which may be damaged
     settings = _DEFAULTS | flatten(folder.settings())
     logged, saved = folder.last_step(), max(list_checkpoints(folder.path), default=0)
-    found = Standing(folder.path, "failed", logged or saved, settings=settings)
+    found = RunStatus(folder.path, "failed", logged or saved, settings=settings)
     if likelihood := read_likelihood(folder.path, logged or saved):
         found.likelihood, found.nll = likelihood, estimate([likelihood], "nll")
     else:
@@ -102,7 +101,7 @@ def _standing(folder: RunFolder) -> Standing:
             found.nll = {"mean": float(summary["nll"]), "stderr": summary["stderr"]["nll"]}
     if folder.is_locked():
         found.state = "running"
-    elif folder.model_step() == settings["train.steps"]:
+    elif folder.is_finished(settings["train.steps"]):
         found.state, found.step = "finished", settings["train.steps"]
     elif (folder.path / ERROR).exists():
         found.reason = (folder.path / ERROR).read_text("utf-8", "replace").strip().partition("\n")[0][:300]
@@ -113,27 +112,27 @@ def _standing(folder: RunFolder) -> Standing:
     return found
 
 
-def rank_by_text(standings: Sequence[Standing]) -> list[list[Standing]]:
+def rank_by_text(runs: Sequence[RunStatus]) -> list[list[RunStatus]]:
     """The runs that have a `pf_nll`, in a list for each text. Those that can be ranked are, best first."""
-    texts: dict[tuple, list[tuple[Standing, list[Likelihood]]]] = defaultdict(list)
-    for run in standings:
-        if run.likelihood:
-            texts[text_of(run.likelihood)].append((run, [run.likelihood]))
+    scores = {run: [run.likelihood] for run in runs if run.likelihood}
+    texts: dict[tuple, list[RunStatus]] = defaultdict(list)
+    for run, (likelihood,) in scores.items():
+        texts[text_of(likelihood)].append(run)
     for alike in texts.values():
-        if any(ranks := rank([model for _, model in alike])):
-            for (run, _), place in zip(alike, ranks, strict=True):
+        if any(ranks := rank([scores[run] for run in alike])):
+            for run, place in zip(alike, ranks, strict=True):
                 run.rank = place
-            alike.sort(key=lambda entry: estimate(entry[1])["mean"])
-            for run, model in alike[1:]:
-                run.behind = difference(model, alike[0][1])
-    return [[run for run, _ in alike] for alike in texts.values()]
+            alike.sort(key=lambda run: estimate(scores[run])["mean"])
+            for run in alike[1:]:
+                run.behind = difference(scores[run], scores[alike[0]])
+    return list(texts.values())
 
 
-def differing_settings(standings: Sequence[Standing]) -> dict[str, Any]:
+def differing_settings(runs: Sequence[RunStatus]) -> dict[str, Any]:
     """The keys in which the runs differ, each with its commonest value."""
-    runs, usual = [run.settings for run in standings if run.settings], {}
-    for key in dict.fromkeys(key for settings in runs for key in settings if key not in _UNLISTED):
-        values = {repr(settings.get(key)): settings.get(key) for settings in runs}
-        if len(values) > 1:
-            usual[key] = values[Counter(repr(settings.get(key)) for settings in runs).most_common(1)[0][0]]
+    stored, usual = [run.settings for run in runs if run.settings], {}
+    for key in dict.fromkeys(key for settings in stored for key in settings):
+        values = [settings.get(key) for settings in stored]
+        if len(set(map(repr, values))) > 1 and not has_role(key, Role.UNLISTED):
+            usual[key] = max(values, key=values.count)
     return usual

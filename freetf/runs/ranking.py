@@ -59,10 +59,7 @@ def text_of(likelihood: Likelihood) -> tuple:
 def rank(models: Sequence[Seeds]) -> list[int | None]:
     """The ranks of models that share a text. None for all if there is one model, or too little text."""
     ranks: list[int | None] = [None] * len(models)
-    if (
-        len(models) < 2
-        or sum(len(own["targets"]) for own in models[0][0]["sources"].values()) < FEWEST_WINDOWS
-    ):
+    if len(models) < 2 or sum(len(s["targets"]) for s in models[0][0]["sources"].values()) < FEWEST_WINDOWS:
         return ranks
     order = sorted(range(len(models)), key=lambda index: estimate(models[index])["mean"])
     leader = 0  # the place of the first model of the present rank
@@ -92,16 +89,15 @@ def difference(model: Seeds, other: Seeds) -> Estimate:
 
 
 def with_error(found: Estimate, style: str = ".4f") -> str:
+    """The text "mean ± stderr"."""
     error = "" if found["stderr"] is None else f" ± {found['stderr']:{style.lstrip('+')}}"
     return f"{found['mean']:{style}}{error}"
 
 
 def _sums(model: Seeds, name: str) -> list[np.ndarray]:
     """For each source, the sums (seeds, windows)."""
-    return [
-        np.array(own, float)
-        for own in zip(*([s[name] for s in run["sources"].values()] for run in model), strict=True)
-    ]
+    by_seed = [[source[name] for source in run["sources"].values()] for run in model]
+    return [np.array(own, float) for own in zip(*by_seed, strict=True)]
 
 
 def _pooled(text: Likelihood, sums: Sequence[np.ndarray]) -> Estimate:

@@ -2,7 +2,24 @@ from pathlib import Path
 
 import pytest
 
-from freetf.experiments.report.runs import History, Run
+from freetf.cli import train
+from freetf.experiments import runner
+from freetf.experiments.report.runs import Run, RunMetrics
+from freetf.experiments.run_reader import compared_settings
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The names of the jobs so far, which run in this process to save their imports."""
+    names = []
+
+    def run_here(jobs, *_):
+        for name, arguments in jobs.items():
+            names.append(name)
+            assert train.run(arguments) == 0
+
+    monkeypatch.setattr(runner, "run_jobs", run_here)
+    return names
 
 
 @pytest.fixture
@@ -30,9 +47,10 @@ def make_run():
             Path(name),
             name,
             settings,
+            compared_settings(settings),
             {"documents": "d", "tokenizer": "t"} | dict(fingerprint),
             1000,
-            History(metrics),
+            RunMetrics(metrics),
             **more,
         )
 

@@ -4,10 +4,8 @@ from statistics import fmean
 import pytest
 import yaml
 
-from freetf.cli import train
 from freetf.cli.experiments import compare
 from freetf.errors import UserError
-from freetf.experiments import runner
 
 TINY = [
     "data=synthetic", "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2",
@@ -16,8 +14,7 @@ TINY = [
 ]  # fmt: skip
 
 
-def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(runner, "run_jobs", lambda jobs, _: max(map(train.run, jobs.values())))
+def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, trained, capsys):
     added = "wide:model.free_bits=2 model.d_ff=48"
     assert (
         compare(
@@ -74,8 +71,7 @@ def test_each_model_is_trained_for_each_seed_and_compared(tmp_path, monkeypatch,
         (["--seeds", "0", "--variant", "last:model.n_heads=3"], "multiple of n_heads"),
     ],
 )
-def test_a_mistake_is_refused_before_any_training(tmp_path, monkeypatch, arguments, message):
-    monkeypatch.setattr(runner, "run_jobs", lambda *_: pytest.fail("a job was started"))
+def test_a_mistake_is_refused_before_any_training(tmp_path, trained, arguments, message):
     with pytest.raises(UserError, match=message):
         compare([*TINY, "--out", str(tmp_path), *arguments])
-    assert list(tmp_path.iterdir()) == []
+    assert trained == [] and list(tmp_path.iterdir()) == []

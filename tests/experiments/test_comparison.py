@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from freetf.experiments.report.comparison import caveats, group_runs, summarise, tables
-from freetf.experiments.report.runs import MAX_POINTS, History
+from freetf.experiments.report.runs import MAX_POINTS, RunMetrics
 from freetf.runs.ranking import difference
 
 
@@ -36,6 +36,16 @@ def test_labels_name_the_settings_that_differ_and_matter(make_run):
         ("Free Transformer, model.free_bits=2.0", 1),
         ("baseline", 2),
     ]
+
+
+def test_baselines_that_differ_only_in_the_latents_rates_are_one_group(make_run):
+    runs = [
+        make_run(
+            f"{seed}", seed, latent_bits=0, changes={"optimizer.table_lr": lr, "optimizer.latent_lr": lr}
+        )
+        for seed, lr in enumerate((0.1, 0.2))
+    ]
+    assert [len(group.runs) for group in group_runs(runs)] == [2]
 
 
 def test_a_label_that_would_list_many_settings_names_a_run(make_run):
@@ -169,7 +179,7 @@ def test_a_long_history_keeps_its_shape_and_its_spikes_in_little_memory():
             }
 
     tracemalloc.start()
-    history = History(records(40_000))
+    history = RunMetrics(records(40_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     curve = history.curves["train/lr"].means
@@ -177,7 +187,7 @@ def test_a_long_history_keeps_its_shape_and_its_spikes_in_little_memory():
     assert all(step == value for step, value in curve) and curve[-1][0] > 39_500
     assert max(value for _, value in history.curves["train/grad_norm"].peaks) == 99
     assert history.tokens_per_s == pytest.approx(20_000, abs=8)
-    assert History(records(150)).curves["train/lr"].means == [(step, step) for step in range(1, 151)]
+    assert RunMetrics(records(150)).curves["train/lr"].means == [(step, step) for step in range(1, 151)]
 
 
 def test_a_repeated_seed_is_named(make_run):

@@ -97,6 +97,13 @@ def test_a_gap_within_its_error_is_drawn_small(make_run, likelihood, monkeypatch
     assert low == -high and high > bar[1, 0]
 
 
+def test_a_bits_kl_is_on_the_axis_even_far_above_its_gain(make_run, monkeypatch):
+    monkeypatch.setattr(drawings, "png", lambda figure: figure.axes[0])
+    found = Findings(bits=[Bit(0, 0.01, None, 1.0, 0.5, [], [], [], [])])
+    (group,) = group_runs([make_run("a", step=0)])
+    assert drawings.group_plots(group, found)["bit_plots"]["bits"].get_ylim()[1] > np.log(2)
+
+
 def test_the_picture_colours_each_kind_of_character_in_its_own_panel():
     def group(body):
         return ["K>" + body] * 8

@@ -4,16 +4,17 @@ import pytest
 
 from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
-from freetf.experiments import planning, runner
+from freetf.experiments import controls, planning
 
 TOY = ["model.d_model=8", "model.d_ff=8", "train.steps=1", "train.batch_size=2"]
 TOY += ["train.val_tokens=48", "train.particles=2"]
 
 
 @pytest.fixture
-def benchmark(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "TIMED_STEPS", 1)
-    monkeypatch.setattr(runner.Trials, "tune", lambda *_: 0.03)
+def benchmark(tmp_path, monkeypatch, trained):
+    monkeypatch.setattr(controls, "TIMED_TURNS", 1)
+    monkeypatch.setattr(controls, "TIMED_STEPS", 2)
+    monkeypatch.setattr(planning, "tune", lambda *_: {0.03: 1.0})
     for name, value in {"SAMPLES": 4, "PROMPTS": 2, "TEMPERATURES": (0, 1), "REACH_TOKENS": 64}.items():
         monkeypatch.setattr(planning, name, value)
 
@@ -41,7 +42,7 @@ def test_the_rules_are_tried_in_each_way_beside_a_deeper_baseline_with_the_same_
 
 
 def test_the_checks_give_nats_a_sequence(benchmark, tmp_path):
-    measures = benchmark("checks", "--seeds", "0")["latent"]["measures"]
+    measures = benchmark("checks", "--jobs", "2", "--seeds", "0")["latent"]["measures"]
     summary = json.loads((tmp_path / "latent-seed0/summary.json").read_text())
     assert measures["nll"]["mean"] == pytest.approx(24 * summary["nll"]) and measures["valid"]["mean"] == 0
 

@@ -2,10 +2,8 @@ import json
 
 import pytest
 
-from freetf.cli import train
 from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
-from freetf.experiments import runner
 
 TINY = [
     "model.d_model=16", "model.n_layers=2", "model.n_heads=2", "model.d_ff=32", "model.latent_bits=4",
@@ -14,20 +12,7 @@ TINY = [
 ]  # fmt: skip
 
 
-@pytest.fixture
-def trained(monkeypatch):
-    """The names of the jobs, which run in this process to save their imports."""
-    names = []
-
-    def run_here(jobs, at_once):
-        names.extend(folder.name for folder in jobs)
-        return max(map(train.run, jobs.values()), default=0)
-
-    monkeypatch.setattr(runner, "run_jobs", run_here)
-    return names
-
-
-def test_the_sweep_resumes_measures_and_draws(tmp_path, trained, capsys, monkeypatch):
+def test_the_experiment_resumes_measures_and_draws(tmp_path, trained, capsys, monkeypatch):
     from freetf.inference import probes
 
     monkeypatch.setitem(probes.synthetic_agreement.__kwdefaults__, "groups", 2)
@@ -55,11 +40,26 @@ def test_the_sweep_resumes_measures_and_draws(tmp_path, trained, capsys, monkeyp
         reproduce([*arguments, "seed=1"])
     assert trained == []
 
+    (out / "kappa-1/likelihood.json").unlink()
+    assert reproduce(arguments) == 0
+    assert trained == ["kappa-1"] and (out / "kappa-1/likelihood.json").exists()
+
+
+def test_with_seeds_each_budget_has_a_run_for_each(tmp_path, trained, monkeypatch):
+    from freetf.inference import probes
+
+    monkeypatch.setitem(probes.synthetic_agreement.__kwdefaults__, "groups", 2)
+    monkeypatch.setattr("freetf.experiments.reproduce.BUDGETS", {"kappa-1_8": 1 / 8})
+    assert reproduce(["--out", str(tmp_path), *TINY, "train.particles=0", "--seeds", "4", "2"]) == 0
+    assert trained == ["baseline-seed4", "kappa-1_8-seed4", "baseline-seed2", "kappa-1_8-seed2"]
+    runs = json.loads((tmp_path / "synthetic.json").read_text())["runs"]
+    assert [(row["free_bits"], row["seed"]) for row in runs] == [(None, 4), (None, 2), (1 / 8, 4), (1 / 8, 2)]
+
 
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("model.free_bits=2", "sweeps the budget itself"),
+        ("model.free_bits=2", "varies the budget itself"),
         ("model.latent_bits=0", "trained anyway"),
         ("run_dir=a", "use --out"),
         ("data=stdlib", "freetf compare"),

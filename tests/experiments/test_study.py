@@ -2,13 +2,15 @@ import json
 import os
 import signal
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from freetf.cli import experiments as command
 from freetf.errors import UserError
-from freetf.experiments import study
+from freetf.experiments import controls, study
+from freetf.experiments.runner import Experiment, Stopped
 
 TOY = """
 model.d_model=8 model.n_layers=2 model.d_ff=8 model.latent_bits=2 model.latent_groups=1 data.tokenizer=bytes
@@ -17,8 +19,9 @@ data.seq_len=4 train.steps=1 train.batch_size=2 train.val_tokens=16 train.partic
 
 
 @pytest.fixture
-def arguments(tmp_path, monkeypatch):
-    monkeypatch.setattr("freetf.experiments.runner.TIMED_STEPS", 1)
+def arguments(tmp_path, monkeypatch, trained):
+    monkeypatch.setattr(controls, "TIMED_TURNS", 1)
+    monkeypatch.setattr(controls, "TIMED_STEPS", 2)
     (tmp_path / "a b.txt").write_text("one two three four " * 40)
     return ["--corpus", f"{tmp_path}/a b.txt", "--out", f"{tmp_path}/out", "--budget", "0.5", *TOY]
 
@@ -28,18 +31,19 @@ def read(path):
 
 
 def test_the_study_trains_its_controls_pairs_them_and_resumes(arguments, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(study.CorpusStudy, "_tune", lambda _, name, *__: 0.01 if name == "free" else 0.03)
-    out, arguments = tmp_path / "out/a_b", [*arguments, "--seeds", "7"]
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            "freetf.lightning.callbacks.ProgressDisplay.on_train_batch_start",
-            lambda *_: os.kill(os.getpid(), signal.SIGTERM),
-        )
-        assert command.run(arguments) == 128 + signal.SIGTERM
+    monkeypatch.setattr(study, "tune", lambda _, name, *__: {0.01 if name.startswith("free") else 0.03: 1.0})
+    out, arguments = tmp_path / "out/a_b", [*arguments, "--jobs", "2", "--seeds", "7"]
+    with monkeypatch.context() as patch, pytest.raises(Stopped) as ending:
+        kill = lambda: os.kill(os.getpid(), signal.SIGTERM) or 0  # noqa: E731
+        patch.setattr(controls, "time", SimpleNamespace(process_time=kill))
+        command.study(arguments)
+    assert ending.value.code == 128 + signal.SIGTERM and not out.exists()
+    with pytest.raises(UserError, match="stopped before the last step"):
+        command.study([*arguments, "train.stop_at=1"])
     timing = read(out / "timing.json")
     assert timing["ratio"] > 0 and not (tmp_path / "out/study.json").exists()
     (out / "timing.json").write_text(json.dumps(timing | {"ratio": 2}))
-    assert command.run(arguments) == 0
+    assert command.study(arguments) == 0
 
     found, printed = read(tmp_path / "out/study.json")["corpora"]["a_b"], capsys.readouterr().out
     scores, trained = {}, []
@@ -58,32 +62,39 @@ def test_the_study_trains_its_controls_pairs_them_and_resumes(arguments, tmp_pat
         assert fmean(row["values"]) == pytest.approx(expected) and row["stderr"] > 0
         assert f"{row['mean']:+.3f} ± {row['stderr']:.3f}" in printed
     with pytest.raises(UserError, match="another --out"):
-        command.run([*arguments, "model.d_ff=16"])
+        command.study([*arguments, "model.d_ff=16"])
 
 
-def test_a_budget_is_the_best_only_if_it_is_clearly_so_on_every_corpus(likelihood):
-    def plan(*scores):
-        runs = [[{"windows": likelihood(own * 4)}] for own in scores]
-        return [study.Arm("free", budget, False, 1, 0.1, [], own) for budget, own in enumerate(runs)]
+def test_a_budget_is_the_best_only_if_it_is_clearly_so(likelihood):
+    def best(*scores):
+        return study.best_budget({budget: [likelihood(own * 4)] for budget, own in enumerate(scores)})
 
-    clear = plan([2.0, 3.0], [1.0, 2.1])
-    assert study._best_budget([clear, clear]) == 1
-    assert study._best_budget([clear, plan([2.0, 3.0], [3.0, 1.9])]) is None
+    assert best([2.0, 3.0], [1.0, 2.1]) == 1
+    assert best([2.0, 3.0], [3.0, 1.9]) is None
 
 
-def test_tuning_goes_on_until_the_best_rate_has_a_worse_one_on_each_side(arguments, tmp_path, monkeypatch):
-    def scored(_, name, overrides):
+@pytest.mark.parametrize(("leaders", "best"), [((2, 2), 2), ((2, 0.5), None), ((2, None), None)])
+def test_the_best_budget_leads_on_every_corpus(arguments, tmp_path, monkeypatch, leaders, best):
+    results = iter(leaders)
+    monkeypatch.setattr(study, "_study_corpus", lambda *_: {"best_free_bits": next(results)})
+    (other := tmp_path / "other.txt").write_text("five six " * 80)
+    found = study.run_study(tmp_path / "out", TOY, [0], 1, [arguments[1], str(other)], [2])
+    assert found["best_free_bits"] == best
+
+
+@pytest.mark.parametrize(
+    ("ideal", "tried"), [(0.02, [0.01, 0.02, 0.04]), (0.08, [0.01, 0.02, 0.04, 0.08, 0.16])]
+)
+def test_tuning_goes_on_until_the_best_rate_has_a_worse_one_on_each_side(tmp_path, ideal, tried):
+    def scored(overrides):
         settings = dict(override.split("=") for override in overrides)
-        assert settings["seed"] == "1000"
-        ideal = 0.08 if "model.latent_bits" in settings else 0.02 / int(settings["train.steps"])
-        return {"pf_nll": abs(float(settings["optimizer.lr"]) - ideal)}
+        assert (settings["seed"], settings["train.steps"]) == ("1000", "3")
+        return SimpleNamespace(summary=lambda name: {name: abs(float(settings["optimizer.lr"]) - ideal)})
 
-    monkeypatch.setattr(study.CorpusStudy, "_train", scored)
-    corpus = study.CorpusStudy(tmp_path / "out", ["data=files", f"data.path={arguments[1]}"], TOY)
-    rates = {(arm.name, arm.long): arm.lr for arm in corpus.plan([2])}
-    assert (rates["free-2", False], rates["free-0.5", True]) == (0.02, 0.005)
-    assert {lr for (name, _), lr in rates.items() if name.startswith("baseline")} == {0.08}
-    assert sorted(corpus.tuning["baseline-1"]) == [0.01, 0.02, 0.04, 0.08, 0.16]
+    experiment = Experiment(tmp_path, ["optimizer.lr=0.02"])
+    experiment.train = lambda arms: list(map(scored, arms.values()))
+    scores = controls.tune(experiment, "free", ["train.steps=3"], "pf_nll")
+    assert sorted(scores) == tried and controls.best_rate(scores) == ideal
 
 
 @pytest.mark.parametrize(
@@ -100,5 +111,5 @@ def test_tuning_goes_on_until_the_best_rate_has_a_worse_one_on_each_side(argumen
 )
 def test_mistakes_are_refused_before_any_training(arguments, tmp_path, words, message):
     with pytest.raises(UserError, match=message):
-        command.run([*arguments, *words])
+        command.study([*arguments, *words])
     assert not (tmp_path / "out").exists()

@@ -10,16 +10,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from freetf.experiments.report.comparison import Group, caveats, summarise, tables
-from freetf.experiments.report.paths import without_folders
-from freetf.experiments.report.plots import (
-    MARK,
-    bit_plots,
-    comparison_plots,
-    diversity_plots,
-    group_plots,
-    reach_plots,
-)
-from freetf.experiments.report.runs import Findings
+from freetf.experiments.report.plots import MARK, comparison_plots, diversity_plots, group_plots
+from freetf.experiments.report.runs import Findings, without_folders
 from freetf.io import check_output, replacing
 
 PAGE = "index.html"
@@ -53,6 +45,7 @@ def check_folder(out: Path) -> list[Path]:
 
 
 def write_report(groups: Sequence[Group], findings: Sequence[Findings], out: Path) -> None:
+    """Replaces the report in `out`, and leaves every other file."""
     files = render(groups, findings)
     earlier = check_folder(out)
     for name, data in files.items():
@@ -67,26 +60,18 @@ def render(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, b
     """The report's files by name. `findings` are those of each group's lead."""
     files: dict[str, bytes] = {}
 
-    def embed(plots: dict[str, bytes], prefix: str = "") -> list[dict[str, str]]:
-        files.update({f"{prefix}{name}.png": data for name, data in plots.items()})
+    def embed(drawn: dict[str, bytes], prefix: str = "") -> list[dict[str, str]]:
+        files.update({f"{prefix}{name}.png": data for name, data in drawn.items()})
         return [
-            {"alt": _DESCRIPTIONS[n], "data": base64.b64encode(data).decode()} for n, data in plots.items()
+            {"alt": _DESCRIPTIONS[n], "data": base64.b64encode(data).decode()} for n, data in drawn.items()
         ]
 
     sections = []
     for number, (group, found) in enumerate(zip(groups, findings, strict=True), 1):
         prefix = f"{number}_" if len(groups) > 1 else ""
-        sections.append(
-            {
-                "group": group,
-                "found": found,
-                "settings": without_folders(group.lead.settings),
-                "plots": embed(group_plots(group), prefix),
-                "reach_plots": embed(reach_plots(group, found), prefix),
-                "bit_plots": embed(bit_plots(found), prefix),
-                "shading": _shade(found.passages),
-            }
-        )
+        section = {"group": group, "found": found, "settings": without_folders(group.lead.settings)}
+        section |= {part: embed(drawn, prefix) for part, drawn in group_plots(group, found).items()}
+        sections.append(section | {"shading": _shade(found.passages)})
     rows = summarise(groups)
     runs = [run for group in groups for run in group.runs]
     environment = Environment(

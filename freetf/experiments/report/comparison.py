@@ -1,13 +1,12 @@
 """Runs in groups that differ only by seed, how the groups compare, and what makes that unfair."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from freetf.experiments.report.paths import without_folders
-from freetf.experiments.report.runs import Run
+from freetf.experiments.report.runs import Run, without_folders
 from freetf.runs.ranking import (
     RANK_NOTE,
     UNRANKED_NOTE,
@@ -20,23 +19,22 @@ from freetf.runs.ranking import (
     with_error,
 )
 
-# These change neither a run's result nor its speed.
-_BOOKKEEPING = (
-    "seed", "run_dir", "dry_run", "logger.", "data.cache_dir", "train.val_every", "train.checkpoint_every",
-    "train.keep_checkpoints", "train.sample_tokens", "train.max_minutes", "train.stop_at",
-    "train.particle", "train.milestone_every", "train.norms_every", "trainer.profiler",
-)  # fmt: skip
-# A baseline ignores these.
-_LATENT = (
-    "model.latent_", "model.free_bits", "train.final_free_bits", "optimizer.latent_",
-    "model.kl_floor", "train.final_kl_floor", "train.latent_delay", "model.encoder_layers",
-)  # fmt: skip
-
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
+
+Row = Mapping[str, Any]  # of `summarise`
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
 
 
 @dataclass(eq=False)
 class Group:
+    """The runs of one model, which differ only by seed."""
+
     name: str
     settings: dict[str, Any]  # those that tell it from other groups
     runs: list[Run]
@@ -73,27 +71,23 @@ class Group:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """The runs in groups, each with the settings in which it differs from the others."""
     # A key that an older release did not store tells nothing apart.
-    keys = [
-        k for k in runs[0].settings if not k.startswith(_BOOKKEEPING) and all(k in r.settings for r in runs)
-    ]
-
-    def decisive(run: Run) -> dict[str, Any]:
-        return {key: run.settings[key] for key in keys if run.has_latent or not key.startswith(_LATENT)}
-
+    shared = [key for key in runs[0].settings if all(key in run.settings for run in runs)]
+    compared = {run: {key: run.compared[key] for key in shared if key in run.compared} for run in runs}
     members: dict[str, list[Run]] = {}
     for run in runs:
-        identity = repr((run.variant, decisive(run), sorted(run.fingerprint.items())))
-        members.setdefault(identity, []).append(run)
-    kinds = [decisive(alike[0]) for alike in members.values()]
-    varying = {key for key in keys if len({repr(kind[key]) for kind in kinds if key in kind}) > 1}
+        members.setdefault(repr((run.variant, compared[run], sorted(run.fingerprint.items()))), []).append(
+            run
+        )
+    varying = {key for key in shared if len({repr(own[key]) for own in compared.values() if key in own}) > 1}
     groups = [
         Group(
             alike[0].variant or ("Free Transformer" if alike[0].has_latent else "baseline"),
-            without_folders({key: value for key, value in kind.items() if key in varying}),
+            without_folders({key: value for key, value in compared[alike[0]].items() if key in varying}),
             sorted(alike, key=lambda run: run.settings["seed"]),
         )
-        for kind, alike in zip(kinds, members.values(), strict=True)
+        for alike in members.values()
     ]
     labels = Counter(group.label for group in groups)
     for group in groups:
@@ -122,7 +116,7 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
             "seeds": [run.settings["seed"] for run in runs],
             "step": runs[0].validation["step"] if runs else None,
             "parameters": group.lead.parameters,
-            "tokens_per_s": _spread([run.history.tokens_per_s for run in runs or group.runs]),
+            "tokens_per_s": _spread([run.metrics.tokens_per_s for run in runs or group.runs]),
             "rank": ranks.get(group),
             "bound": _bound(group, numbers[texts[group]]) if group in texts else None,
             "difference": None,
@@ -157,6 +151,7 @@ def _bound(group: Group, text: int) -> dict[str, Any]:
 
 
 def _spread(values: Sequence[float | None]) -> dict[str, Any] | None:
+    """The mean and the sample standard deviation of the values that are known."""
     known = [value for value in values if value is not None]
     if not known:
         return None
@@ -167,45 +162,37 @@ def caveats(groups: Sequence[Group]) -> list[str]:
     """What a reader must know before trusting the table."""
     runs = [run for group in groups for run in group.runs]
     scored = [run for group in groups for run in group.scored]
+    data = {
+        run: repr(sorted(item for item in run.fingerprint.items() if item[0] != "tokenizer")) for run in runs
+    }
+    tokenizers = {run: run.fingerprint.get("tokenizer") for run in runs}
+    tokens = {run: run.validation.get("scored_tokens") for run in scored}
     found = [
-        _differing(runs, "data", _data, "They were not trained and validated on the same text."),
-        _differing(
-            runs,
-            "tokenizers",
-            lambda run: run.fingerprint.get("tokenizer"),
-            "Their metrics per token cannot be compared.",
-        ),
-        _differing(
-            scored,
-            "validation tokens",
-            lambda run: run.validation.get("scored_tokens"),
-            "They were not scored on the same text.",
-        ),
-        _differing(scored, "steps", lambda run: run.validation["step"], "Some had more training."),
+        _differing("data", data, "They were not trained and validated on the same text."),
+        _differing("tokenizers", tokenizers, "Their metrics per token cannot be compared."),
+        _differing("validation tokens", tokens, "They were not scored on the same text."),
+        _differing("steps", {run: run.validation["step"] for run in scored}, "Some had more training."),
     ]
     for group in groups:
-        found += [_state(run, run in group.scored) for run in group.runs]
-        found += [f"{run.name}: {text}" for run in group.scored if (text := run.history.course.setback())]
+        found += [_incomplete(run, run in group.scored) for run in group.runs]
+        found += [f"{run.name}: {text}" for run in group.scored if (text := run.metrics.history.setback())]
         if len({run.settings["seed"] for run in group.scored}) < len(group.scored):
             found.append(f"Runs of {group.label} repeat a seed, so their spread is too small.")
     return [text for text in found if text]
 
 
-def _data(run: Run) -> str:
-    return repr(sorted(item for item in run.fingerprint.items() if item[0] != "tokenizer"))
-
-
-def _differing(runs: Sequence[Run], what: str, value: Callable[[Run], Any], consequence: str) -> str | None:
+def _differing(what: str, values: Mapping[Run, Any], consequence: str) -> str | None:
+    """A caveat if the runs' values differ, which names one run for each value."""
     examples: dict[Any, str] = {}
-    for run in runs:
-        examples.setdefault(value(run), run.name)
+    for run, value in values.items():
+        examples.setdefault(value, run.name)
     if len(examples) < 2:
         return None
     names = [f"{name} has {key:,}" if isinstance(key, int) else name for key, name in examples.items()]
     return f"The runs' {what} differ ({'; '.join(names)}). {consequence}"
 
 
-def _state(run: Run, counted: bool) -> str | None:
+def _incomplete(run: Run, counted: bool) -> str | None:
     faults = []
     if run.step < (steps := run.settings["train.steps"]):
         faults.append(f"is unfinished, at step {run.step:,} of {steps:,}")
@@ -218,27 +205,17 @@ def _state(run: Run, counted: bool) -> str | None:
     return f"{run.name} {', and '.join(faults)}." if faults else None
 
 
-Row = Mapping[str, Any]
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str]
-
-
 def tables(rows: Sequence[Row]) -> list[Table]:
-    return [_likelihood(ranked(rows)), _validation(rows)]
+    return [_likelihood_table(ranked(rows)), _validation_table(rows)]
 
 
 def ranked(rows: Sequence[Row]) -> list[Row]:
-    """Best first. Those without a rank follow, in their own order."""
+    """The rows, best first. Those without a rank follow, in their own order."""
     first = sorted((row for row in rows if row["rank"]), key=lambda row: row["bound"]["tightest"]["mean"])
     return first + [row for row in rows if not row["rank"]]
 
 
-def _likelihood(rows: Sequence[Row]) -> Table:
+def _likelihood_table(rows: Sequence[Row]) -> Table:
     differences = [row["difference"] for row in rows if row["difference"]]
     several_texts = any(row["bound"]["text"] > 1 for row in rows if row["bound"])
     other = "baseline" if any(row["bound"]["name"] == "exact" for row in rows if row["rank"]) else "best"
@@ -273,7 +250,7 @@ def _likelihood(rows: Sequence[Row]) -> Table:
     return _table("Likelihood of held-out text, in nats per token", [cells(row) for row in rows], notes)
 
 
-def _validation(rows: Sequence[Row]) -> Table:
+def _validation_table(rows: Sequence[Row]) -> Table:
     def cells(row: Row) -> dict[str, str | None]:
         return {
             "model": row["label"],
@@ -296,6 +273,6 @@ def _number(value: Mapping[str, Any] | None, style: str) -> str | None:
 
 
 def _table(title: str, rows: list[dict[str, str | None]], notes: list[str]) -> Table:
-    """Without the columns that hold nothing."""
+    """A table without the columns that hold nothing."""
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     return Table(title, header, [[row[name] or "-" for name in header] for row in rows], notes)

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
@@ -27,7 +27,6 @@ WIDTH, HEIGHT = 5.0, 3.2  # inches; legible on a phone
 SETTLED = 0.1  # share of a run after which its curves decide the axis
 SMALL = 0.02  # nats; no axis spans less, so that noise does not pass for an effect
 
-_TRAINING = {"color": BLUE, "alpha": 0.3, "linewidth": 1}
 _HELD_OUT = {"linewidth": 1.5, "marker": "o", "markersize": 3}
 _STYLE = {
     "text.parse_math": False,  # a $ in a run's name is a $
@@ -64,217 +63,181 @@ def png(figure: Figure, dpi: int = 160) -> bytes:
     return buffer.getvalue()
 
 
-def group_plots(group: Group) -> dict[str, bytes]:
-    """A line for each seed. A baseline has no plots of a latent, and a run with no step has nothing."""
+def group_plots(group: Group, findings: Findings) -> dict[str, dict[str, bytes]]:
+    """A group's plots, by the part of the page that shows them. A curve has a line for each seed."""
     runs = [run for run in group.runs if run.step]
-    if not runs:
-        return {}
-    plots = {"nll": _nll(runs)}
-    if group.lead.has_latent:
-        plots |= {"ce": _ce(runs), "kl": _kl(runs)}
-        if group.lead.kl_per_bit:
-            plots["kl_per_bit"] = _kl_per_bit(group.lead)
+    curves, reach, bits = {}, {}, {}
+    if runs:
+        curves["nll"] = _plot(_nll, runs)
+    if runs and group.lead.has_latent:
+        curves |= {"ce": _plot(_ce, runs), "kl": _plot(_kl, runs)}
+    if group.lead.kl_per_bit:
+        curves["kl_per_bit"] = _plot(_kl_per_bit, group.lead)
     if any(run.curve("train/lr") for run in runs):
-        plots |= {"lr": _learning_rate(runs), "grad_norm": _gradient_norm(runs)}
-    return plots
-
-
-def reach_plots(group: Group, findings: Findings) -> dict[str, bytes]:
-    plots = {"reach": _reach(findings.reach)} if findings.reach else {}
-    if any(len(run.curve("val/reach")) > 1 for run in group.runs):
-        plots["reach_by_step"] = _reach_by_step(group.runs)
-    return plots
-
-
-def bit_plots(findings: Findings) -> dict[str, bytes]:
-    return {"bits": _bits(findings.bits)} if findings.bits else {}
+        curves |= {"lr": _plot(_learning_rate, runs), "grad_norm": _plot(_gradient_norm, runs)}
+    if findings.reach:
+        reach["reach"] = _plot(_reach, findings.reach)
+    if any(len(run.curve("val/reach")) > 1 for run in runs):
+        reach["reach_by_step"] = _plot(_reach_by_step, runs)
+    if findings.bits:
+        bits["bits"] = _plot(_bits, findings.bits)
+    return {"plots": curves, "reach_plots": reach, "bit_plots": bits}
 
 
 def comparison_plots(rows: Sequence[Row]) -> dict[str, bytes]:
-    """Of the models that have a rank, or of the only one. `rows` are those of `summarise`."""
+    """The plots of the models that have a rank, or of the only one. `rows` are those of `summarise`."""
     coloured = ranked([{**row, "colour": colour} for row, colour in zip(rows, cycle(COLOURS))])
     plots = {}
     if differing := [row for row in coloured if row["difference"]]:
-        plots["differences"] = _differences(differing)
+        plots["differences"] = _plot_in_bands(_differences, differing)
     if shown := [row for row in coloured if row["rank" if len(rows) > 1 else "bound"]]:
-        plots["nll_by_seed"] = _nll_by_seed(shown)
+        plots["nll_by_seed"] = _plot_in_bands(_nll_by_seed, shown)
     return plots
 
 
 def diversity_plots(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, bytes]:
-    """Of the groups that have the first one's data and tokenizer."""
+    """One plot of the groups that have the first one's data and tokenizer, if any has sample scores."""
     scored = [each for each in zip(groups, findings, cycle(COLOURS)) if each[1].sample_scores]
     scored = [each for each in scored if each[0].lead.fingerprint == scored[0][0].lead.fingerprint]
-    if not scored:
-        return {}
-    labels = [_wrap(group.label, 60) for group, _, _ in scored]
-    with drawing(WIDTH, HEIGHT + 0.2 * sum(label.count("\n") + 1 for label in labels)) as figure:
-        across = "diversity: share of distinct trigrams"
-        axes = figure.add_subplot(title="Diversity against quality", xlabel=across, xlim=(0, 1.03))
-        axes.set_ylabel("quality: share of trigrams\nin held-out text")
-        axes.grid()
-        for number, (label, (group, found, colour)) in enumerate(zip(labels, scored, strict=True)):
-            points = [(scores.diversity, scores.quality) for scores in found.sample_scores]
-            _line(axes, points, label, color=colour, **_HELD_OUT)
-            for (x, y), scores in zip(points, found.sample_scores, strict=True):
-                _error_line(axes, x, y, scores.stderr, colour)
-            if group.lead.has_latent:
-                axes.scatter(*points[0], s=130, marker="*", color=colour, zorder=3)
-            for scores, point in zip(found.sample_scores, points, strict=True) if number == 0 else ():
-                look: dict[str, Any] = {
-                    "xytext": (5, 5),
-                    "textcoords": "offset points",
-                    "size": 8,
-                    "color": colour,
-                }
-                axes.annotate(f"{scores.temperature:g}", point, **look)
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
-        return {"diversity": _finish(figure, axes, columns=1)}
+    legend_lines = sum(_wrap(group.label).count("\n") + 1 for group, _, _ in scored)
+    return {"diversity": _plot(_diversity, scored, HEIGHT + 0.2 * legend_lines, columns=1)} if scored else {}
 
 
-def _nll(runs: Sequence[Run]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "nll, an upper bound" if runs[0].has_latent else "nll", "nats per token")
-        for run in runs:
-            _line(axes, run.curve("train/nll"), "training", **_TRAINING)
-            _line(axes, run.curve("val/nll"), "held out", color=BLUE, **_HELD_OUT)
-        _skip_start(axes)
-        return _finish(figure, axes)
-
-
-def _ce(runs: Sequence[Run]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "ce, which is no likelihood", "nats per token")
-        for run in runs:
-            _line(axes, run.curve("train/ce"), "training", **_TRAINING)
-            _line(axes, run.curve("val/ce"), "held out", color=BLUE, **_HELD_OUT)
-            _line(axes, run.curve("val/prior_ce"), "held out, prior_ce", color=ORANGE, **_HELD_OUT)
-        _skip_start(axes)
-        return _finish(figure, axes)
-
-
-def _kl(runs: Sequence[Run]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "KL against its budget", "bits per token")
-        for run in runs:
-            _line(axes, run.curve("train/kl_bits"), "training", **_TRAINING)
-            _line(axes, run.curve("val/kl_bits"), "held out", color=BLUE, **_HELD_OUT)
-        budget = [(step, runs[0].budget(step)) for step in (0, max(run.step for run in runs))]
-        _line(axes, budget, "budget κ", color=INK, linestyle="--", linewidth=1)
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-        return _finish(figure, axes)
-
-
-def _kl_per_bit(run: Run) -> bytes:
-    """Of one run, since the bits of different seeds have nothing to do with each other."""
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, f"KL per bit, seed {run.settings['seed']}", "bits per position", "latent bit")
-        axes.bar(range(len(run.kl_per_bit)), run.kl_per_bit, color=BLUE)
-        axes.set_xlim(-0.6, len(run.kl_per_bit) - 0.4)
+def _plot(draw: Callable[[Axes, Any], None], data: Any, height: float = HEIGHT, columns: int = 3) -> bytes:
+    """The PNG of what `draw` makes of the data, with a legend in `columns` if it labels anything."""
+    with drawing(WIDTH, height) as figure:
+        draw(axes := figure.add_subplot(), data)
+        handles, labels = axes.get_legend_handles_labels()
+        if legend := dict(zip(labels, handles, strict=True)):  # seeds repeat their labels
+            figure.legend(list(legend.values()), list(legend), loc="outside lower left", ncols=columns)
         return png(figure)
 
 
-def _learning_rate(runs: Sequence[Run]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "Learning rate", "")
-        _line(axes, max(runs, key=lambda run: run.step).curve("train/lr"), "", color=BLUE)
+def _nll(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "nll, an upper bound" if runs[0].has_latent else "nll", "nats per token")
+    _training_and_held_out(axes, runs, "nll")
+    _skip_start(axes)
+
+
+def _ce(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "ce, which is no likelihood", "nats per token")
+    _training_and_held_out(axes, runs, "ce")
+    for run in runs:
+        _line(axes, run.curve("val/prior_ce"), "held out, prior_ce", color=ORANGE, **_HELD_OUT)
+    _skip_start(axes)
+
+
+def _kl(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "KL against its budget", "bits per token")
+    _training_and_held_out(axes, runs, "kl_bits")
+    budget = [(step, runs[0].budget(step)) for step in (0, max(run.step for run in runs))]
+    _line(axes, budget, "budget κ", color=INK, linestyle="--", linewidth=1)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+
+
+def _kl_per_bit(axes: Axes, run: Run) -> None:
+    """Draws one run, since the bits of different seeds have nothing to do with each other."""
+    _label(axes, f"KL per bit, seed {run.settings['seed']}", "bits per position", "latent bit")
+    axes.bar(range(len(run.kl_per_bit)), run.kl_per_bit, color=BLUE)
+    axes.set_xlim(-0.6, len(run.kl_per_bit) - 0.4)
+
+
+def _learning_rate(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "Learning rate", "")
+    _line(axes, max(runs, key=lambda run: run.step).curve("train/lr"), "", color=BLUE)
+    axes.set_ylim(bottom=0)
+
+
+def _gradient_norm(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "Gradient norm", "before clipping")
+    for curve in (run.metrics.curves["train/grad_norm"] for run in runs):
+        if curve.peaks != curve.means:  # a mean would hide a spike
+            _line(axes, curve.peaks, "highest of a stretch of steps", color=ORANGE, alpha=0.6, linewidth=0.8)
+        _line(axes, curve.means, "mean", color=BLUE, alpha=0.8, linewidth=1)
+    norms = [norm for line in axes.lines for norm in np.asarray(line.get_ydata())]
+    if norms and max(norms) > 20 * np.median(norms) > 0:  # one spike would flatten all the rest
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    else:
         axes.set_ylim(bottom=0)
-        return png(figure)
 
 
-def _gradient_norm(runs: Sequence[Run]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "Gradient norm", "before clipping")
-        for run in runs:
-            curve = run.history.curves["train/grad_norm"]
-            if curve.peaks != curve.means:  # a mean would hide a spike
-                _line(
-                    axes, curve.peaks, "highest of a stretch of steps", color=ORANGE, alpha=0.6, linewidth=0.8
-                )
-            _line(axes, curve.means, "mean", color=BLUE, alpha=0.8, linewidth=1)
-        norms = [norm for line in axes.lines for norm in np.asarray(line.get_ydata())]
-        if norms and max(norms) > 20 * np.median(norms) > 0:  # one spike would flatten all the rest
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter("")
-        else:
-            axes.set_ylim(bottom=0)
-        return _finish(figure, axes)
+def _reach(axes: Axes, reach: Any) -> None:
+    _label(axes, "Reach of one latent", "rise in cross-entropy, nats", "tokens later")
+    _bars(axes, range(1, len(reach.rise) + 1), reach.rise, reach.stderr)
+    axes.set_xticks([1, *range(4, len(reach.rise) + 1, 4)])
 
 
-def _reach(reach: Any) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "Reach of one latent", "rise in cross-entropy, nats", "tokens later")
-        _bars(axes, range(1, len(reach.rise) + 1), reach.rise, reach.stderr)
-        axes.set_xticks([1, *range(4, len(reach.rise) + 1, 4)])
-        return png(figure)
+def _reach_by_step(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "Reach at each validation", "mean distance, tokens")
+    for run in runs:
+        _line(axes, run.curve("val/reach"), "", color=BLUE, **_HELD_OUT)
+    axes.set_ylim(0, max(4, axes.get_ylim()[1]))
 
 
-def _reach_by_step(runs: Sequence[Run]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "Reach at each validation", "mean distance, tokens")
-        for run in runs:
-            _line(axes, run.curve("val/reach"), "", color=BLUE, **_HELD_OUT)
-        axes.set_ylim(0, max(4, axes.get_ylim()[1]))
-        return png(figure)
+def _bits(axes: Axes, bits: Sequence[Any]) -> None:
+    _label(axes, "Each bit's gain and KL", "nats per token", "latent bit")
+    # The KL first, as the bars fix the axis around what is there.
+    axes.plot([bit.kl_bits * math.log(2) for bit in bits], "D", markersize=4, color=ORANGE, label="KL")
+    _bars(axes, range(len(bits)), [bit.gain for bit in bits], [bit.stderr for bit in bits], label="gain")
 
 
-def _bits(bits: Sequence[Any]) -> bytes:
-    with drawing(WIDTH, HEIGHT) as figure:
-        axes = _axes(figure, "Each bit's gain and KL", "nats per token", "latent bit")
-        _bars(axes, range(len(bits)), [bit.gain for bit in bits], [bit.stderr for bit in bits], label="gain")
-        axes.plot([bit.kl_bits * math.log(2) for bit in bits], "D", markersize=4, color=ORANGE, label="KL")
-        figure.legend(loc="outside lower left", ncols=2)
-        return png(figure)
+def _diversity(axes: Axes, scored: Sequence[tuple[Group, Findings, str]]) -> None:
+    axes.set(
+        title="Diversity against quality", xlabel="diversity: share of distinct trigrams", xlim=(0, 1.03)
+    )
+    axes.set_ylabel("quality: share of trigrams\nin held-out text")
+    axes.grid()
+    for group, found, colour in scored:
+        points = [(scores.diversity, scores.quality) for scores in found.sample_scores]
+        _line(axes, points, _wrap(group.label), color=colour, **_HELD_OUT)
+        if group.lead.has_latent:
+            axes.scatter(*points[0], s=130, marker="*", color=colour, zorder=3)
+        for (x, y), scores in zip(points, found.sample_scores, strict=True):
+            if error := scores.stderr:
+                axes.vlines(x, y - 2 * error, y + 2 * error, color=colour, alpha=0.35, linewidth=1)
+            if group is scored[0][0]:
+                text = f"{scores.temperature:g}"
+                axes.annotate(text, (x, y), (5, 5), textcoords="offset points", size=8, color=colour)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
 
 
-def _bars(axes: Axes, places: range, values: list[Any], errors: list[Any], label: str = "") -> None:
-    heights, spans = ([math.nan if x is None else x for x in series] for series in (values, errors))
-    look = {"elinewidth": 0.8, "ecolor": INK}
-    axes.bar(places, heights, yerr=[2 * span for span in spans], color=BLUE, error_kw=look, label=label)
-    axes.axhline(0, color=MUTED, linewidth=0.8)
-    axes.set_xlim(places[0] - 0.6, places[-1] + 0.6)
-    low, high = axes.get_ylim()
-    axes.set_ylim(low, max(high, SMALL))
-
-
-def _differences(rows: Sequence[Row]) -> bytes:
-    """Around zero, on an axis that holds each error bar whole: a gap within its error looks it."""
-    unit = _wrap(f"nats per token more than {rows[0]['difference']['from']}", 60)
-    with _intervals(rows, "Differences, ± 2 standard errors", unit) as (figure, axes):
-        for place, row in enumerate(rows):
-            _interval(axes, -place, row, row["difference"]["tightest"])
-        half = max(SMALL / 2, *map(abs, axes.get_xlim()))
-        axes.set_xlim(-half, half)
-        axes.axvline(0, color=MUTED, linewidth=0.8, zorder=0)
-        return png(figure)
-
-
-def _nll_by_seed(rows: Sequence[Row]) -> bytes:
-    unit = "nats per token; lower is better\nbars: ± 2 standard errors, unpaired"
-    with _intervals(rows, "Likelihood: each seed, and their mean", unit) as (figure, axes):
-        for place, row in enumerate(rows):
-            _interval(axes, -place, row, row["bound"]["tightest"])
-        low, high = axes.get_xlim()
-        margin = max(0, SMALL - (high - low)) / 2
-        axes.set_xlim(low - margin, high + margin)
-        return png(figure)
-
-
-@contextmanager
-def _intervals(rows: Sequence[Row], title: str, unit: str) -> Iterator[tuple[Figure, Axes]]:
-    """Axes with a labelled band for each model, at the heights 0, -1, ..."""
-    labels = [_wrap(row["label"], 60) for row in rows]
+def _plot_in_bands(draw: Callable[[Axes, Sequence[Row]], None], rows: Sequence[Row]) -> bytes:
+    """As `_plot`, on axes with a labelled band for each model, at the heights 0, -1, ..."""
+    labels = [_wrap(row["label"]) for row in rows]
     lines = max(label.count("\n") + 1 for label in labels)
     with drawing(WIDTH, max(2.0, 1.1 + len(rows) * (0.5 + 0.2 * lines))) as figure:
-        axes = figure.add_subplot(title=title, xlabel=unit, yticks=[], ylim=(0.55 - len(rows), 0.6))
+        axes = figure.add_subplot(yticks=[], ylim=(0.55 - len(rows), 0.6))
         for place, label in enumerate(labels):
             look: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "size": 9, "va": "top"}
             axes.text(0, 0.52 - place, label, bbox={"color": "white", "pad": 0}, **look)
             axes.axhline(0.6 - place, color=FAINT, linewidth=1)
         axes.spines["left"].set_visible(False)
         axes.xaxis.set_major_locator(MaxNLocator(6))
-        yield figure, axes
+        draw(axes, rows)
+        return png(figure)
+
+
+def _differences(axes: Axes, rows: Sequence[Row]) -> None:
+    """The axis is centred on zero and holds each error bar whole, so a gap within its error looks small."""
+    unit = _wrap(f"nats per token more than {rows[0]['difference']['from']}")
+    axes.set(title="Differences, ± 2 standard errors", xlabel=unit)
+    for place, row in enumerate(rows):
+        _interval(axes, -place, row, row["difference"]["tightest"])
+    half = max(SMALL / 2, *map(abs, axes.get_xlim()))
+    axes.set_xlim(-half, half)
+    axes.axvline(0, color=MUTED, linewidth=0.8, zorder=0)
+
+
+def _nll_by_seed(axes: Axes, rows: Sequence[Row]) -> None:
+    unit = "nats per token; lower is better\nbars: ± 2 standard errors, unpaired"
+    axes.set(title="Likelihood: each seed, and their mean", xlabel=unit)
+    for place, row in enumerate(rows):
+        _interval(axes, -place, row, row["bound"]["tightest"])
+    low, high = axes.get_xlim()
+    margin = max(0, SMALL - (high - low)) / 2
+    axes.set_xlim(low - margin, high + margin)
 
 
 def _interval(axes: Axes, height: float, row: Row, found: Estimate) -> None:
@@ -288,11 +251,26 @@ def _interval(axes: Axes, height: float, row: Row, found: Estimate) -> None:
     )
 
 
-def _axes(figure: Figure, title: str, unit: str, across: str = "step") -> Axes:
-    axes = figure.add_subplot(title=title, xlabel=across, ylabel=unit)
+def _bars(axes: Axes, places: range, values: list[Any], errors: list[Any], label: str = "") -> None:
+    heights, spans = ([math.nan if x is None else x for x in series] for series in (values, errors))
+    look = {"elinewidth": 0.8, "ecolor": INK}
+    axes.bar(places, heights, yerr=[2 * span for span in spans], color=BLUE, error_kw=look, label=label)
+    axes.axhline(0, color=MUTED, linewidth=0.8)
+    axes.set_xlim(places[0] - 0.6, places[-1] + 0.6)
+    low, high = axes.get_ylim()
+    axes.set_ylim(low, max(high, SMALL))
+
+
+def _label(axes: Axes, title: str, unit: str, across: str = "step") -> None:
+    axes.set(title=title, xlabel=across, ylabel=unit)
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    return axes
+
+
+def _training_and_held_out(axes: Axes, runs: Sequence[Run], metric: str) -> None:
+    for run in runs:
+        _line(axes, run.curve(f"train/{metric}"), "training", color=BLUE, alpha=0.3, linewidth=1)
+        _line(axes, run.curve(f"val/{metric}"), "held out", color=BLUE, **_HELD_OUT)
 
 
 def _line(axes: Axes, points: Sequence[tuple[float, float]], label: str, **look: Any) -> None:
@@ -300,13 +278,8 @@ def _line(axes: Axes, points: Sequence[tuple[float, float]], label: str, **look:
         axes.plot(*zip(*points, strict=True), label=label, **look)
 
 
-def _error_line(axes: Axes, x: float, y: float, error: float | None, colour: str) -> None:
-    if error:
-        axes.vlines(x, y - 2 * error, y + 2 * error, color=colour, alpha=0.35, linewidth=1)
-
-
 def _skip_start(axes: Axes) -> None:
-    """The first steps' loss is so high that it would flatten all the rest."""
+    """Leaves the first steps' loss off the axis, as it is so high that it would flatten all the rest."""
     curves: list[Any] = [line.get_xydata() for line in axes.lines]
     settled = [value for curve in curves for step, value in curve if step >= SETTLED * curve[-1][0]]
     low = min((value for curve in curves for _, value in curve), default=0)
@@ -314,11 +287,5 @@ def _skip_start(axes: Axes) -> None:
         axes.set_ylim(low - 0.05 * span, low + 1.1 * span)
 
 
-def _finish(figure: Figure, axes: Axes, columns: int = 3) -> bytes:
-    if lines := {str(line.get_label()): line for line in axes.lines}:
-        figure.legend(list(lines.values()), list(lines), loc="outside lower left", ncols=columns)
-    return png(figure)
-
-
-def _wrap(label: str, width: int) -> str:
-    return textwrap.fill(label, width, max_lines=3, placeholder=" …")
+def _wrap(label: str) -> str:
+    return textwrap.fill(label, 60, max_lines=3, placeholder=" …")

@@ -1,15 +1,17 @@
 """What a report knows about a run. Its size does not depend on the number of steps."""
 
 import math
+import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from freetf.advice import Course
-from freetf.config.schema import ramp
+from freetf.advice import Course, is_finite, validation_metrics
+from freetf.config.keys import ramp
 from freetf.runs.ranking import Likelihood
 
 MAX_POINTS = 150
@@ -18,10 +20,8 @@ CURVES = (
     "train/ce", "train/kl_bits", "train/lr", "train/grad_norm",
     "val/nll", "val/ce", "val/prior_ce", "val/kl_bits", "val/reach",
 )  # fmt: skip
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+# From the start of a path that leaves the working directory to the text's last slash: names may hold spaces.
+_FOLDERS = re.compile(r"(?<![\w<*/.-])(~[\w.-]*|\.\.?(/\.\.)*)?/(?=\S)(.*/)?")
 
 
 class Curve:
@@ -54,45 +54,44 @@ class Curve:
         return [(steps / count, peak) for count, steps, _, peak in self._stretches]
 
 
-class History:
-    """One pass over the lines of metrics.jsonl."""
+class RunMetrics:
+    """A run's curves, speed and last validation, from one pass over the lines of metrics.jsonl."""
 
     def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self.step, self.course = 0, Course()
+        self.step, self.history = 0, Course()
         self.curves: dict[str, Curve] = defaultdict(Curve)
         last: Mapping[str, Any] = {}
         speeds: list[float] = []
         stride = 1
         for number, record in enumerate(records):
             self.step = record["step"]
-            self.course.add(record)
-            values = {key: record[key] for key in CURVES if is_number(record.get(key))}
+            self.history.add(record)
+            values = {key: record[key] for key in CURVES if is_finite(record.get(key))}
             if "train/ce" in values and "train/kl_bits" in values:
                 values["train/nll"] = values["train/ce"] + values["train/kl_bits"] * math.log(2)
             for key, value in values.items():
                 self.curves[key].add(self.step, value)
-            if number % stride == 0 and is_number(record.get("train/tokens_per_s")):
+            if number % stride == 0 and is_finite(record.get("train/tokens_per_s")):
                 speeds.append(record["train/tokens_per_s"])
                 if len(speeds) > MAX_SPEEDS:
                     speeds, stride = speeds[::2], stride * 2
             last = record if "val/nll" in record else last
         self.tokens_per_s = median(speeds) if speeds else None  # start-up and compilation do not move it
-        self.validation = {
-            key.removeprefix("val/"): value
-            for key, value in last.items()
-            if (key == "step" or key.startswith("val/")) and is_number(value)
-        }
+        self.validation: dict[str, Any] = {"step": last["step"]} | validation_metrics(last) if last else {}
 
 
 @dataclass(eq=False)
 class Run:
+    """A run's settings and metrics."""
+
     path: Path
     name: str  # shown in place of the path
     settings: dict[str, Any]  # by keys such as "model.free_bits"
+    compared: dict[str, Any]  # the settings that can tell its model from another
     fingerprint: dict[str, str]
     parameters: int
-    history: History
-    variant: str | None = None  # its name in a sweep
+    metrics: RunMetrics
+    variant: str | None = None  # its model's name in `freetf compare`
     likelihood: Likelihood | None = None  # the particle filter's, at the last validation's step
     weights: Path | None = None  # a checkpoint to examine in place of the newest
 
@@ -102,19 +101,19 @@ class Run:
 
     @property
     def step(self) -> int:
-        return self.history.step
+        return self.metrics.step
 
     @property
     def validation(self) -> dict[str, Any]:
         """The last validation's finite metrics under their bare names, with its step; empty before one."""
-        return self.history.validation
+        return self.metrics.validation
 
     @property
     def kl_per_bit(self) -> list[float]:
         return [value for key, value in sorted(self.validation.items()) if key.startswith("kl_per_bit/")]
 
     def curve(self, key: str) -> list[tuple[float, float]]:
-        return self.history.curves[key].means
+        return self.metrics.curves[key].means
 
     def budget(self, step: int) -> float:
         """Kappa at a step, in bits per token."""
@@ -136,3 +135,21 @@ class Findings:
     reach: Any = None
     bits: list[Any] = field(default_factory=list)
     sample_scores: list[Any] = field(default_factory=list)
+
+
+def without_folders(value: Any) -> Any:
+    """A setting or an override for a file that people pass on: each path is cut down to its last name."""
+    if isinstance(value, Mapping):
+        return {key: without_folders(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_folders(inner) for inner in value]
+    return _FOLDERS.sub("…/", value) if isinstance(value, str) else value
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """Each folder's name, behind as few of its parents' as tell it from the others."""
+    parts = [Path(os.path.abspath(path)).parts[1:] for path in paths]  # noqa: PTH100, as a link keeps its name
+    depth = 1
+    while len({own[-depth:] for own in parts}) < len(set(parts)):
+        depth += 1
+    return [os.fsencode("/".join(own[-depth:])).decode(errors="replace") for own in parts]
