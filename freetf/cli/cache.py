@@ -1,4 +1,4 @@
-"""`freetf cache`."""
+"""`freetf cache`: lists the data cache, and removes entries."""
 
 import logging
 from pathlib import Path
@@ -47,17 +47,17 @@ def run(arguments: list[str]) -> int:
             chosen = [entry for entry in inventory.entries if entry.unused]
         freed = inventory.remove(chosen, only_text=options.remove_text)
     for entry in chosen:
-        echo(f"Removed {'the text of ' * options.remove_text}{entry.name}")
-    if options.remove_unused and any(entry.is_earlier for entry in inventory.entries):
+        echo(f"Removed the text of {entry.name}" if options.remove_text else f"Removed {entry.name}")
+    if options.remove_unused and any(entry.is_v1 for entry in inventory.entries):
         echo("The entries of v1 stay, since that version kept no record of its runs. Name them to --remove.")
     echo(f"Freed {decimal(freed)}.")
     return 0
 
 
 def _list(folder: Path, entries: list[Entry]) -> None:
-    """Not as a table of rich's, which would shorten the names that are to be pasted."""
+    """Prints the entries in columns. A table of rich's would shorten the names that are to be pasted."""
     rows = [["entry", "holds", "size", "used by", "data"]]
-    for entry in sorted(entries, key=lambda entry: (entry.is_earlier, entry.title)):
+    for entry in sorted(entries, key=lambda entry: (entry.is_v1, entry.title)):
         size = decimal(size_of(entry.paths + entry.text))
         rows.append([entry.name, entry.content, size, _users(entry), entry.title])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -67,13 +67,15 @@ def _list(folder: Path, entries: list[Entry]) -> None:
 
 
 def _users(entry: Entry) -> str:
-    runs = [f"the run in {run}" for run in entry.runs]
-    users = ["a running job"] * entry.running + runs[:2] + [f"{len(runs) - 2} more"] * (len(runs) > 2)
-    return ", ".join(users) or ("unknown" if entry.is_earlier else "nothing")
+    users = ["a running job"] if entry.running else []
+    users += [f"the run in {run}" for run in entry.runs[:2]]
+    if len(entry.runs) > 2:
+        users.append(f"{len(entry.runs) - 2} more")
+    return ", ".join(users) or ("unknown" if entry.is_v1 else "nothing")
 
 
 def _named(inventory: Inventory, names: list[str], force: bool) -> list[Entry]:
-    """All of them, or an error before any is removed."""
+    """The entries with these names, or an error before any is removed."""
     known = {entry.name: entry for entry in inventory.entries}
     losses = []
     for name in names:
@@ -81,7 +83,7 @@ def _named(inventory: Inventory, names: list[str], force: bool) -> list[Entry]:
             raise UserError(f"the cache has no entry {name}. `freetf cache` lists their names.")
         if entry.running:
             raise UserError(f"a running job uses {name}. Try again when it has ended.")
-        if entry.is_earlier:
+        if entry.is_v1:
             losses.append(f"{name} is from an earlier version, and may be the only copy of a run's data.")
         elif entry.runs and inventory.is_only_copy(entry):
             losses.append(f"{name} has lost its source, and may be the only copy for {_users(entry)}.")
@@ -95,6 +97,7 @@ def _named(inventory: Inventory, names: list[str], force: bool) -> list[Entry]:
 
 
 def _spare_text(inventory: Inventory, force: bool) -> list[Entry]:
+    """The sources whose text can go. Prints why the others stay."""
     chosen = []
     for entry in (entry for entry in inventory.entries if entry.text):
         if entry.running:

@@ -1,1 +1,1 @@
-"""From texts to batches. `config.DataConfig` says what to read, and `corpus.prepare` does it."""
+"""From texts to batches. `config.DataConfig` says what to read, and corpus.py tells the stages in order."""

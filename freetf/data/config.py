@@ -57,7 +57,13 @@ class SourceConfig:
         return self.source, path, self.hub_name, self.hub_config, self.hub_split or "train"
 
     @property
+    def title(self) -> str:
+        """The source's name in a listing."""
+        return " ".join(filter(None, [self.path or self.hub_name or self.source, self.hub_split]))
+
+    @property
     def pairs(self) -> bool:
+        """Whether the keys name a prompt and a completion."""
         return self.completion_field is not None
 
     def _problems(self, at: str) -> list[str]:
@@ -147,6 +153,11 @@ class DataConfig(SourceConfig):
             found.append(f"data.vocab_size must be at most {MAX_VOCAB_SIZE:,}, not {self.vocab_size:,}.")
         if found:
             raise UserError("\n".join(found))
+
+    def weights(self) -> dict[str, float]:
+        """Each source's share of the training windows; the shares sum to 1."""
+        total = sum(part.weight for part in self.sources.values())
+        return {name: self.sources[name].weight / total if total else 1.0 for name in self.parts()}
 
     def parts(self) -> dict[str, SourceConfig]:
         """The sources by name: sorted, since a stored config may have its keys in another order."""

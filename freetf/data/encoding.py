@@ -1,10 +1,12 @@
-"""From documents to ids: plain text a bounded piece at a time, and examples whole."""
+"""From documents to token ids: plain text a bounded piece at a time, and examples whole."""
 
 import codecs
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any, NamedTuple
@@ -13,13 +15,21 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from freetf.data.chat import ChatTemplate
+from freetf.data.config import DataConfig
 from freetf.data.prompts import completion_ids
 from freetf.data.readers.conversations import plain_text
 from freetf.data.readers.records import MAX_RECORD_CHARS
+from freetf.data.sharing import own_cores
 from freetf.data.split import Part
-from freetf.data.tokenizer import encode_text, parsing_markers, split_at_join, splits_at_word_ends
+from freetf.data.tokenizer import encode_text, parsing_markers, plain_copy, splits_at_word_ends
 from freetf.errors import UserError
+from freetf.model.config import FreeTransformerConfig
 
+RULES_VERSION = "3"  # of the rules that split, mark and mask the data; a run's fingerprint holds it
+# The bits of a token's flags. An example brings its own markers, so no id can tell where it begins.
+UNSCORED, OPENS = 1, 2
+BATCH_BYTES_PER_CORE = 1 << 18
+_BLOCK_TOKENS = 1 << 16
 # The tokenizer is a quarter slower on texts of 32 KiB, and shorter pieces spend more on their cuts.
 PIECE_BYTES = 1 << 13
 _CONTEXT_CHARS = 64
@@ -30,7 +40,58 @@ _CUT = re.compile(r"(?<=[^\W_])[^\w']|(?<=\S)\s|(?<=\n)\S")
 _WORD_END = re.compile(rb"[!-~][ \n]")
 
 
+class Encoding(NamedTuple):
+    """How a corpus is turned into ids."""
+
+    tokenizer: Tokenizer
+    eos_id: int
+    start_id: int | None  # the BOS before each document; None if only an EOS stands between them
+    chat: ChatTemplate | None
+    encoders: Mapping[str, "Encoder"]  # of each source
+
+
+def choose_encoding(
+    config: DataConfig,
+    kinds: Mapping[str, str],
+    tokenizer: Tokenizer,
+    eos_id: int,
+    model: FreeTransformerConfig,
+) -> Encoding:
+    """The markers and the chat template with which the `model` gets each source, whose kind is in `kinds`."""
+    rendered = {name for name, source in config.parts().items() if source.parse_markers}
+    pairs = {name for name, kind in kinds.items() if kind == "pair"}
+    templated = {name for name, kind in kinds.items() if kind == "chat"}
+    if templated or model.chat_template:  # A chat model gets pairs as its turns.
+        templated |= pairs - rendered
+    chat = None
+    if templated:
+        ends = [eos_id, *model.end_ids]
+        chat = ChatTemplate(tokenizer, model.chat_template, model.chat_variables, ends, model.start_id)
+    start_id = None if model.start_id == eos_id else model.start_id  # An EOS precedes each document anyway.
+    starts = dict.fromkeys(kinds, start_id)
+    # Prompts get the EOS that stands between the other documents, so rendered pairs get it too.
+    others = kinds.keys() - templated - (pairs & rendered)
+    if start_id is None and any(kinds[name] != "labelled" for name in others):
+        starts |= dict.fromkeys(pairs & rendered, eos_id)
+    encoders = {
+        name: Encoder(
+            kind, tokenizer, eos_id, starts[name], chat if name in templated else None, name in rendered
+        )
+        for name, kind in kinds.items()
+    }
+    return Encoding(tokenizer, eos_id, start_id, chat, encoders)
+
+
+class Block(NamedTuple):
+    """Consecutive tokens of a stream."""
+
+    ids: np.ndarray  # (n,)
+    flags: np.ndarray  # (n,) bytes of UNSCORED and OPENS
+
+
 class Piece(NamedTuple):
+    """A stretch of one document's prompt or body, which can be tokenized by itself."""
+
     # The text just before. It is encoded too, and its ids dropped: many tokenizers treat the start
     # of their input specially, by adding a space for example.
     context: str
@@ -40,8 +101,158 @@ class Piece(NamedTuple):
     closes: bool  # whether its document ends here
 
 
-def pieces(part: Part, tokenizer: Tokenizer, offset: int, until: int) -> Iterator[Piece]:
-    """The part's text between two offsets, each of which lies between documents or is from `cut_from`."""
+@dataclass
+class Encoder:
+    """Turns one source's documents into ids, with their markers and their loss mask."""
+
+    kind: str
+    tokenizer: Tokenizer
+    eos_id: int
+    start_id: int | None
+    chat: ChatTemplate | None  # the template that the documents go through
+    rendered: bool  # whether a marker's name in the text is that marker
+
+    @property
+    def marked(self) -> bool:
+        """Whether the documents bring their own markers, so that flags must tell where each begins."""
+        return self.kind in ("chat", "labelled") or (self.kind == "pair" and bool(self.rendered or self.chat))
+
+    def settings(self) -> list[object]:
+        """All that decides the ids, beside the tokenizer. It is part of the shards' key."""
+        found: list[object] = [] if self.start_id is None else [self.start_id]
+        if self.rendered or self.chat or self.kind not in ("text", "pair"):
+            found += [self.kind, self.rendered, self.chat.digest if self.chat else None]
+        return [*found, RULES_VERSION] if self.kind in ("pair", "chat") else found
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.dtype("<u2" if max(self.tokenizer.get_vocab().values()) < 1 << 16 else "<u4")
+
+    def blocks(self, part: Part, start: int, end: int) -> Generator[Block, None, None]:
+        """The tokens of the part between two byte offsets, each between documents or from `next_cut`."""
+        if self.marked or self.kind == "ids":
+            yield from self._example_blocks(part, start, end)
+            return
+        # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
+        with ThreadPoolExecutor(2) as pool:
+            pending: deque[Future[Block]] = deque()
+            for batch in _batches(_pieces(part, self._text_tokenizer, start, end)):
+                pending.append(pool.submit(self._encode_pieces, batch))
+                if len(pending) > 2:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def next_cut(self, part: Part, near: int, stop: int) -> int:
+        """The first offset from `near` on at which a document that ends at `stop` can be tokenized in two."""
+        with part.store.text.open() as file:
+            return _cut(file, self._text_tokenizer, near, stop, near)
+
+    def _encode_pieces(self, batch: Sequence[Piece]) -> Block:
+        # One call: a second would queue behind another thread's batch, and then both threads would be idle.
+        texts = [piece.context + piece.text for piece in batch]
+        everything = encode_text(self._text_tokenizer, texts + [one.context for one in batch if one.context])
+        encoded, contexts = everything[: len(batch)], iter(everything[len(batch) :])
+        for i, piece in enumerate(batch):
+            if piece.context:
+                context = next(contexts)
+                if encoded[i][: len(context)] == context:
+                    del encoded[i][: len(context)]
+                else:
+                    encoded[i] = self._ids_after_join(
+                        piece, encoded[i - 1] if i and batch[i - 1].is_prompt else []
+                    )
+            ids = encoded[i]
+            # Rendered text that has these markers itself does not get them twice.
+            if (
+                piece.opens
+                and self.start_id is not None
+                and not (self.rendered and ids[:1] == [self.start_id])
+            ):
+                ids.insert(0, self.start_id)
+            if piece.closes and not (self.rendered and ids[-1:] == [self.eos_id]):
+                ids.append(self.eos_id)
+        lengths = [len(ids) for ids in encoded]
+        joined = np.fromiter(itertools.chain.from_iterable(encoded), self.dtype, sum(lengths))
+        return Block(joined, np.repeat([piece.is_prompt for piece in batch], lengths))
+
+    def _ids_after_join(self, piece: Piece, prompt: list[int]) -> list[int]:
+        """The piece's ids where a token would span its start. The ids of the `prompt` before it stay."""
+        return completion_ids(self._text_tokenizer, piece.context, piece.text)
+
+    def _example_blocks(self, part: Part, offset: int, until: int) -> Iterator[Block]:
+        ids: list[int] = []
+        flags = []
+        with part.store.text.open() as file:
+            for start, body, end in part.spans(offset, until):
+                file.seek(start)
+                more, scored = self.encode_example(file.read(end - start), body - start)
+                flags.append(np.where(scored, 0, UNSCORED).astype(np.uint8))
+                flags[-1][0] = UNSCORED | OPENS
+                ids += more
+                if len(ids) >= _BLOCK_TOKENS:
+                    yield Block(np.array(ids, self.dtype), np.concatenate(flags))
+                    ids, flags = [], []
+        if ids:
+            yield Block(np.array(ids, self.dtype), np.concatenate(flags))
+
+    def encode_example(self, stored: bytes, prompt_bytes: int = 0) -> tuple[list[int], np.ndarray]:
+        """The (n,) ids of a whole stored document, and (n,) flags that are True on those to score."""
+        if self.kind == "pair":
+            prompt, completion = stored[:prompt_bytes].decode(), stored[prompt_bytes:].decode()
+            if self.chat is None:
+                return self._encode_rendered_pair(prompt, completion)
+            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            example: dict[str, Any] = {"messages": turns}
+        else:
+            example = json.loads(stored)
+        if self.chat is not None:
+            try:
+                return self.chat.encode(**example)
+            except UserError as error:
+                text = plain_text(stored) if self.kind == "chat" else stored.decode()
+                raise UserError(f"In the conversation {text[:60]!r}, {error}") from error
+        ids = example["ids"]
+        if not self._vocabulary.issuperset(ids):
+            raise UserError(
+                f"The data has the id {min(set(ids) - self._vocabulary)}, which is not among the tokenizer's "
+                f"{len(self._vocabulary):,} tokens. Set data.tokenizer to the one that made the ids."
+            )
+        if self.kind == "labelled":
+            return ids, np.searchsorted(example["edges"], np.arange(len(ids)), side="right") % 2 == 1
+        if self.start_id is None and len(ids) > 1 and ids[0] == self.eos_id:
+            ids = ids[1:]  # The stream has this marker before each document.
+        closing = [] if ids[-1] == self.eos_id else [self.eos_id]
+        ids = [*self._opening(ids), *ids, *closing]
+        return ids, np.ones(len(ids), dtype=bool)
+
+    def _encode_rendered_pair(self, prompt: str, completion: str) -> tuple[list[int], np.ndarray]:
+        ids, prompt_length = self._pair_ids(prompt, completion)
+        opening = [self.eos_id] if not prompt and self.start_id is None else self._opening(ids)
+        closed = (prompt + completion).rstrip().endswith(str(self.tokenizer.id_to_token(self.eos_id)))
+        ids = [*opening, *ids] if closed else [*opening, *ids, self.eos_id]
+        return ids, np.arange(len(ids)) >= len(opening) + prompt_length
+
+    def _pair_ids(self, prompt: str, completion: str) -> tuple[list[int], int]:
+        """The ids of a rendered pair, and how many of them are the prompt's."""
+        (given,) = encode_text(self._text_tokenizer, [prompt])
+        return given + completion_ids(self._text_tokenizer, prompt, completion), len(given)
+
+    def _opening(self, ids: list[int]) -> list[int]:
+        """The BOS, unless there is none or the ids begin with it."""
+        return [] if self.start_id is None or ids[:1] == [self.start_id] else [self.start_id]
+
+    @cached_property
+    def _vocabulary(self) -> set[int]:
+        return set(self.tokenizer.get_vocab().values())
+
+    @cached_property
+    def _text_tokenizer(self) -> Tokenizer:
+        return plain_copy(parsing_markers(self.tokenizer) if self.rendered else self.tokenizer)
+
+
+def _pieces(part: Part, tokenizer: Tokenizer, offset: int, until: int) -> Iterator[Piece]:
+    """The part's text between two offsets, in pieces of about PIECE_BYTES."""
     by_words = splits_at_word_ends(tokenizer)
     with part.store.text.open() as file:
         for span in part.spans(offset, until):
@@ -61,10 +272,18 @@ def pieces(part: Part, tokenizer: Tokenizer, offset: int, until: int) -> Iterato
                 at, afresh = end, safe is not None
 
 
-def cut_from(part: Part, tokenizer: Tokenizer, near: int, stop: int) -> int:
-    """The first offset from `near` on at which a document that ends at `stop` can be tokenized in two."""
-    with part.store.text.open() as file:
-        return _cut(file, tokenizer, near, stop, near)
+def _batches(items: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Enough pieces at a time for all cores. A batch never ends with a prompt."""
+    batch: list[Piece] = []
+    size, full = 0, BATCH_BYTES_PER_CORE * own_cores()
+    for piece in items:
+        batch.append(piece)
+        size += len(piece.text) + 64  # A piece takes memory, however short.
+        if size >= full and not piece.is_prompt:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _read(file: IO[bytes], start: int, end: int) -> tuple[int, str]:
@@ -76,6 +295,7 @@ def _read(file: IO[bytes], start: int, end: int) -> tuple[int, str]:
 
 
 def _word_end(file: IO[bytes], near: int, stop: int) -> int | None:
+    """The offset after the first ASCII word that ends soon after `near`."""
     file.seek(near)
     match = _WORD_END.search(file.read(min(_SEARCH_BYTES, stop - near)))
     return near + match.start() + 1 if match else None
@@ -99,148 +319,3 @@ def _cut(file: IO[bytes], tokenizer: Tokenizer, near: int, stop: int, start: int
             if len(after) == _CONTEXT_CHARS and joined[: len(alone)] == alone:
                 return origin + len(text[:i].encode())
     return stop
-
-
-def encode_pieces(
-    tokenizer: Tokenizer,
-    batch: Sequence[Piece],
-    eos_id: int,
-    dtype: np.dtype,
-    start_id: int | None = None,
-    rendered: bool = False,
-    earlier: bool = False,
-) -> tuple[np.ndarray, np.ndarray]:
-    """(n,) ids, with the markers around each document, and (n,) flags that are True on prompts.
-
-    A `rendered` text that has these markers itself does not get them twice. `earlier` is as in `Shards`.
-    """
-    # One call: a second would queue behind another thread's batch, and then both threads would be idle.
-    texts = [piece.context + piece.text for piece in batch]
-    everything = encode_text(tokenizer, texts + [piece.context for piece in batch if piece.context])
-    encoded, contexts = everything[: len(batch)], iter(everything[len(batch) :])
-    for i, piece in enumerate(batch):
-        if piece.context:
-            known = next(contexts)
-            if encoded[i][: len(known)] == known:
-                del encoded[i][: len(known)]
-            elif not earlier:
-                encoded[i] = completion_ids(tokenizer, piece.context, piece.text)
-            else:
-                prompt = encoded[i - 1] if i and batch[i - 1].is_prompt else []
-                encoded[i] = _after_prompt(tokenizer, piece.text, prompt, known, encoded[i])
-        if piece.opens and start_id is not None and not (rendered and encoded[i][:1] == [start_id]):
-            encoded[i].insert(0, start_id)
-        if piece.closes and not (rendered and encoded[i][-1:] == [eos_id]):
-            encoded[i].append(eos_id)
-    lengths = [len(ids) for ids in encoded]
-    ids = np.fromiter(itertools.chain.from_iterable(encoded), dtype, sum(lengths))
-    return ids, np.repeat([piece.is_prompt for piece in batch], lengths)
-
-
-def _after_prompt(
-    tokenizer: Tokenizer, text: str, prompt: list[int], known: list[int], joined: list[int]
-) -> list[int]:
-    """The ids of a completion, where a token would span the join. `known` are those of the prompt's end."""
-    (apart,) = encode_text(tokenizer, [text])  # Generation, too, starts afresh there.
-    kept, ids = split_at_join(tokenizer, known, apart, joined)
-    if not (spanned := known[kept:]) or prompt[-len(spanned) :] != spanned:
-        return apart
-    del prompt[-len(spanned) :]
-    return ids
-
-
-# The bits of a token's flags. An example brings its own markers, so no id can tell where it begins.
-UNSCORED, OPENS = 1, 2
-_BLOCK_TOKENS = 1 << 16
-
-
-@dataclass
-class Examples:
-    """Encodes the documents of a store of this `kind`; with `chat`, through that template."""
-
-    kind: str
-    tokenizer: Tokenizer
-    eos_id: int
-    start_id: int | None
-    chat: ChatTemplate | None
-    earlier: bool = False  # as in `Shards`
-
-    @property
-    def marked(self) -> bool:
-        """Whether flags divide its stream. Ids without labels are packed between markers, as texts are."""
-        return self.kind != "ids"
-
-    def blocks(
-        self, part: Part, dtype: np.dtype, offset: int, until: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """(n,) ids and (n,) flags of the whole documents between two byte offsets."""
-        ids: list[int] = []
-        flags = []
-        with part.store.text.open() as file:
-            for start, body, end in part.spans(offset, until):
-                file.seek(start)
-                more, scored = self.encode(file.read(end - start), body - start)
-                flags.append(np.where(scored, 0, UNSCORED).astype(np.uint8))
-                flags[-1][0] = UNSCORED | OPENS
-                ids += more
-                if len(ids) >= _BLOCK_TOKENS:
-                    yield np.array(ids, dtype), np.concatenate(flags)
-                    ids, flags = [], []
-        if ids:
-            yield np.array(ids, dtype), np.concatenate(flags)
-
-    def encode(self, stored: bytes, prompt_bytes: int = 0) -> tuple[list[int], np.ndarray]:
-        """(n,) ids, and (n,) flags that are True on those to score."""
-        if self.kind == "pair":
-            prompt, completion = stored[:prompt_bytes].decode(), stored[prompt_bytes:].decode()
-            if self.chat is None:
-                return self._pair(prompt, prompt + completion)
-            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-            example: dict[str, Any] = {"messages": turns}
-        else:
-            example = json.loads(stored)
-        if self.chat is not None:
-            try:
-                return self.chat.encode(**example)
-            except UserError as error:
-                text = plain_text(stored) if self.kind == "chat" else stored.decode()
-                raise UserError(f"In the conversation {text[:60]!r}, {error}") from error
-        ids = example["ids"]
-        if not self._vocabulary.issuperset(ids):
-            raise UserError(
-                f"The data has the id {min(set(ids) - self._vocabulary)}, which is not among the tokenizer's "
-                f"{len(self._vocabulary):,} tokens. Set data.tokenizer to the one that made the ids."
-            )
-        if self.kind == "labelled":
-            return ids, np.searchsorted(example["edges"], np.arange(len(ids)), side="right") % 2 == 1
-        if self.start_id is None and len(ids) > 1 and ids[0] == self.eos_id:
-            ids = ids[1:]  # The stream has this marker before each document.
-        ids = [*self._opening(ids, self.start_id), *ids, *[self.eos_id] * (ids[-1] != self.eos_id)]
-        return ids, np.ones(len(ids), dtype=bool)
-
-    def _pair(self, prompt: str, text: str) -> tuple[list[int], np.ndarray]:
-        if self.earlier:
-            encoding = self._parser.encode(text, add_special_tokens=False)
-            ids, scored = encoding.ids, [end > len(prompt) for _, end in encoding.offsets]
-        else:
-            (given,), rest = (
-                encode_text(self._parser, [prompt]),
-                completion_ids(self._parser, prompt, text[len(prompt) :]),
-            )
-            ids, scored = given + rest, [False] * len(given) + [True] * len(rest)
-        opening = self._opening(ids, self.start_id) or [self.eos_id] * (not prompt and self.start_id is None)
-        end_marker = str(self.tokenizer.id_to_token(self.eos_id))
-        closing = [self.eos_id] * (not text.rstrip().endswith(end_marker))
-        return [*opening, *ids, *closing], np.array([False] * len(opening) + scored + [True] * len(closing))
-
-    @staticmethod
-    def _opening(ids: list[int], marker: int | None) -> list[int]:
-        return [] if marker is None or ids[:1] == [marker] else [marker]
-
-    @cached_property
-    def _vocabulary(self) -> set[int]:
-        return set(self.tokenizer.get_vocab().values())
-
-    @cached_property
-    def _parser(self) -> Tokenizer:
-        return parsing_markers(self.tokenizer)

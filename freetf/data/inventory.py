@@ -1,4 +1,7 @@
-"""The cache's entries, the jobs and runs that use them, and their removal."""
+"""The cache's entries, the jobs and runs that use them, and their removal.
+
+A job holds a lease on `uses/preparing.lease` while it prepares data, and on its corpus while that lives.
+"""
 
 import fcntl
 import os
@@ -6,19 +9,36 @@ import re
 import shutil
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from freetf.data.cache import FORMAT_VERSION, build_once, cache_root, digest, read_note, write_note
-from freetf.data.documents import can_be_read_again
+from freetf.data.cache import (
+    FORMAT_VERSION,
+    build_once,
+    cache_root,
+    digest,
+    read_note,
+    recording_entries,
+    write_note,
+)
+from freetf.data.config import DataConfig
+from freetf.data.documents import TextStore, can_be_read_again
+from freetf.data.permissions import as_private_as
 from freetf.errors import UserError
+from freetf.legacy.cache import read_v1_note
+
+CONTENTS = {"sources": "text", "shards": "tokens", "tokenizers": "tokenizer", "splits": "split"}
+_KEY = re.compile(r"[0-9a-f]{16}(?=\.|$)")
 
 
 class Lease:
-    """A shared lock, held until `release`, or while the object lives. A read-only cache may grant none."""
+    """A shared lock, held until `release`, or while the object lives. A read-only cache may grant none.
+
+    It is no `FileLock`, since many jobs hold it at once, and some of them may not write to the cache.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self.release = weakref.finalize(self, _close, descriptors := list[int]())
@@ -38,13 +58,33 @@ def _close(descriptors: list[int]) -> None:
 
 
 @contextmanager
-def preparing(root: Path) -> Iterator[None]:
-    """Nothing is removed from the cache during this block."""
-    lease = Lease(root / "uses" / "preparing.lease")
+def using_cache(config: DataConfig) -> Iterator[Callable[[Mapping[str, str], Sequence[TextStore]], Lease]]:
+    """A block that prepares data. Nothing is removed during it, and its files are as private as the data.
+
+    It yields a function that records the corpus with a fingerprint and stores as the user of all entries
+    that the block has opened, and returns the lease that keeps them.
+    """
+    root = cache_root(config.cache_dir)
+    title = " + ".join(source.title for source in config.absolute().parts().values())
+
+    def record(fingerprint: Mapping[str, str], stores: Sequence[TextStore]) -> Lease:
+        # The entries may be from a time when the files were more widely readable.
+        restrict(segment.folder for store in stores for segment in store.segments)
+        restrict(root / f"{entry}{suffix}" for entry in entries for suffix in ("", ".json"))
+        private.close()  # Every user's `freetf cache` must see the record.
+        path = root / "uses" / f"{digest(fingerprint, sorted(entries))}.json"
+        _record(
+            path, {"title": title, "fingerprint": dict(fingerprint), "entries": sorted(entries)}, once=True
+        )
+        return Lease(path.with_suffix(".lease"))
+
+    preparing = Lease(root / "uses" / "preparing.lease")
     try:
-        yield
+        with recording_entries() as entries, ExitStack() as private:
+            restrict = private.enter_context(as_private_as(config))
+            yield record
     finally:
-        lease.release()
+        preparing.release()
 
 
 @contextmanager
@@ -59,6 +99,7 @@ def excluding_jobs(root: Path) -> Iterator[None]:
 
 @contextmanager
 def _exclusive(path: Path) -> Iterator[bool]:
+    """Yields whether nobody holds this lease, and if so keeps it that way during the block."""
     # NFS grants an exclusive lock only on a file that is open for writing.
     with path.open("rb" if path.exists() and not os.access(path, os.W_OK) else "ab") as file:
         try:
@@ -69,35 +110,29 @@ def _exclusive(path: Path) -> Iterator[bool]:
             yield True
 
 
-def note_corpus(root: Path, title: str, fingerprint: Mapping[str, str], entries: Collection[str]) -> Lease:
-    """Records what a corpus is made of. While the lease lives, those entries count as in use."""
-    path = root / "uses" / f"{digest(fingerprint, sorted(entries))}.json"
-    _note(path, {"title": title, "fingerprint": dict(fingerprint), "entries": sorted(entries)}, once=True)
-    return Lease(path.with_suffix(".lease"))
-
-
 def note_run(cache_dir: str | None, run: Path, fingerprint: Mapping[str, str]) -> None:
     """Records that a run trains on a corpus of this cache, which is then kept while the run exists."""
     root, run = cache_root(cache_dir).resolve(), run.resolve()
     if root.exists():
         # From the cache too, since the two may move together.
         places = [str(run), os.path.relpath(run, root)]
-        _note(
-            root / "runs" / f"{digest(str(run))}.json",
-            {"places": places, "fingerprint": dict(fingerprint)},
-            once=False,
-        )
+        content = {"places": places, "fingerprint": dict(fingerprint)}
+        _record(root / "runs" / f"{digest(str(run))}.json", content, once=False)
 
 
-def _note(path: Path, content: object, once: bool) -> None:
+def _record(path: Path, content: object, once: bool) -> None:
+    """Writes a note of bookkeeping. With `once`, a note that is there stays as it is."""
+
     def done() -> bool:
         return (found := read_note(path)) == content or (once and found is not None)
 
     with suppress(UserError):  # A finished cache may be read-only.
-        build_once(path, done, lambda: write_note(path, content, work=False))
+        build_once(path, done, lambda: write_note(path, content, is_progress=False))
 
 
 class Use(NamedTuple):
+    """A corpus that was prepared here, and who needs it."""
+
     title: str
     entries: list[str]  # as KIND/KEY
     running: bool
@@ -111,7 +146,7 @@ def _may_hold_run(folder: Path) -> bool:
         return True
 
 
-def read_uses(root: Path) -> list[Use]:
+def _read_uses(root: Path) -> list[Use]:
     runs: dict[Path, dict[str, str]] = {}
     for note in sorted(root.glob("runs/*.json")):
         if facts := read_note(note):
@@ -132,12 +167,10 @@ def _is_held(lease: Path) -> bool:
         return not alone
 
 
-CONTENTS = {"sources": "text", "shards": "tokens", "tokenizers": "tokenizer", "splits": "split"}
-_KEY = re.compile(r"[0-9a-f]{16}(?=\.|$)")
-
-
 @dataclass
 class Entry:
+    """One line of the listing."""
+
     name: str  # VERSION/KIND/KEY
     content: str
     paths: list[Path]
@@ -163,20 +196,20 @@ class Entry:
         return sorted({run for use in self.uses for run in use.runs})
 
     @property
-    def is_earlier(self) -> bool:
+    def is_v1(self) -> bool:
         """Version 1 kept no record of its jobs and runs, so this entry may have others."""
         return not self.name.startswith(f"v{FORMAT_VERSION}/")
 
     @property
     def unused(self) -> bool:
-        return not (self.running or self.runs or self.is_earlier)
+        return not (self.running or self.runs or self.is_v1)
 
 
 class Inventory:
-    """Of the folder that holds `root` and the folders of earlier versions."""
+    """The entries of `root`, and of the earlier versions' folders beside it."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._uses = root, read_uses(root)
+        self._root, self._uses = root, _read_uses(root)
         self.entries = [entry for n in range(FORMAT_VERSION, 0, -1) for entry in self._list(f"v{n}")]
 
     def _list(self, version: str) -> list[Entry]:
@@ -188,7 +221,8 @@ class Inventory:
                 uses = [use for use in self._uses if f"{kind}/{key}" in use.entries]
                 entry = Entry(f"{version}/{kind}/{key}", content, paths, uses=uses)
                 entry.title = uses[0].title if uses else ""
-                if kind == "sources" and (facts := read_note(folder / kind / f"{key}.json")):
+                read = read_v1_note if entry.is_v1 else read_note
+                if kind == "sources" and (facts := read(folder / kind / f"{key}.json")):
                     own = [segment["key"] for segment in facts.get("segments", [{"key": facts["digest"]}])]
                     entry.text = [path for name in dict.fromkeys(own) for path in segments.get(name, ())]
                     entry.title = facts.get("title", entry.title)
@@ -203,12 +237,12 @@ class Inventory:
         return entries
 
     def is_only_copy(self, entry: Entry) -> bool:
-        """Whether it comes from a source that may no longer give the same text."""
+        """Whether the entry comes from a source that may no longer give the same text."""
         used = {name for use in entry.uses for name in use.entries}
         sources = [other for other in self.entries if other.kind == "sources" and other.key in used]
         sources = [entry] if entry.kind == "sources" else sources
         notes = (self._root.parent / f"{source.name}.json" for source in sources)
-        return any(one.is_earlier for one in (entry, *sources)) or not all(map(can_be_read_again, notes))
+        return any(one.is_v1 for one in (entry, *sources)) or not all(map(can_be_read_again, notes))
 
     def is_tokenized(self, source: Entry) -> bool:
         present = {entry.key for entry in self.entries}
@@ -216,7 +250,7 @@ class Inventory:
         return any(shards <= present for shards in needs)
 
     def remove(self, entries: Sequence[Entry], only_text: bool = False) -> int:
-        """Returns the bytes freed. Text that another source shares stays."""
+        """Removes the entries, and returns the bytes freed. Text that another source shares stays."""
         users = Counter(path for entry in self.entries for path in entry.text)
         users.subtract(path for entry in entries for path in entry.text)
         paths = {path for entry in entries for path in entry.text if not users[path]}

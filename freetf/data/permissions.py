@@ -2,8 +2,9 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from freetf.data.cache import cache_root
@@ -15,8 +16,11 @@ _FOLDERS = ("sources", "text", "splits", "tokenizers", "shards", "uses")
 
 
 @contextmanager
-def as_private_as(config: DataConfig) -> Iterator[int]:
-    """A block whose new files are no more widely readable than the data's. Yields the modes withheld."""
+def as_private_as(config: DataConfig) -> Iterator[Callable[[Iterable[Path]], None]]:
+    """A block whose new files are no more widely readable than the data's.
+
+    It yields a function that restricts existing paths likewise.
+    """
     root, files = cache_root(config.cache_dir), []
     with suppress(OSError):  # These are every user's. A finished cache may be read-only.
         for name in _FOLDERS:
@@ -25,24 +29,23 @@ def as_private_as(config: DataConfig) -> Iterator[int]:
         for path in filter(None, (source.path, source.val_path)):
             with suppress(UserError):  # The reader names the key.
                 files += find_files(path, root)[0]
-    withheld = _withheld(files, root)
+    withheld = _modes_to_withhold(files, root)
     usual = os.umask(0o077)
     os.umask(usual | withheld)
     try:
-        yield withheld
+        yield partial(_restrict, withheld)
     finally:
         os.umask(usual)
 
 
-def withhold(paths: Iterable[Path], modes: int) -> None:
-    """Takes these modes from entries that were made while the data was more widely readable."""
+def _restrict(modes: int, paths: Iterable[Path]) -> None:
     for path in paths:
         with suppress(OSError):  # It is gone, or another user's.
             if (mode := stat.S_IMODE(path.stat().st_mode)) & modes:
                 path.chmod(mode & ~modes)
 
 
-def _withheld(files: Iterable[Path], cache: Path) -> int:
+def _modes_to_withhold(files: Iterable[Path], cache: Path) -> int:
     """The modes of the cache's group and of others, unless they can reach and read every file."""
     inherits = cache.exists() and cache.stat().st_mode & stat.S_ISGID
     group = cache.stat().st_gid if inherits else os.getegid()

@@ -4,19 +4,17 @@ They need not know of each other, so a job's tasks, their helpers and a second j
 """
 
 import os
-import pickle
-import subprocess
-import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from freetf.console import progress
-from freetf.data.cache import read_note, write_note, writing_cache
+from freetf.data.cache import lock_for, read_note, write_note, writing_cache
 from freetf.distributed import is_first_rank
 from freetf.errors import UserError
 
@@ -25,7 +23,7 @@ Show = Callable[[int], None]  # is told how much of a piece is done
 
 
 class Task(Protocol):
-    """One piece of the work."""
+    """One piece of the work: a segment of text, or a shard."""
 
     @property
     def note(self) -> Path:
@@ -38,24 +36,29 @@ class Task(Protocol):
         """Writes the piece's files, stopping once it has filled `room`. The facts include its "size"."""
 
 
-def share(tasks: Sequence[Task], limit: int | None, title: str, unit: str) -> list[Note]:
-    """As `_share`, under a progress bar. The tasks' sizes are in this `unit`."""
+def run_shared(
+    tasks: Sequence[Task], limit: int | None, title: str, unit: str, processes: int = 1
+) -> list[Note]:
+    """The notes of all tasks, or of the first ones whose sizes (in this `unit`) reach `limit`."""
     notes: list[Note] = []
     size = 0
-    with progress(title, len(tasks) if len(tasks) > 1 else None, announce=is_first_rank()) as bar:
+    with (
+        _helpers(processes - 1, tasks, limit),
+        progress(title, len(tasks) if len(tasks) > 1 else None, announce=is_first_rank()) as bar,
+    ):
 
         def show(more: int) -> None:
             bar(len(notes), f"{(size + more) / 1e6:,.0f}M {unit}")
 
-        for note in _share(tasks, limit, show):
+        for note in _notes_in_order(tasks, limit, show):
             notes.append(note)
             size += note["size"]
             show(0)
     return notes
 
 
-def _share(tasks: Sequence[Task], limit: int | None, show: Show) -> Iterator[Note]:
-    """The notes of all tasks, or of the first ones whose sizes reach `limit`, whoever has run them.
+def _notes_in_order(tasks: Sequence[Task], limit: int | None, show: Show) -> Iterator[Note]:
+    """Each task's note, whoever has run it. While another process has the next task, this one works ahead.
 
     A task that runs ahead of its turn cannot know its room. If it turns out to have had too much, it runs
     again. So the result is what one process would make, in order.
@@ -82,7 +85,7 @@ def _share(tasks: Sequence[Task], limit: int | None, show: Show) -> Iterator[Not
 
 
 def _finish(task: Task, room: int | None, show: Show, in_turn: bool, wait: bool) -> Note | None:
-    """The task's note; None if another process is at it."""
+    """The task's note, after running the task if need be; None if another process is running it."""
 
     def finished() -> Note | None:
         if not (note := read_note(task.note)) or not task.exists(note):
@@ -92,62 +95,50 @@ def _finish(task: Task, room: int | None, show: Show, in_turn: bool, wait: bool)
 
     if note := finished():
         return note
-    with writing_cache(task.note.parent), suppress(Timeout), lock_of(task).acquire(timeout=-1 if wait else 0):
+    with writing_cache(task.note.parent), suppress(Timeout), lock_for(task.note).acquire(blocking=wait):
         if not (note := finished()):
             task.note.unlink(missing_ok=True)
             write_note(task.note, note := task.run(room, show) | {"room": room})
     return note
 
 
-def lock_of(task: Task) -> FileLock:
-    return FileLock(f"{task.note}.lock")
-
-
 def own_cores() -> int:
-    """This task's share of the node's cores."""
+    """This process's share of the node's cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 @contextmanager
-def helpers(count: int, tasks: Sequence[Task], limit: int | None) -> Iterator[None]:
-    """Further processes that share the tasks while the block lasts.
-
-    Those of `multiprocessing` would run the user's script again, or be forked from a process with threads.
-    """
-    with ExitStack() as stack:
-        for _ in range(count):
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-            command = [sys.executable, "-P", "-m", __name__]
-            helper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)
-            stack.enter_context(helper)
-            stack.callback(helper.kill)
-            # From a thread, as the pipe is full until the helper has started.
-            job = pickle.dumps((tasks, limit))
-            threading.Thread(target=_send, args=(helper.stdin, job), daemon=True).start()
+def _helpers(count: int, tasks: Sequence[Task], limit: int | None) -> Iterator[None]:
+    """Further processes that share the tasks while the block lasts."""
+    if count < 1:
         yield
+        return
+    # Those of `multiprocessing` would run the user's script again, or be forked from a process with threads.
+    # `joblib.Parallel` would reuse earlier workers, whose umask may not suit this data.
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(
+        count, initializer=_exit_with_parent, initargs=(os.getpid(),), env={"OMP_NUM_THREADS": "1"}
+    )
+    try:
+        for _ in range(count):
+            pool.submit(_help, tasks, limit)
+        yield
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
-def _send(pipe: Any, job: bytes) -> None:
-    rest = memoryview(job)
-    with suppress(OSError, ValueError):  # The work was done before the helper was ready.
-        while rest:
-            rest = rest[pipe.write(rest) :]
+def _help(tasks: Sequence[Task], limit: int | None) -> None:
+    """A piece that fails here is left to the parent, which meets the same fault and reports it."""
+    list(_notes_in_order(tasks, limit, lambda _: None))
 
 
-def _help() -> None:
-    def end_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
+def _exit_with_parent(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
         os._exit(0)
 
-    # A piece that fails here is left to the parent, which meets the same fault and reports it.
-    with suppress(Exception, KeyboardInterrupt):
-        tasks, limit = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=end_with_parent, daemon=True).start()
-        list(_share(tasks, limit, lambda _: None))
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _help()
+    threading.Thread(target=watch, daemon=True).start()

@@ -4,25 +4,49 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from freetf.console import progress
-from freetf.data.cache import cached_note, digest
+from freetf.data.cache import cache_root, cached_note, digest
 from freetf.data.config import DataConfig
 from freetf.data.order import spread
 from freetf.data.readers.conversations import plain_text
 from freetf.data.split import Part
 from freetf.errors import UserError
-from freetf.hub import as_in_transformers, explaining_hub
+from freetf.hub import as_in_transformers, download_file
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 MIN_SAMPLE_BYTES = 16 << 20
 SAMPLE_BYTES_PER_TOKEN = 1024  # Rare merges of a large vocabulary need more text.
 _BLOCK_BYTES = 1 << 14
+
+
+def choose_tokenizer(config: DataConfig, parts: Sequence[Part]) -> Tokenizer:
+    """The config's tokenizer. A BPE learns from a bounded sample of each source's training part."""
+    if config.tokenizer == "bytes":
+        return byte_tokenizer()
+    if config.tokenizer != "bpe":
+        return load_tokenizer(config.tokenizer)
+    if any(part.store.kind in ("ids", "labelled") for part in parts):
+        raise UserError("The data is already tokenized. Set data.tokenizer to the one that made its ids.")
+    total = max(MIN_SAMPLE_BYTES, SAMPLE_BYTES_PER_TOKEN * config.vocab_size)
+    sizes = [round(total * weight) for weight in config.weights().values()]
+    key = digest([part.digest for part in parts], sizes, config.vocab_size)
+
+    def train() -> object:
+        # Opened here, so that text which was removed is read again before the trainer's threads start.
+        files = [part.store.text.open() for part in parts]
+        with progress(f"Training a BPE of {config.vocab_size:,} tokens", announce=True):
+            texts = itertools.chain(*map(_sample, parts, files, sizes))
+            return json.loads(train_bpe(texts, config.vocab_size).to_str())
+
+    spec = cached_note(cache_root(config.cache_dir) / "tokenizers" / f"{key}.json", train)
+    return Tokenizer.from_str(json.dumps(spec))
 
 
 def encode_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
@@ -98,12 +122,12 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """From a tokenizer.json, a folder that holds one, or a model's name on the hub."""
-    tokenizer, origin = _read_tokenizer(name)
+    """The tokenizer of a tokenizer.json, a folder that holds one, or a model on the hub."""
+    tokenizer, origin = read_tokenizer_file(name)
     return tokenizer if origin is None else as_in_transformers(tokenizer, origin)
 
 
-def _read_tokenizer(name: str) -> tuple[Tokenizer, str | None]:
+def read_tokenizer_file(name: str) -> tuple[Tokenizer, str | None]:
     """The file as it stands, and the name by which transformers would load it, if there is one."""
     path = Path(name).expanduser()
     if path.exists() or path.suffix == ".json":
@@ -111,12 +135,8 @@ def _read_tokenizer(name: str) -> tuple[Tokenizer, str | None]:
         described = path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file()
         origin = str(path.parent) if described else None
     else:
-        from huggingface_hub import hf_hub_download
-
-        with explaining_hub(
-            name, "Set data.tokenizer to bpe, bytes, a tokenizer.json or a model on the hub."
-        ):
-            path, origin = Path(hf_hub_download(name, "tokenizer.json")), name
+        cure = "Set data.tokenizer to bpe, bytes, a tokenizer.json or a model on the hub."
+        path, origin = Path(download_file(name, "tokenizer.json", cure)), name
     try:
         return Tokenizer.from_file(str(path)), origin
     except Exception as error:  # tokenizers raises a bare Exception.
@@ -151,7 +171,7 @@ def splits_at_word_ends(tokenizer: Tokenizer) -> bool:
 
 
 def tokenizer_digest(tokenizer: Tokenizer, eos_id: int | None) -> str:
-    """Stands for all that decides which ids a text gets."""
+    """A digest of all that decides which ids a text gets."""
     spec = json.loads(tokenizer.to_str())
     parts = [spec[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
     return hashlib.sha256(json.dumps([parts, eos_id], sort_keys=True).encode()).hexdigest()[:16]
@@ -183,47 +203,11 @@ def token_bytes(tokenizer: Tokenizer) -> list[int]:
     return [sizes.get(i, 0) for i in range(max(sizes) + 1)]
 
 
-def choose_tokenizer(
-    config: DataConfig,
-    parts: Sequence[Part],
-    weights: Sequence[float],
-    root: Path,
-    begun: Mapping[str, str] | None = None,
-) -> Tokenizer:
-    """A BPE learns from a bounded sample of the training `parts`, shared out by `weights`.
-
-    `begun` is the fingerprint of a run that has made steps, and keeps the tokenizer that it began with.
-    """
-    if config.tokenizer == "bytes":
-        return byte_tokenizer()
-    if config.tokenizer != "bpe":
-        if begun:
-            as_stored = _read_tokenizer(config.tokenizer)[0]
-            if tokenizer_digest(as_stored, find_eos(as_stored, config.eos_token)) == begun.get("tokenizer"):
-                return as_stored
-        return load_tokenizer(config.tokenizer)
-    if any(part.store.kind in ("ids", "labelled") for part in parts):
-        raise UserError("The data is already tokenized. Set data.tokenizer to the one that made its ids.")
-    total = max(MIN_SAMPLE_BYTES, SAMPLE_BYTES_PER_TOKEN * config.vocab_size)
-    sizes = [round(total * weight) for weight in weights]
-    path = root / "tokenizers" / f"{digest([part.digest for part in parts], sizes, config.vocab_size)}.json"
-
-    def train() -> object:
-        for part in parts:
-            part.store.text.require()
-        with progress(f"Training a BPE of {config.vocab_size:,} tokens", announce=True):
-            return json.loads(
-                train_bpe(itertools.chain(*map(_sample, parts, sizes)), config.vocab_size).to_str()
-            )
-
-    return Tokenizer.from_str(json.dumps(cached_note(path, train)))
-
-
-def _sample(part: Part, size: int) -> Iterator[str]:
-    """About `size` bytes, in blocks spread evenly over the part."""
+def _sample(part: Part, file: IO[bytes], size: int) -> Iterator[str]:
+    """About `size` bytes of text, in blocks spread evenly over the part."""
     blocks = -(-part.store.size // _BLOCK_BYTES)
     count = -(-blocks * size // part.size)
-    with part.store.text.open() as file:
+    with file:
         for low in (spread(blocks, count) * _BLOCK_BYTES).tolist():
             high = low + _BLOCK_BYTES
             for span in part.spans(low):

@@ -1,7 +1,6 @@
 """From a token stream to batches: windows that score each target exactly once."""
 
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,23 +9,23 @@ from typing import TYPE_CHECKING, NamedTuple, NotRequired, Protocol, TypedDict
 import numpy as np
 
 from freetf.data.cache import (
-    FORMAT_VERSION,
+    CacheFile,
     CheckedFile,
-    DamageError,
     build_once,
-    in_version,
+    note_once,
     read_note,
     write_note,
     writing_checked,
 )
 from freetf.data.shards import TokenStream
-
-log = logging.getLogger(__name__)
+from freetf.legacy.cache import find_v1_table
 
 if TYPE_CHECKING:  # preparing data needs no torch
     import torch
 
 IGNORE = -100  # torch's convention, which the model follows too
+_SCAN_TOKENS = 1 << 20
+_WINDOW_BYTES = 24  # of a row in a table of windows
 
 
 class Batch(TypedDict):
@@ -37,9 +36,7 @@ class Batch(TypedDict):
     n_bytes: "torch.Tensor"  # (B,) int64, UTF-8 bytes of the text that the scored targets stand for
     mask: NotRequired["torch.Tensor"]  # (B, T) bool, False on padding; present only if a row is padded
     documents: NotRequired["torch.Tensor"]  # (B, T) int64, non-decreasing; present only if a row is masked
-    budgeted: NotRequired[
-        "torch.Tensor"
-    ]  # (B, T) bool, True where the KL gets free bits; only for an earlier run
+    budgeted: NotRequired["torch.Tensor"]  # (B, T) bool, where the KL gets free bits; only from legacy/
 
 
 class Windows(Protocol):
@@ -59,55 +56,6 @@ class Row(NamedTuple):
     examples: bool = False  # whether its documents are pairs or conversations, and not plain text
 
 
-class Collator(NamedTuple):
-    """Stacks rows into a batch."""
-
-    seq_len: int
-    token_bytes: np.ndarray  # (vocab,) UTF-8 bytes of each token
-    eos_id: int
-    mask_documents: bool
-    start_id: int | None = None
-    earlier: bool = False  # for a run of version 2 or earlier: no mask of its own, and free bits on prompts
-
-    def __call__(self, rows: Sequence[Row]) -> Batch:
-        import torch
-
-        ids = np.full((len(rows), self.seq_len + 1), self.eos_id, dtype=np.int64)
-        scored = np.zeros((len(rows), self.seq_len), dtype=bool)
-        real = np.zeros_like(scored)
-        for i, row in enumerate(rows):
-            n = len(row.scored)
-            ids[i, : n + 1] = row.ids
-            scored[i, :n] = row.scored
-            real[i, :n] = True
-        tokens = np.where(real, ids[:, :-1], self.eos_id)
-        batch = Batch(
-            tokens=torch.from_numpy(tokens),
-            targets=torch.from_numpy(np.where(scored, ids[:, 1:], IGNORE)),
-            n_bytes=torch.from_numpy((self.token_bytes[ids[:, 1:]] * scored).sum(1, dtype=np.int64)),
-        )
-        if not real.all():
-            batch["mask"] = torch.from_numpy(real)
-        if self.earlier:
-            batch["budgeted"] = torch.from_numpy(scored | np.array([[row.opens is None] for row in rows]))
-        masked = [self.mask_documents or (row.examples and not self.earlier) for row in rows]
-        if any(masked):
-            # Padding stays in the last document, so that it has something to attend to.
-            opens = (tokens == (self.eos_id if self.start_id is None else self.start_id)) & real
-            for i, row in enumerate(rows):
-                if row.opens is not None:
-                    opens[i, : len(row.opens)] = row.opens
-            opens[:, 0] = False
-            batch["documents"] = torch.from_numpy(
-                (opens & np.array(masked)[:, None]).cumsum(1, dtype=np.int64)
-            )
-        return batch
-
-
-_SCAN_TOKENS = 1 << 20
-_WINDOW_BYTES = 24
-
-
 class Window(NamedTuple):
     """The inputs are stream[start:end]. Those before `first` are context, and predict nothing scored."""
 
@@ -117,6 +65,8 @@ class Window(NamedTuple):
 
 
 class WindowIndex(Protocol):
+    """The places of a stream's windows."""
+
     stream: TokenStream
 
     def __len__(self) -> int: ...
@@ -124,7 +74,17 @@ class WindowIndex(Protocol):
     def window(self, index: int) -> Window: ...
 
 
+def cut_windows(
+    stream: TokenStream, seq_len: int, stride: int | None = None, pad: bool = True
+) -> WindowIndex:
+    """The stream's windows: whole examples if it has a loss mask, and otherwise packed text."""
+    if stream.pairs:
+        return PairWindows(stream, seq_len, stride or max(1, seq_len // 2))
+    return PackedWindows(stream, seq_len, stride or seq_len, pad)
+
+
 def read_row(windows: WindowIndex, index: int) -> Row:
+    """The tokens and the loss mask of window `index`."""
     if not 0 <= index < len(windows):
         raise IndexError(f"window {index} of {len(windows)}")
     start, first, end = windows.window(index)
@@ -164,42 +124,42 @@ class PairWindows:
     """
 
     def __init__(self, stream: TokenStream, seq_len: int, stride: int) -> None:
-        self.stream, self._shape = stream, (seq_len, stride)
-        name = f"windows-{seq_len}-{stride}.bin"
-        self._path = in_version(stream.folder, FORMAT_VERSION) / name
-        # Version 1 has no checksums, but it may be read-only.
-        if not (self._path.parent != stream.folder and self._open(stream.folder / name)):
-            build_once(self._path, lambda: self._open(self._path), self._build)
+        self.stream = stream
+        path = stream.derived / f"windows-{seq_len}-{stride}.bin"
+        found = _find_table(path)
+        if not found and stream.derived != stream.folder:
+            found = find_v1_table(stream.folder / path.name, _WINDOW_BYTES)
+        while not found:
+            build_once(
+                path, lambda: bool(_find_table(path)), lambda: _write_table(path, stream, seq_len, stride)
+            )
+            found = _find_table(path)
+        self._table, self.long_pairs = found
 
     def __len__(self) -> int:
         return self._table.size // _WINDOW_BYTES
 
     def window(self, index: int) -> Window:
-        span = index * _WINDOW_BYTES, (index + 1) * _WINDOW_BYTES
-        try:
-            stored = self._table.read(*span)
-        except DamageError as error:
-            log.warning(f"{error} Rebuilding it.")
-            build_once(self._path, lambda: self._open(self._path) and self._table.is_sound(), self._build)
-            stored = self._table.read(*span)
+        stored = self._table.read(index * _WINDOW_BYTES, (index + 1) * _WINDOW_BYTES)
         return Window(*np.frombuffer(stored, "<i8").tolist())
 
-    def _open(self, path: Path) -> bool:
-        if (facts := read_note(path.with_suffix(".json"))) is None:
-            return False
-        self._table = CheckedFile(path, facts["windows"] * _WINDOW_BYTES, checked=path == self._path)
-        self.long_pairs: int = facts["long_pairs"]
-        return self._table.exists()
 
-    def _build(self) -> None:
-        facts = {"windows": 0, "long_pairs": 0}
-        with writing_checked(self._path) as partial, partial.open("wb") as file:
-            for group, long in _pack_pairs(self.stream, *self._shape):
-                file.write(np.array(group, dtype="<i8").tobytes())
-                facts["windows"] += len(group)
-                facts["long_pairs"] += long
-        write_note(self._path.with_suffix(".json"), facts)
-        self._open(self._path)
+def _find_table(path: Path) -> tuple[CacheFile, int] | None:
+    """A table of windows, and the count of pairs that are longer than a window."""
+    if (facts := read_note(path.with_suffix(".json"))) is None:
+        return None
+    table = CheckedFile(path, facts["windows"] * _WINDOW_BYTES)
+    return (table, facts["long_pairs"]) if table.exists() else None
+
+
+def _write_table(path: Path, stream: TokenStream, seq_len: int, stride: int) -> None:
+    facts = {"windows": 0, "long_pairs": 0}
+    with writing_checked(path) as file:
+        for group, long in _pack_pairs(stream, seq_len, stride):
+            file.write(np.array(group, dtype="<i8").tobytes())
+            facts["windows"] += len(group)
+            facts["long_pairs"] += long
+    write_note(path.with_suffix(".json"), facts)
 
 
 def longest_example(stream: TokenStream) -> int:
@@ -207,12 +167,10 @@ def longest_example(stream: TokenStream) -> int:
 
     def longest() -> int:
         gap = _gap(stream)
-        ends = itertools.chain([-gap], _markers(stream))
+        ends = itertools.chain([-gap], _document_ends(stream))
         return max(end - before - gap for before, end in itertools.pairwise(ends))
 
-    path = in_version(stream.folder, FORMAT_VERSION) / "longest.json"
-    build_once(path, lambda: read_note(path) is not None, lambda: write_note(path, longest()))
-    return read_note(path)
+    return note_once(stream.derived / "longest.json", longest)
 
 
 def _gap(stream: TokenStream) -> int:
@@ -220,8 +178,8 @@ def _gap(stream: TokenStream) -> int:
     return int(stream.marked or stream.start_id is not None)
 
 
-def _markers(stream: TokenStream) -> Iterator[int]:
-    """Where each document ends."""
+def _document_ends(stream: TokenStream) -> Iterator[int]:
+    """The position of each document's last token."""
     for at in range(1, len(stream), _SCAN_TOKENS):
         stop = min(len(stream), at + _SCAN_TOKENS)
         if stream.marked:
@@ -237,7 +195,7 @@ def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tupl
     """One window of whole pairs (False), or all windows of one long pair (True), at a time."""
     gap = _gap(stream)
     opened = start = 0
-    for end in _markers(stream):
+    for end in _document_ends(stream):
         if end - opened > seq_len and start > opened:
             yield [Window(opened, opened, start - gap)], False
             opened = start
@@ -255,6 +213,49 @@ def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tupl
         start = end + gap
     if start > opened:
         yield [Window(opened, opened, start - gap)], False
+
+
+@dataclass
+class Collator:
+    """Stacks rows into a batch."""
+
+    seq_len: int
+    token_bytes: np.ndarray  # (vocab,) UTF-8 bytes of each token
+    eos_id: int
+    mask_documents: bool
+    start_id: int | None
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        import torch
+
+        ids = np.full((len(rows), self.seq_len + 1), self.eos_id, dtype=np.int64)
+        scored = np.zeros((len(rows), self.seq_len), dtype=bool)
+        real = np.zeros_like(scored)
+        for i, row in enumerate(rows):
+            n = len(row.scored)
+            ids[i, : n + 1] = row.ids
+            scored[i, :n] = row.scored
+            real[i, :n] = True
+        tokens = np.where(real, ids[:, :-1], self.eos_id)
+        batch = Batch(
+            tokens=torch.from_numpy(tokens),
+            targets=torch.from_numpy(np.where(scored, ids[:, 1:], IGNORE)),
+            n_bytes=torch.from_numpy((self.token_bytes[ids[:, 1:]] * scored).sum(1, dtype=np.int64)),
+        )
+        if not real.all():
+            batch["mask"] = torch.from_numpy(real)
+        masked = [self.mask_documents or row.examples for row in rows]
+        if any(masked):
+            # Padding stays in the last document, so that it has something to attend to.
+            opens = (tokens == (self.eos_id if self.start_id is None else self.start_id)) & real
+            for i, row in enumerate(rows):
+                if row.opens is not None:
+                    opens[i, : len(row.opens)] = row.opens
+            opens[:, 0] = False
+            batch["documents"] = torch.from_numpy(
+                (opens & np.array(masked)[:, None]).cumsum(1, dtype=np.int64)
+            )
+        return batch
 
 
 @dataclass

@@ -20,9 +20,17 @@ from freetf.model.config import FreeTransformerConfig
 
 
 class CorpusDataModule(LightningDataModule):
-    """Sample i of a run, and its latent noise, depend on `seed` and i alone; docs/api.md has the arguments.
+    """The batches of a `DataConfig`, for any Trainer.
 
-    So the position in the data is one number, and no result depends on the devices or the workers.
+    Sample i of a run, and its latent noise, depend on `seed` and i alone. So the position in the data is
+    one number, and no result depends on the devices or the workers.
+
+    Args:
+        batch_size: sequences in a step, over all devices.
+        val_tokens: about how many tokens of each source a validation scores; None: all that are held out.
+        workers: loader processes for each device.
+        tokenizer, eos_id: take the place of the config's. Give those of a pretrained model.
+        model: the config whose BOS and chat template the data gets. A Trainer's model takes its place.
     """
 
     def __init__(
@@ -45,21 +53,29 @@ class CorpusDataModule(LightningDataModule):
         self.val_tokens, self.workers, self._given = val_tokens, workers, (tokenizer, eos_id)
         self._resumed = {"step": 0, "samples": 0}
         self._model = model or FreeTransformerConfig()
-        self._begun: Mapping[str, str] | None = None
+        self._stored_fingerprint: Mapping[str, str] | None = None
 
-    def adapt(self, model: FreeTransformerConfig, begun: Mapping[str, str] | None = None) -> None:
-        """From now on the data has this model's start marker and chat template.
+    def adapt(
+        self, model: FreeTransformerConfig, stored_fingerprint: Mapping[str, str] | None = None
+    ) -> None:
+        """Gives the data this model's BOS and chat template from now on.
 
-        `begun` is the fingerprint of a run that has made steps, which keeps the text that it began with.
+        `stored_fingerprint` is that of a run that has made steps, which keeps the text that it began with.
         """
-        if _conventions(model) != _conventions(self._model) or begun != self._begun:
+        if _markers_of(model) != _markers_of(self._model) or stored_fingerprint != self._stored_fingerprint:
             vars(self).pop("corpus", None)
-        self._model, self._begun = model, begun
+        self._model, self._stored_fingerprint = model, stored_fingerprint
 
     @cached_property
     def corpus(self) -> Corpus:
         tokenizer, eos_id = self._given
-        return prepare(self.config, tokenizer=tokenizer, eos_id=eos_id, model=self._model, begun=self._begun)
+        return prepare(
+            self.config,
+            tokenizer=tokenizer,
+            eos_id=eos_id,
+            model=self._model,
+            stored_fingerprint=self._stored_fingerprint,
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -86,7 +102,7 @@ class CorpusDataModule(LightningDataModule):
     def _adapt_to_trainer(self) -> None:
         network = getattr(self.trainer and self.trainer.lightning_module, "model", None)
         if isinstance(config := getattr(network, "config", None), FreeTransformerConfig):
-            self.adapt(config, self._begun)
+            self.adapt(config, self._stored_fingerprint)
 
     def state_dict(self) -> dict[str, int]:
         """The next step, and the index of its first sample."""
@@ -133,12 +149,13 @@ class CorpusDataModule(LightningDataModule):
         )
 
 
-def _conventions(model: FreeTransformerConfig) -> tuple:
+def _markers_of(model: FreeTransformerConfig) -> tuple:
+    """The model's settings that change the token ids of its data."""
     return model.start_id, model.chat_template, model.chat_variables, model.stop_ids
 
 
 class _Indices(DistributedSampler):
-    """Every rank takes its share of every batch. Lightning would split any other kind of sampler again."""
+    """The same indices on every rank, which takes its share of each batch. Lightning splits other samplers."""
 
     def __init__(self, first: Callable[[], int], count: int, stride: int) -> None:
         self.first, self.num_samples, self.stride, self.shuffle = first, count, stride, False
@@ -148,12 +165,17 @@ class _Indices(DistributedSampler):
 
 
 def _share(start: int, stop: int, rank: int, ranks: int) -> list[int]:
-    """Ranks must make equally many passes, so one that falls short gets -1: a row that counts for nothing."""
+    """A rank's indices within [start, stop).
+
+    Ranks must make equally many passes, so one that falls short gets -1: a row that counts for nothing.
+    """
     return [index if index < stop else -1 for index in range(start + rank, stop + rank, ranks)]
 
 
 @dataclass
 class _TrainingBatches(Dataset):
+    """This rank's rows of each batch, by the index of the batch's first sample."""
+
     corpus: Corpus
     seed: int
     size: int
@@ -169,6 +191,8 @@ class _TrainingBatches(Dataset):
 
 @dataclass
 class _ValidationBatches(Dataset):
+    """This rank's rows of each validation batch, source by source."""
+
     sources: dict[str, Windows]
     weights: dict[str, float]
     size: int

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 from freetf.cli import cache
-from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
-from freetf.data.inventory import preparing
+from freetf.data.inventory import using_cache
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from tests.jobs import train
@@ -45,7 +44,7 @@ def test_only_what_no_job_and_no_run_needs_is_removed(tmp_path, command, caplog)
         *("train.steps=2", "train.stop_at=1", "train.batch_size=1", "train.sample_tokens=0"),
         *("trainer.accelerator=cpu", f"run_dir={tmp_path}/run"),
     )
-    corpus(tmp_path, "trained", begun=RunFolder(tmp_path / "run").begun())  # as a resume would
+    corpus(tmp_path, "trained", stored_fingerprint=RunFolder(tmp_path / "run").begun())  # as a resume would
     before = command()
     spare, running, trained = (entries(before, f"{name}.txt") for name in ("spare", "held", "trained"))
     assert len(spare) == 4 and entries(before, "nothing") == spare and "kB" in before
@@ -80,7 +79,7 @@ def test_tokenized_text_can_go(tmp_path, command):
 
 def test_nothing_is_removed_while_a_job_prepares(tmp_path, command):
     corpus(tmp_path, "a")
-    with preparing(cache_root(f"{tmp_path}/cache")), pytest.raises(UserError, match="preparing"):
+    with using_cache(DataConfig(cache_dir=f"{tmp_path}/cache")), pytest.raises(UserError, match="preparing"):
         command("--remove-unused")
 
 

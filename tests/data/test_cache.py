@@ -23,7 +23,7 @@ def tokens(corpus):
 @pytest.fixture
 def small_shards(monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
-    monkeypatch.setattr(shards, "BATCH_BYTES_PER_CORE", 1)
+    monkeypatch.setattr(encoding, "BATCH_BYTES_PER_CORE", 1)
     monkeypatch.setattr(encoding, "PIECE_BYTES", 100)
 
 
@@ -64,7 +64,7 @@ def test_interrupted_prepare_continues(load, jsonl, texts, tmp_path, monkeypatch
     def interrupted(task, *rest):
         if task.end > stop:
             raise KeyboardInterrupt
-        starts.extend([] if task.shards.part.is_validation else [task.start])
+        starts.extend([] if task.part.is_validation else [task.start])
         return run(task, *rest)
 
     expected = load(path, cache_dir=str(tmp_path / "other"))

@@ -1,7 +1,9 @@
 """A cache that is damaged at the same size is rebuilt or refused, and never trained on."""
 
+import errno
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,16 @@ def flip(path):
     checksums._open.cache_clear()  # as in a new process
 
 
+def until_whole(attempt, most_stops):
+    """The result of running the same command again for as long as it asks for that."""
+    for _ in range(most_stops):
+        try:
+            return attempt()
+        except UserError as error:
+            assert "is damaged. Run the same command again" in str(error)
+    return attempt()
+
+
 @pytest.mark.parametrize("harm", [zero, flip])
 @pytest.mark.parametrize(
     "pattern",
@@ -63,13 +75,15 @@ def flip(path):
         *("shards/*/*.json", "sources/*.json", "splits/*.json", "tokenizers/*.json", "*/**/*.*"),
     ],
 )
-def test_damage_is_mended(load, folder, tmp_path, pattern, harm):
+def test_damage_stops_a_job_once_for_each_entry_and_is_then_rebuilt(load, folder, tmp_path, pattern, harm):
     keys = PAIRS | ({"tokenizer": "bpe", "vocab_size": 270} if "tokenizers" in pattern else {})
     expected = everything(load(folder, **keys))
     paths = [path for path in (tmp_path / "cache/v2").glob(pattern) if path.stat().st_size]
     for path in paths:
         harm(path)
-    assert paths and everything(load(folder, **keys)) == expected
+    entries = 3 if pattern.startswith("*") else 2  # the two sides' shards, and the text
+    stops = 0 if pattern.endswith(".json") else entries
+    assert paths and until_whole(lambda: everything(load(folder, **keys)), stops) == expected
 
 
 @pytest.mark.parametrize("name", ["text.bin", "index.bin", "hashes.bin", "text.bin.crc"])
@@ -80,7 +94,8 @@ def test_damaged_text_is_read_again_from_its_own_file_alone(load, folder, tmp_pa
     flip(damaged)
     for kind in ("shards", "sources"):
         shutil.rmtree(tmp_path / "cache/v2" / kind)
-    assert everything(load(folder, **PAIRS)) == expected
+    assert until_whole(lambda: everything(load(folder, **PAIRS)), 1) == expected
+    assert not list(tmp_path.glob("cache/**/*.damaged"))
     assert damaged.read_bytes() == whole and other.stat().st_mtime_ns == written
 
 
@@ -103,37 +118,47 @@ def batches(folder, cache, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_damage_in_mid_training_is_mended_or_refused_in_one_line(folder, tmp_path, workers):
+def test_damage_in_mid_training_stops_in_one_line_and_the_next_job_rebuilds(folder, tmp_path, workers):
     cache = tmp_path / "cache"
     read = batches(folder, cache, workers)
     expected = read()
-
-    def harm():
-        for path in (*cache.glob("v2/shards/*/000001.tokens"), *cache.glob("v2/text/*/text.bin")):
-            zero(path)
-
-    harm()
-    assert torch.equal(read(), expected)
-    harm()
-    away = folder.rename(tmp_path / "away")
-    with pytest.raises(UserError, match=r"^\S+000001.tokens is damaged.*No files found[^\n]*$"):
+    for path in cache.glob("v2/shards/*/000001.tokens"):
+        zero(path)
+    with pytest.raises(UserError, match=r"^\S+000001.tokens is damaged. Run the same command again[^\n]*$"):
         read()
-    # The next job mends it before its first step.
-    away.rename(folder)
     read = batches(folder, cache, workers)
-    shutil.rmtree(folder)
+    shutil.rmtree(folder)  # It was rebuilt before the first step.
     assert torch.equal(read(), expected)
 
 
-def test_changed_files_never_stand_in_for_damaged_text(load, folder, tmp_path):
+def test_damage_in_a_read_only_cache_is_named(load, folder, tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EROFS, "Read-only file system")
+
     corpus = load(folder, **PAIRS)
-    for path in tmp_path.glob("cache/v2/*/*/*"):
-        if path.suffix in (".tokens", ".bin"):
-            zero(path)
+    for path in tmp_path.glob("cache/v2/shards/*/*.tokens"):
+        zero(path)
+    monkeypatch.setattr(Path, "replace", refuse)
+    with pytest.raises(UserError, match=r"tokens is damaged.*Read-only.*data\.cache_dir"):
+        everything(corpus)
+
+
+def test_changed_files_never_stand_in_for_removed_text(load, folder, tmp_path):
+    load(folder, **PAIRS)
+    shutil.rmtree(tmp_path / "cache/v2/text")
+    corpus = load(folder, **PAIRS)
     for path in folder.iterdir():
         path.write_text(path.read_text().replace("cat", "bat"))
     with pytest.raises(UserError, match="no longer gives the same text"):
-        everything(corpus)
+        list(corpus.validation_text())
+
+
+def test_text_that_is_read_again_is_as_private_as_its_files(load, folder, tmp_path):
+    folder.chmod(0o700)
+    load(folder, **PAIRS)
+    shutil.rmtree(tmp_path / "cache/v2/text")
+    assert list(load(folder, **PAIRS).validation_text())
+    assert {path.stat().st_mode & 0o77 for path in tmp_path.glob("cache/v2/text/*/*.bin")} == {0}
 
 
 def stored(tmp_path, version, path, **keys):
@@ -154,11 +179,14 @@ def test_stored_caches_open_and_give_the_released_batches(tmp_path, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(shards.ShardTask, "run", never)
         patch.setattr("freetf.data.tokenizer.train_bpe", never)
-        batches, fingerprint, _, prompt = everything(prepare(config, begun=released["fingerprint"]))
+        batches, fingerprint, _, prompt = everything(
+            prepare(config, stored_fingerprint=released["fingerprint"])
+        )
     assert {"batches": batches, "fingerprint": fingerprint, "sample_prompt": prompt} == released
     for path in (*tmp_path.glob("stored/*/shards/*/*.tokens"), *tmp_path.glob("stored/*/text/*/text.bin")):
         zero(path)
-    assert everything(prepare(config, begun=released["fingerprint"]))[0] == batches
+    resume = partial(prepare, config, stored_fingerprint=released["fingerprint"])
+    assert until_whole(lambda: everything(resume()), 0 if version == 1 else 3)[0] == batches
 
 
 def test_stored_conversations_open(tmp_path, monkeypatch):
@@ -166,5 +194,5 @@ def test_stored_conversations_open(tmp_path, monkeypatch):
     monkeypatch.setattr(shards.ShardTask, "run", never)
     config = stored(tmp_path, 2, "cache_v2/chats.jsonl", tokenizer="bytes", seq_len=64)
     expected = json.loads((FIXTURES / "cache_v2/chats_expected.json").read_text())
-    corpus = prepare(config, begun=expected["fingerprint"])
+    corpus = prepare(config, stored_fingerprint=expected["fingerprint"])
     assert everything(corpus)[:2] == (expected["batches"], expected["fingerprint"])

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from freetf.data import documents, readers
+from freetf.data import readers
+from freetf.data.cache import digest
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.data.readers.records import Section, read_mappings
@@ -42,7 +43,7 @@ def resume(folder):
         path = str(folder / ("linked/**/*.jsonl" if name == "linked" else f"files/{name}"))
         cache = str(folder / cache)
         config = DataConfig("files", path, tokenizer="bytes", seq_len=16, cache_dir=cache, **keys)
-        return prepare(config, begun=None if new else BEGUN[name], **options)
+        return prepare(config, stored_fingerprint=None if new else BEGUN[name], **options)
 
     return resume
 
@@ -68,7 +69,7 @@ def test_loops_of_links_do_not_hold_up_a_resume(folder):
         "files", f"{folder}/linked/**/*.jsonl", tokenizer="bytes", cache_dir=f"{folder}/cache"
     )
     begun = prepare(config).fingerprint
-    assert prepare(config, begun=begun).fingerprint == begun
+    assert prepare(config, stored_fingerprint=begun).fingerprint == begun
 
 
 def test_cached_text_does_not_hide_an_edit(resume, folder):
@@ -88,7 +89,7 @@ def test_a_new_run_takes_nothing_that_earlier_readers_or_runs_left(resume):
 def test_a_hub_dataset_is_fetched_anew_only_for_a_new_run(folder, monkeypatch, caplog):
     config = DataConfig("hf", hub_name="a/b", tokenizer="bytes", seq_len=16, cache_dir=str(folder / "cache"))
     # The key of revision 2, which named no revision.
-    key = documents.digest([["hf", None, None, None, None], ["a/b", None, None, None], [], []], None)
+    key = digest([["hf", None, None, None, None], ["a/b", None, None, None], [], []], None)
     notes = folder / "cache/v1/sources"
     (plain,) = (path for path in notes.iterdir() if json.loads(path.read_text())["size"] == 56)
     plain.rename(notes / f"{key}.json")
@@ -96,7 +97,7 @@ def test_a_hub_dataset_is_fetched_anew_only_for_a_new_run(folder, monkeypatch, c
     monkeypatch.setattr(resuming, "_PROBE_TOKENS", 4)
     read = partial(read_mappings, "a/b", "row", rows, config)
     monkeypatch.setattr(readers, "dataset_sections", lambda _, key: nullcontext([Section(key, read)]))
-    assert prepare(config, begun=BEGUN["plain.jsonl"]).fingerprint == BEGUN["plain.jsonl"]
+    assert prepare(config, stored_fingerprint=BEGUN["plain.jsonl"]).fingerprint == BEGUN["plain.jsonl"]
     assert not caplog.records
     assert set(prepare(config, split="all").validation_text()) == {"Newer text."}
 

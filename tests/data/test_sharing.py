@@ -88,14 +88,16 @@ def test_a_helper_process_reads_what_its_parent_leaves(load, folder, tmp_path, m
     monkeypatch.setattr(documents, "own_cores", lambda: 2)
     monkeypatch.setattr(documents, "BYTES_PER_PROCESS", 1)
 
+    in_order = sharing._notes_in_order
+
     def idle(tasks, *rest):
         deadline = time.monotonic() + PATIENCE
-        while not all(read_note(task.note) for task in tasks):
+        while isinstance(tasks[0], documents.SegmentTask) and not all(read_note(task.note) for task in tasks):
             assert time.monotonic() < deadline
             time.sleep(0.05)
-        return sharing.share(tasks, *rest)
+        return in_order(tasks, *rest)
 
-    monkeypatch.setattr(documents, "share", idle)
+    monkeypatch.setattr(sharing, "_notes_in_order", idle)  # A helper is not patched.
     assert summary(load(folder)) == expected
 
 

@@ -31,11 +31,11 @@ def marking(template="<s> $A"):
 
 @pytest.fixture
 def marked(tmp_path, jsonl):
-    def marked(rows, template="<s> $A", begun=None, **keys):
+    def marked(rows, template="<s> $A", **keys):
         config = DataConfig("files", str(jsonl(rows)), seq_len=8, cache_dir=str(tmp_path / "cache"), **keys)
         tokenizer = marking(template)
         model = freetf.FreeTransformerConfig(bos_id=find_start(tokenizer))
-        return prepare(config, tokenizer=tokenizer, split="all", model=model, begun=begun)
+        return prepare(config, tokenizer=tokenizer, split="all", model=model)
 
     return marked
 
