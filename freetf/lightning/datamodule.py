@@ -155,7 +155,7 @@ def _markers_of(model: FreeTransformerConfig) -> tuple:
 
 
 class _Indices(DistributedSampler):
-    """The same indices on every rank, which takes its share of each batch. Lightning splits other samplers."""
+    """The same indices on every rank. Lightning would split any other kind of sampler among them."""
 
     def __init__(self, first: Callable[[], int], count: int, stride: int) -> None:
         self.first, self.num_samples, self.stride, self.shuffle = first, count, stride, False
