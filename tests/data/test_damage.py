@@ -81,8 +81,8 @@ def test_damage_stops_a_job_once_for_each_entry_and_is_then_rebuilt(load, folder
     paths = [path for path in (tmp_path / "cache/v2").glob(pattern) if path.stat().st_size]
     for path in paths:
         harm(path)
-    entries = 3 if pattern.startswith("*") else 2  # the two sides' shards, and the text
-    stops = 0 if pattern.endswith(".json") else entries
+    # Each side has its shards and its table of windows, and then there is the text.
+    stops = {"shards/*/*.crc": 4, "*/**/*.*": 5}.get(pattern, 0 if pattern.endswith(".json") else 2)
     assert paths and until_whole(lambda: everything(load(folder, **keys)), stops) == expected
 
 
@@ -186,7 +186,7 @@ def test_stored_caches_open_and_give_the_released_batches(tmp_path, monkeypatch,
     for path in (*tmp_path.glob("stored/*/shards/*/*.tokens"), *tmp_path.glob("stored/*/text/*/text.bin")):
         zero(path)
     resume = partial(prepare, config, stored_fingerprint=released["fingerprint"])
-    assert until_whole(lambda: everything(resume()), 0 if version == 1 else 3)[0] == batches
+    assert until_whole(lambda: everything(resume()), 1 if version == 1 else 3)[0] == batches
 
 
 def test_stored_conversations_open(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def test_hub_tokenizer(load, jsonl, texts, scored, tmp_path, monkeypatch):
     tokenizer = train_bpe(texts, 300)
     tokenizer.save(str(tmp_path / "downloaded.json"))
     hub = {("openai-community/gpt2", "tokenizer.json"): tmp_path / "downloaded.json"}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: hub[name])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name, **_: hub[name])
     corpus = load(jsonl(["the cat"]), "all", tokenizer="openai-community/gpt2")
     assert scored(corpus) == [*tokenizer.encode("the cat").ids, corpus.eos_id]
     with pytest.raises(UserError, match="nobody/nothing is not a path"):
