@@ -166,6 +166,11 @@ def _check(
     if cluster.rank == 0:
         folder.refuse_if_different(components.resolved(draft))
         folder.refuse_if_locked()
+    if latest and folder.has_own_loader() and not components.has_own_loader:
+        raise UserError(
+            f"the run in {folder.path} has a loader of your own, and the kind of loader cannot change: "
+            "resume it with freetf.train, and pass that loader as data."
+        )
     if not (latest or components.has_own_loader):  # a run with a checkpoint may be finished, and need none
         Capacity.on(cluster, draft).checked_rows()
     if components.tasks:
