@@ -25,6 +25,7 @@ from freetf.distributed import rank_and_size
 from freetf.errors import UserError
 from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
 from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summarise
+from freetf.legacy.weights import lightning_bos_id
 from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import log_exactly, scalars
@@ -40,7 +41,6 @@ from freetf.model.config import FreeTransformerConfig
 from freetf.model.losses import IGNORE
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
-from freetf.weights.description import stored_bos_id
 from freetf.weights.folder import class_name
 
 log = logging.getLogger(__name__)
@@ -270,7 +270,8 @@ class FreeTransformerModule(LightningModule):
         if self.model.config.eos_id is None:
             self.model.config = replace(self.model.config, eos_id=stored["eos_id"])
         if (config := self.model.config).bos_id is None:
-            self.model.config = replace(config, bos_id=stored_bos_id(checkpoint, config))
+            bos_id = stored["bos_id"] if "bos_id" in stored else lightning_bos_id(checkpoint, config)
+            self.model.config = replace(config, bos_id=bos_id)
 
     def _arguments(self) -> dict[str, Any]:
         """The arguments that `load_from_checkpoint` can repeat. Lightning loads only plain values."""
