@@ -106,7 +106,7 @@ class RunComponents:
         keys = spec.resolved()
         return keys | {section: keys[section] | named for section, named in self._custom_classes.items()}
 
-    def build_data(self, spec: RunSpec, gpu: bool, begun: Mapping[str, str] | None) -> tuple[Any, Any]:
+    def build_data(self, spec: RunSpec, gpu: bool, fingerprint: Mapping[str, str] | None) -> tuple[Any, Any]:
         """The data to fit on, and its prepared corpus. A caller's own loader gets a stand-in for one."""
         settings, data = spec.settings, self.data
         if data is None:
@@ -122,7 +122,7 @@ class RunComponents:
         if self.has_own_loader:
             corpus = _stand_in_corpus(data, spec)
         else:
-            data.adapt(spec.model, begun)
+            data.adapt(spec.model, fingerprint)
             data.setup("fit")
             corpus = data.corpus
             if data.seed != settings.seed:

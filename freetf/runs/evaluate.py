@@ -121,9 +121,9 @@ class Evaluation:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
             )
-        run, begun = self.run if self.has_data else None, {}
+        run, fingerprint = self.run if self.has_data else None, {}
         if run and (own := _as_runs_own(data, run)):
-            data, begun = own, run.record()["fingerprint"]
+            data, fingerprint = own, run.record()["fingerprint"]
             if split == "auto":
                 split, cap = "val", cap or run.settings()["train"]["val_tokens"]
         else:
@@ -136,7 +136,7 @@ class Evaluation:
                 data = replace(data, max_seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
         held_out = False
         if run and split == "val":
-            begun, held_out = avoiding_trained(run, data, begun)
+            fingerprint, held_out = avoiding_trained(run, data, fingerprint)
         corpus = prepare(
             data,
             tokenizer=self.tokenizer,
@@ -144,7 +144,7 @@ class Evaluation:
             split=split,
             training=False,
             model=self.config,
-            begun=begun,
+            stored_fingerprint=fingerprint,
         )
         return _Text(corpus, cap, split, held_out)
 

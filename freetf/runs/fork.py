@@ -97,10 +97,10 @@ class Parent:
         if self.folder.has_own_loader():
             return {}
         kept = self.record["fingerprint"] if same_places(data, self._data()) else {}
-        begun, self.held_out = avoiding_trained(self.folder, data, kept)
+        fingerprint, self.held_out = avoiding_trained(self.folder, data, kept)
         if not self.held_out and is_first_rank():
             log.warning(f"the fork's validation text may include text that {self.folder.path} trained on.")
-        return begun
+        return fingerprint
 
     def copy_checkpoint_to(
         self, folder: RunFolder, settings: Mapping[str, Any], fingerprint: Mapping[str, str], parameters: int

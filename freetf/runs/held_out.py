@@ -9,18 +9,10 @@ from tokenizers import Tokenizer
 from freetf.config.moved import relocated
 from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
-from freetf.data.corpus import Corpus, prepare
+from freetf.data.corpus import Corpus, prepare, split_sources
 from freetf.data.documents import cached_store
-from freetf.data.held_out import (
-    Sides,
-    format_keys,
-    parse_keys,
-    split_fingerprint,
-    split_sources,
-    trained_keys,
-)
 from freetf.data.permissions import as_private_as
-from freetf.data.split import has_prompts
+from freetf.data.split import Sides, format_keys, has_prompts, parse_keys, split_fingerprint, trained_keys
 from freetf.errors import UserError
 from freetf.legacy.data import began_earlier
 from freetf.model.config import FreeTransformerConfig
@@ -36,11 +28,16 @@ def run_corpus(run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenize
     """The run's own validation data. If the files have changed, any split of them may hold training text."""
     if run.has_own_loader():
         raise UserError("it came from a loader of your own.")
-    begun = run.record()["fingerprint"]
+    fingerprint = run.record()["fingerprint"]
     corpus = prepare(
-        stored_data(run), tokenizer=tokenizer, eos_id=model.eos_id, training=False, model=model, begun=begun
+        stored_data(run),
+        tokenizer=tokenizer,
+        eos_id=model.eos_id,
+        training=False,
+        model=model,
+        stored_fingerprint=fingerprint,
     )
-    if not same_split(corpus.fingerprint, begun):
+    if not same_split(corpus.fingerprint, fingerprint):
         raise UserError("its data has changed since it was trained.")
     return corpus
 
@@ -60,22 +57,23 @@ def same_split(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
 
 
 def avoiding_trained(
-    run: RunFolder, data: DataConfig, begun: Mapping[str, str]
+    run: RunFolder, data: DataConfig, fingerprint: Mapping[str, str]
 ) -> tuple[dict[str, str], bool]:
-    """`begun`, with the keys of what `data` would hold out although the run or its parents trained on it.
+    """`fingerprint`, with the keys of what `data` would hold out but the run or its parents trained on.
 
     The flag says whether the rest is known to be held out, which needs the data of those runs.
     """
     if data.source == "synthetic":
-        return dict(begun), True
-    sources, record = _split(data, begun), run.record()
+        return dict(fingerprint), True
+    sources, record = _split(data, fingerprint), run.record()
     if same_split(split_fingerprint(data, sources), record["fingerprint"]):
         if record.get("parent") and not record["parent"].get("held_out"):
-            return dict(begun), False  # at the fork, this split was not compared with the parent's data
+            return dict(fingerprint), False  # at the fork, this split was not compared with the parent's data
         # Earlier versions split each source by itself, and kept only exact copies together.
         doubtful = len(sources) > 1 or any(has_prompts(sides.store) for sides in sources.values())
-        return dict(begun), not (began_earlier(begun) and doubtful and trained_keys(sources, sources))
-    keys, certain, seen = parse_keys(begun.get("trained", "")), True, set()
+        leaked = began_earlier(fingerprint) and doubtful and trained_keys(sources, sources)
+        return dict(fingerprint), not leaked
+    keys, certain, seen = parse_keys(fingerprint.get("trained", "")), True, set()
     while run.path not in seen:
         seen.add(run.path)
         if (earlier := _sources_of(run)) is None:
@@ -88,19 +86,19 @@ def avoiding_trained(
                 run = RunFolder(Path(parent["run"]))
             else:
                 certain = False
-    return dict(begun) | ({"trained": format_keys(keys)} if keys else {}), certain
+    return dict(fingerprint) | ({"trained": format_keys(keys)} if keys else {}), certain
 
 
-def _split(data: DataConfig, begun: Mapping[str, str]) -> dict[str, Sides]:
+def _split(data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, Sides]:
     with as_private_as(data):
-        return split_sources(data, begun, required=False)
+        return split_sources(data, fingerprint, required=False)
 
 
 def _sources_of(run: RunFolder) -> dict[str, Sides] | None:
     """The run's split; None if its data is gone, has changed, or would have to be downloaded again."""
     if run.has_own_loader():
         return None
-    data, begun = stored_data(run), run.record()["fingerprint"]
+    data, fingerprint = stored_data(run), run.record()["fingerprint"]
     if data.source == "synthetic":
         return {}
     root = cache_root(data.cache_dir)
@@ -109,10 +107,10 @@ def _sources_of(run: RunFolder) -> dict[str, Sides] | None:
             source.hub_name and not cached_store(name, source, root) for name, source in data.parts().items()
         ):
             return None
-        sources = _split(data, begun)
+        sources = _split(data, fingerprint)
     except UserError:
         return None
-    return sources if same_split(split_fingerprint(data, sources), begun) else None
+    return sources if same_split(split_fingerprint(data, sources), fingerprint) else None
 
 
 def _refuse_if_edited(run: RunFolder, data: DataConfig) -> None:

@@ -39,9 +39,9 @@ class RunSpec:
         eos_id = self.tokenizer and self.model.eos_id
         return {"tokenizer": self.tokenizer, "eos_id": eos_id, "model": self.model}
 
-    def prepare_data(self, begun: Mapping[str, str] | None = None) -> Corpus:
-        """The run's corpus. `begun` is the stored fingerprint of a run that has made steps."""
-        return prepare(self.settings.data, **self.data_options, begun=begun)
+    def prepare_data(self, fingerprint: Mapping[str, str] | None = None) -> Corpus:
+        """The run's corpus. A run that has made steps keeps the text of its stored `fingerprint`."""
+        return prepare(self.settings.data, **self.data_options, stored_fingerprint=fingerprint)
 
     def settled(self, corpus: Corpus) -> Self:
         """This spec with the corpus's vocabulary, its window, and the steps that its size gives."""

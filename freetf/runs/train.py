@@ -183,8 +183,8 @@ def _prepare(
 ) -> _Job:
     """Prepares the data, and then builds the module, whose vocabulary and steps depend on it."""
     gpu = cluster.accelerator == "cuda"
-    begun = parent.compare_data(draft.settings.data) if parent else folder.stored_fingerprint()
-    data, corpus = components.build_data(draft, gpu, begun)
+    fingerprint = parent.compare_data(draft.settings.data) if parent else folder.stored_fingerprint()
+    data, corpus = components.build_data(draft, gpu, fingerprint)
     spec = draft.settled(corpus)
     module = components.build_module(spec, gpu)
     refuse_checkpoint_hooks(module, components.callbacks)
