@@ -9,14 +9,14 @@ windows.py    cuts a stream into windows, and stacks windows into a batch
 order.py      says which window of which source is sample i
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.cache import cache_root, digest
+from freetf.data.cache import digest
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.encoding import RULES_VERSION, Encoder, Encoding, choose_encoding
@@ -24,7 +24,7 @@ from freetf.data.inventory import Lease, using_cache
 from freetf.data.order import SampleOrder, spread
 from freetf.data.permissions import as_private_as
 from freetf.data.shards import TokenStream, load_stream
-from freetf.data.split import Part, Sides, parse_keys, split_corpus, split_fingerprint, whole_sources
+from freetf.data.split import Sides, parse_keys, split_corpus, split_fingerprint, whole_sources
 from freetf.data.summary import describe_source
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
@@ -126,11 +126,15 @@ def prepare(
         kinds = {name: sides.store.kind for name, sides in splits.items()}
         if earlier:
             encoding = legacy.choose_encoding(config, kinds, tokenizer, eos_id, model, stored)
-            corpus: TextCorpus = _V2Corpus(replace(config, max_seq_len=None), splits, encoding, training)
         else:
-            corpus = TextCorpus(
-                config, splits, choose_encoding(config, kinds, tokenizer, eos_id, model), training
-            )
+            encoding = choose_encoding(config, kinds, tokenizer, eos_id, model)
+        tokenizer_key = tokenizer_digest(tokenizer, eos_id)
+        sources = {
+            name: _tokenize(name, source, splits[name], encoding.encoders[name], tokenizer_key, training)
+            for name, source in config.parts().items()
+        }
+
+        corpus = (_V2Corpus if earlier else TextCorpus)(config, sources, encoding, tokenizer_key)
         if "trained" in stored:
             corpus.fingerprint["trained"] = stored["trained"]
         stores = [part.store for sides in splits.values() for part in sides if part]
@@ -149,8 +153,7 @@ def split_sources(config: DataConfig, stored: Mapping[str, str], required: bool 
     return split_corpus(config, trained)
 
 
-@dataclass
-class _Source:
+class _Source(NamedTuple):
     """A source whose two sides are tokenized."""
 
     config: SourceConfig
@@ -160,90 +163,80 @@ class _Source:
     validation: TokenStream
 
 
-class TextCorpus:
-    """The `Corpus` of every source but the synthetic one. Making it tokenizes what the cache lacks."""
+def _tokenize(
+    name: str, config: SourceConfig, sides: Sides, encoder: Encoder, tokenizer_key: str, training: bool
+) -> _Source:
+    train = None
+    if sides.train and training:
+        train = load_stream(sides.train, encoder, tokenizer_key, config.max_tokens, f"Tokenizing {name}")
+    budget = None if sides.train else config.max_tokens
+    validation = load_stream(sides.validation, encoder, tokenizer_key, budget, f"Tokenizing {name}, held out")
+    return _Source(config, sides, encoder, train, validation)
 
-    rules: ClassVar[dict[str, str]] = {"rules": RULES_VERSION}
+
+class TextCorpus:
+    """The `Corpus` of tokenized sources: it cuts their streams into windows, and those into batches."""
+
+    rules_version: str | None = RULES_VERSION
     collator = Collator
     min_example_windows = 8  # in a validation: fewer give no standard error, and each may hold one example
 
     def __init__(
-        self, config: DataConfig, splits: Mapping[str, Sides], encoding: Encoding, training: bool
+        self, config: DataConfig, sources: dict[str, _Source], encoding: Encoding, tokenizer_key: str
     ) -> None:
-        tokenizer, eos_id, start_id, chat, _ = encoding
-        self.tokenizer, self.chat, self.weights = tokenizer, chat, config.weights()
-        self.eos_id: int | None = eos_id
+        self._config, self._sources = config, sources
+        self.tokenizer, self.chat, self.weights = encoding.tokenizer, encoding.chat, config.weights()
+        self.eos_id: int | None = encoding.eos_id
         self.lease = Lease()  # keeps `freetf cache` from removing the entries while the corpus lives
-        self._config = config
+        self.seq_len = self._window_length()
 
-        self.fingerprint = {"tokenizer": tokenizer_digest(tokenizer, eos_id)}
-        self._sources = {
-            name: self._tokenize(name, source, splits[name], encoding.encoders[name], training)
-            for name, source in config.parts().items()
-        }
-        sources = self._sources.values()
-
-        self.seq_len = _fitted_window(
-            config, (one for source in sources for one in (source.train, source.validation))
-        )
-        self._train = {
-            name: cut_windows(source.train, self.seq_len, pad=False)
-            for name, source in self._sources.items()
-            if source.train is not None
-        }
-        self.source_windows = {name: len(windows) for name, windows in self._train.items()}
+        streams = {name: source.train for name, source in sources.items() if source.train is not None}
+        self._train = [cut_windows(stream, self.seq_len, pad=False) for stream in streams.values()]
+        self.source_windows = dict(zip(streams, map(len, self._train), strict=True))
         self.train_windows: int | None = sum(self.source_windows.values())
-        self.train_tokens: int | None = sum(len(windows.stream) - 1 for windows in self._train.values())
-        self._order = SampleOrder(
-            [self.source_windows.get(name, 0) for name in self._sources], list(self.weights.values())
-        )
-        sizes = np.array(token_bytes(tokenizer), dtype=np.int32)
-        sizes[eos_id] = 0
-        self._collate = self.collator(self.seq_len, sizes, eos_id, config.mask_documents, start_id)
+        self.train_tokens: int | None = sum(len(stream) - 1 for stream in streams.values())
+        counts = [self.source_windows.get(name, 0) for name in sources]
+        self._order = SampleOrder(counts, list(self.weights.values()))
 
-        self.sample_prompt, self.sample_ids = _sample_prompt(
-            self._sources[max(self.weights, key=self.weights.__getitem__)]
+        sizes = np.array(token_bytes(self.tokenizer), dtype=np.int32)
+        sizes[encoding.eos_id] = 0
+        self._collate = self.collator(
+            self.seq_len, sizes, encoding.eos_id, config.mask_documents, encoding.start_id
         )
-        self.fingerprint["windows"] = digest(self.seq_len, config.mask_documents)
-        self.fingerprint["weights"] = digest([round(weight, 12) for weight in self.weights.values()])
-        self.fingerprint |= self.rules
-        if start_id is not None:
-            self.fingerprint["start"] = str(start_id)
-        if chat is not None:
-            self.fingerprint["template"] = chat.digest
-        if any(parsed := [source.encoder.rendered for source in sources]):
-            self.fingerprint["parse_markers"] = digest(parsed)
-        self.fingerprint |= split_fingerprint(config, splits)
+        largest = max(self.weights, key=self.weights.__getitem__)
+        self.sample_prompt, self.sample_ids = _sample_prompt(sources[largest])
+        self.fingerprint = self._fingerprint(tokenizer_key, encoding.start_id)
 
-    def _tokenize(
-        self, name: str, config: SourceConfig, sides: Sides, encoder: Encoder, training: bool
-    ) -> _Source:
-        def stream(part: Part, budget: int | None, title: str) -> TokenStream:
-            key = digest(
-                part.digest,
-                self.fingerprint["tokenizer"],
-                encoder.kind == "pair",
-                budget,
-                *encoder.settings(),
-            )
-            return load_stream(
-                cache_root(self._config.cache_dir) / "shards" / key, part, encoder, budget, title
-            )
+    def _window_length(self) -> int:
+        """`seq_len`, or as much more as the longest example needs and `max_seq_len` allows."""
+        least, most = self._config.seq_len, self._config.max_seq_len
+        if most is None:
+            return least
+        streams = [one for source in self._sources.values() for one in (source.train, source.validation)]
+        longest = max((longest_example(stream) for stream in streams if stream and stream.pairs), default=0)
+        if longest <= least:
+            return least
+        return max(least, min(-(-longest // _WINDOW_STEP) * _WINDOW_STEP, most))
 
-        train = (
-            stream(sides.train, config.max_tokens, f"Tokenizing {name}") if sides.train and training else None
-        )
-        validation = stream(
-            sides.validation, None if sides.train else config.max_tokens, f"Tokenizing {name}, held out"
-        )
-        return _Source(config, sides, encoder, train, validation)
+    def _fingerprint(self, tokenizer_key: str, start_id: int | None) -> dict[str, str]:
+        rendered = [source.encoder.rendered for source in self._sources.values()]
+        parts = {
+            "tokenizer": tokenizer_key,
+            "windows": digest(self.seq_len, self._config.mask_documents),
+            "weights": digest([round(weight, 12) for weight in self.weights.values()]),
+            "rules": self.rules_version,
+            "start": None if start_id is None else str(start_id),
+            "template": self.chat.digest if self.chat else None,
+            "parse_markers": digest(rendered) if any(rendered) else None,
+            **split_fingerprint(self._config, {name: one.sides for name, one in self._sources.items()}),
+        }
+        return {key: value for key, value in parts.items() if value is not None}
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
         if not self._train:
             raise UserError("This corpus was prepared for validation only: it has no training data.")
-        windows = list(self._train.values())
         places = (self._order(int(index), seed) for index in indices)
-        return self._collate([read_row(windows[source], window) for source, window in places])
+        return self._collate([read_row(self._train[source], window) for source, window in places])
 
     def validation(self, max_tokens: int | None = None, stride: int | None = None) -> dict[str, Windows]:
         seq_len = self.seq_len
@@ -276,7 +269,7 @@ class TextCorpus:
         seq_len = self.seq_len
         count = sum(
             len(windows) if windows.stream.pairs or len(windows.stream) > seq_len else 0
-            for windows in self._train.values()
+            for windows in self._train
         )
         if count < batch_size:
             raise UserError(
@@ -300,9 +293,9 @@ class TextCorpus:
         return self.chat.kept_in(config) if self.chat else config
 
     def describe(self) -> str:
-        lines = []
+        lines, train = [], dict(zip(self.source_windows, self._train, strict=True))
         for name, source in self._sources.items():
-            windows = self._train.get(name), cut_windows(source.validation, self.seq_len)
+            windows = train.get(name), cut_windows(source.validation, self.seq_len)
             summary = describe_source(source.config, source.sides, source.encoder, *windows, self.seq_len)
             lines.append(f"{name}: {summary}")
         if len(lines) > 1:
@@ -317,19 +310,12 @@ class TextCorpus:
 class _V2Corpus(TextCorpus):
     """The corpus of a run of version 2 or earlier."""
 
-    rules: ClassVar[dict[str, str]] = {}
+    rules_version = None
     collator = legacy.V2Collator
     min_example_windows = 1
 
-
-def _fitted_window(config: DataConfig, streams: Iterable[TokenStream | None]) -> int:
-    """`seq_len`, or as much more as the longest example needs and `max_seq_len` allows."""
-    if config.max_seq_len is None:
-        return config.seq_len
-    longest = max((longest_example(stream) for stream in streams if stream and stream.pairs), default=0)
-    if longest <= config.seq_len:
-        return config.seq_len
-    return max(config.seq_len, min(-(-longest // _WINDOW_STEP) * _WINDOW_STEP, config.max_seq_len))
+    def _window_length(self) -> int:
+        return self._config.seq_len
 
 
 def _sample_prompt(source: _Source) -> tuple[str, list[int] | None]:

@@ -16,6 +16,7 @@ from freetf.data.cache import (
     CacheFile,
     CheckedFile,
     build_once,
+    digest,
     mark_used,
     note_once,
     read_note,
@@ -36,8 +37,12 @@ MAX_SHARDS = 4096
 _SAMPLE_TOKENS = 1 << 16
 
 
-def load_stream(folder: Path, part: Part, encoder: Encoder, budget: int | None, title: str) -> "TokenStream":
-    """The part's tokens, or about the first `budget`. Shards that `folder` lacks are written first."""
+def load_stream(
+    part: Part, encoder: Encoder, tokenizer_key: str, budget: int | None, title: str
+) -> "TokenStream":
+    """The part's tokens, or about the first `budget`. Shards that the cache lacks are written first."""
+    key = digest(part.digest, tokenizer_key, encoder.kind == "pair", budget, *encoder.settings())
+    folder = part.store.origin.root / "shards" / key
     mark_used(folder)
     if not _is_complete(folder):
         if v1_shards_are_usable(v1_path(folder), max(encoder.tokenizer.get_vocab().values())):

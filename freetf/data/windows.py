@@ -64,39 +64,6 @@ class Window(NamedTuple):
     end: int
 
 
-class WindowIndex(Protocol):
-    """The places of a stream's windows."""
-
-    stream: TokenStream
-
-    def __len__(self) -> int: ...
-
-    def window(self, index: int) -> Window: ...
-
-
-def cut_windows(
-    stream: TokenStream, seq_len: int, stride: int | None = None, pad: bool = True
-) -> WindowIndex:
-    """The stream's windows: whole examples if it has a loss mask, and otherwise packed text."""
-    if stream.pairs:
-        return PairWindows(stream, seq_len, stride or max(1, seq_len // 2))
-    return PackedWindows(stream, seq_len, stride or seq_len, pad)
-
-
-def read_row(windows: WindowIndex, index: int) -> Row:
-    """The tokens and the loss mask of window `index`."""
-    if not 0 <= index < len(windows):
-        raise IndexError(f"window {index} of {len(windows)}")
-    start, first, end = windows.window(index)
-    scored = ~windows.stream.is_prompt(start + 1, end + 1)
-    scored[: first - start] = False
-    ids = windows.stream.ids(start, end + 1)
-    if windows.stream.start_id is not None:
-        scored &= ids[1:] != windows.stream.start_id
-    opens = windows.stream.opens(start, end) if windows.stream.marked else None
-    return Row(ids, scored, opens, windows.stream.pairs)
-
-
 @dataclass
 class PackedWindows:
     """Windows every `stride` tokens, across documents."""
@@ -142,6 +109,32 @@ class PairWindows:
     def window(self, index: int) -> Window:
         stored = self._table.read(index * _WINDOW_BYTES, (index + 1) * _WINDOW_BYTES)
         return Window(*np.frombuffer(stored, "<i8").tolist())
+
+
+WindowIndex = PackedWindows | PairWindows
+
+
+def cut_windows(
+    stream: TokenStream, seq_len: int, stride: int | None = None, pad: bool = True
+) -> WindowIndex:
+    """The stream's windows: whole examples if it has a loss mask, and otherwise packed text."""
+    if stream.pairs:
+        return PairWindows(stream, seq_len, stride or max(1, seq_len // 2))
+    return PackedWindows(stream, seq_len, stride or seq_len, pad)
+
+
+def read_row(windows: WindowIndex, index: int) -> Row:
+    """The tokens and the loss mask of window `index`."""
+    if not 0 <= index < len(windows):
+        raise IndexError(f"window {index} of {len(windows)}")
+    start, first, end = windows.window(index)
+    scored = ~windows.stream.is_prompt(start + 1, end + 1)
+    scored[: first - start] = False
+    ids = windows.stream.ids(start, end + 1)
+    if windows.stream.start_id is not None:
+        scored &= ids[1:] != windows.stream.start_id
+    opens = windows.stream.opens(start, end) if windows.stream.marked else None
+    return Row(ids, scored, opens, windows.stream.pairs)
 
 
 def _find_table(path: Path) -> tuple[CacheFile, int] | None:
