@@ -94,7 +94,6 @@ def prepare(
     training: bool = True,
     model: FreeTransformerConfig | None = None,
     stored_fingerprint: Mapping[str, str] | None = None,
-    begun: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Reads, splits and tokenizes whatever the cache lacks. Any number of processes may call this at once.
 
@@ -107,7 +106,7 @@ def prepare(
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
-    stored, model = stored_fingerprint or begun or {}, model or FreeTransformerConfig()
+    stored, model = stored_fingerprint or {}, model or FreeTransformerConfig()
     earlier = legacy.began_earlier(stored)
     if config.source == "synthetic":
         return SyntheticCorpus(tokenizer, config.task, earlier)

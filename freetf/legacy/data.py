@@ -234,9 +234,9 @@ def _load_with_usual_field(name: str, config: SourceConfig, root: Path) -> TextS
     try:
         return load_store(name, config, root)
     except GuessError as error:
-        if not (usual := getattr(error, "usual_name", None)):
+        if not error.usual_name:
             raise
-        return load_store(name, replace(config, text_field=usual), root)
+        return load_store(name, replace(config, text_field=error.usual_name), root)
 
 
 def _v2_store(name: str, config: SourceConfig, root: Path) -> TextStore | None:
