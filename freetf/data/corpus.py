@@ -16,15 +16,23 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.cache import digest
+from freetf.data.cache import cache_root, digest
 from freetf.data.chat import ChatTemplate
 from freetf.data.config import DataConfig, SourceConfig
+from freetf.data.documents import load_store
 from freetf.data.encoding import RULES_VERSION, Encoder, Encoding, choose_encoding
 from freetf.data.inventory import Lease, using_cache
 from freetf.data.order import SampleOrder, spread
 from freetf.data.permissions import as_private_as
 from freetf.data.shards import TokenStream, load_stream
-from freetf.data.split import Sides, parse_keys, split_corpus, split_fingerprint, whole_sources
+from freetf.data.split import (
+    Sides,
+    documents_digest,
+    parse_keys,
+    split_corpus,
+    split_fingerprint,
+    whole_sources,
+)
 from freetf.data.summary import describe_source
 from freetf.data.synthetic import SyntheticCorpus
 from freetf.data.tokenizer import choose_tokenizer, find_eos, token_bytes, tokenizer_digest
@@ -150,6 +158,17 @@ def split_sources(config: DataConfig, stored: Mapping[str, str], required: bool 
     if legacy.began_earlier(stored):
         return legacy.split_corpus(config, trained, stored["documents"], required)
     return split_corpus(config, trained)
+
+
+def has_documents(config: DataConfig, stored: Mapping[str, str]) -> bool:
+    """Whether these are the documents of a stored fingerprint, wherever their files now lie."""
+    root = cache_root(config.cache_dir)
+    with as_private_as(config):
+        if legacy.began_earlier(stored):
+            stores = legacy.stores_of_run(config, stored["documents"], required=False)
+        else:
+            stores = [load_store(name, source, root) for name, source in config.parts().items()]
+    return documents_digest(stores) == stored["documents"]
 
 
 class _Source(NamedTuple):

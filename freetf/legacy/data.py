@@ -28,7 +28,6 @@ from freetf.data.documents import (
     with_all_splits,
 )
 from freetf.data.encoding import Encoder, Encoding, Piece
-from freetf.data.permissions import as_private_as
 from freetf.data.readers import open_source
 from freetf.data.readers.fields import GuessError
 from freetf.data.split import (
@@ -59,17 +58,6 @@ def began_earlier(stored: Mapping[str, str]) -> bool:
     return "documents" in stored and "rules" not in stored
 
 
-def has_documents(config: DataConfig, stored: Mapping[str, str]) -> bool:
-    """Whether these are the documents of a fingerprint of any version, wherever their files now lie."""
-    root = cache_root(config.cache_dir)
-    with as_private_as(config):
-        if began_earlier(stored):
-            stores = _stores_of_run(config, stored["documents"], required=False)
-        else:
-            stores = [load_store(name, source, root) for name, source in config.parts().items()]
-    return documents_digest(stores) == stored["documents"]
-
-
 def split_corpus(
     config: DataConfig, trained: Collection[int], documents: str, required: bool
 ) -> dict[str, Sides]:
@@ -79,7 +67,7 @@ def split_corpus(
         return _v2_store(name, source, root) or load_store(name, source, root)
 
     sources = {}
-    stores = _stores_of_run(config, documents, required)
+    stores = stores_of_run(config, documents, required)
     for (name, source), store in zip(config.parts().items(), stores, strict=True):
         sides = without_trained(name, split_source(name, source, store, False, load_validation), trained)
         sources[name] = leave_out(name, sides, _exact_copies(sides))
@@ -163,7 +151,7 @@ class V2Collator(Collator):
         return batch
 
 
-def _stores_of_run(config: DataConfig, documents: str, required: bool) -> list[TextStore]:
+def stores_of_run(config: DataConfig, documents: str, required: bool) -> list[TextStore]:
     """The stores with the digest `documents`, or else today's.
 
     If those documents are `required`, and a change in the readers may be why they are gone, that is an error.

@@ -14,13 +14,12 @@ from freetf.config.schema import EvalConfig, LoggerConfig
 from freetf.config.targets import find_class
 from freetf.console import counting
 from freetf.data.config import VALIDATION_KEYS, DataConfig, SourceConfig
-from freetf.data.corpus import Corpus, prepare
+from freetf.data.corpus import Corpus, has_documents, prepare
 from freetf.devices import explaining_memory
 from freetf.distributed import failing_together, on_first_rank
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, Scorer
 from freetf.inference.tasks import TaskSuite
-from freetf.legacy.data import has_documents
 from freetf.lightning.loggers import open_dashboard, scalars
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
