@@ -20,7 +20,7 @@ from freetf.data.rendering import (
     Messages,
     Render,
     Rendering,
-    left_out,
+    loss_error,
     reasoning_of,
 )
 from freetf.data.tokenizer import plain_copy
@@ -50,7 +50,7 @@ PLAIN_TEMPLATE = r"""{{- bos_token or '' }}
 # What a template that prints the date is told in training. Today's would change the tokens every night.
 _TRAINING_DATE = datetime(2025, 1, 1)
 # The renderer takes no functions, so a macro hides its own.
-_STOPPED_CLOCK = (
+_FIXED_DATE_MACRO = (
     "{% macro strftime_now(format) %}{{ format"
     + "".join(f" | replace('%{c}', '{_TRAINING_DATE:%{c}}')" for c in [*"aAbBdeFHIjmMpSyYzZ", "-d", "-m"])
     + " }}{% endmacro %}{{ '' }}"
@@ -62,11 +62,10 @@ _PROBE_TURN = {"role": "assistant", "content": _PROBE}
 
 
 class ChatTemplate:
-    """A Jinja `source` (None: the plain default) with its `variables`, such as `bos_token`.
+    """A chat template: Jinja `source` (None: the plain default) with `variables`, such as `bos_token`.
 
     Its ids are those of transformers' `apply_chat_template`, but a marker within a message stays text, the
     last reply follows the prompt that generation gives it, and a turn that would be lost is an error.
-    Without `checked`, `encode` takes the template's text as it comes, as runs of version 2 did.
     """
 
     def __init__(
@@ -77,15 +76,13 @@ class ChatTemplate:
         end_ids: Sequence[int],
         start_id: int | None = None,
         today: bool = False,
-        checked: bool = True,
     ) -> None:
-        self.checked = checked
         self.tally = Counter[str]()  # what `encode` has let pass, in the summary's words
         self._tokenizer, self._given_ends = _chat_copy(tokenizer, end_ids), list(end_ids)
         usual = {"bos_token": start_id, "eos_token": next(iter(end_ids), None)}
         self.source = source or PLAIN_TEMPLATE
-        stopped = not today and "strftime_now" in self.source
-        self._program = _STOPPED_CLOCK * stopped + self.source
+        fixed_date = not today and "strftime_now" in self.source
+        self._program = _FIXED_DATE_MACRO + self.source if fixed_date else self.source
         names = {name: tokenizer.id_to_token(i) for name, i in usual.items() if i is not None}
         self.variables: dict[str, Any] = {**names, **(variables or {})}
         added = self._tokenizer.get_added_tokens_decoder()
@@ -109,7 +106,7 @@ class ChatTemplate:
 
     @property
     def digest(self) -> str:
-        """Stands for all that decides a conversation's ids, but for the tokenizer."""
+        """A hash of all that decides a conversation's ids, except the tokenizer."""
         return digest(self.source, self.variables, sorted(self.end_ids))
 
     def describe(self) -> str:
@@ -117,6 +114,7 @@ class ChatTemplate:
 
     @cached_property
     def _drops_tools(self) -> bool:
+        """Whether the template ignores the tools that a conversation offers."""
         function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
         offered = [{"type": "function", "function": function, **function}]
         with suppress(UserError):  # A template that refuses these tools does read them.
@@ -156,21 +154,12 @@ class ChatTemplate:
         first: int = 0,
         variables: Mapping[str, Any] | None = None,
     ) -> tuple[list[int], np.ndarray]:
-        """(n,) ids, and (n,) flags that are True on the assistant's turns from message `first` on."""
+        """(n,) ids, and their (n,) loss mask, which is True on the replies from message `first` on."""
         render, messages = self._bind(messages, tools, variables)
-        replies = [
-            i
-            for i, turn in enumerate(messages)
-            if i >= first and turn["role"] == "assistant" and turn.get("weight") != 0
-        ]
-        if not replies:
-            raise UserError("there is no reply to score: add an assistant's turn.")
-        if not self.checked or replies == [0]:
+        if (replies := scored_replies(messages, first)) == [0]:  # There is no prompt to follow.
             whole = Rendering(render, messages, False)
-            if self.checked:
-                whole.require()
-            encoding = self._encode(whole.text)
-            return encoding.ids, self._scored(encoding.ids, _ends(encoding), whole, replies)
+            whole.require_complete()
+            return self._encode_whole(whole, replies)
 
         *earlier, last = replies
         prompt = _prompt(render, messages[:last])
@@ -178,11 +167,18 @@ class ChatTemplate:
         asked = self._encode(prompt.text)
         ids, ends = self._continue(prompt.text, asked.ids, thought + whole.text[start:])
         # `ends` count from the reply's start, and `whole` has its own positions.
-        scored = self._scored(ids, ends + start - len(thought), whole, [last], start - len(thought))
+        scored = self._loss_mask(ids, ends + start - len(thought), whole, [last], start - len(thought))
         self.tally["earlier replies whose reasoning the template leaves out"] += len(prompt.losses)
         if earlier and earlier[0] and not prompt.text.startswith(render(prompt.messages[: earlier[0]], True)):
             self.tally["conversations whose earlier replies the template prompts otherwise"] += 1
-        return asked.ids + ids, np.append(self._scored(asked.ids, _ends(asked), prompt, earlier), scored)
+        return asked.ids + ids, np.append(
+            self._loss_mask(asked.ids, _token_ends(asked), prompt, earlier), scored
+        )
+
+    def _encode_whole(self, rendering: Rendering, replies: list[int]) -> tuple[list[int], np.ndarray]:
+        """The ids of a rendering as it stands, and their loss mask."""
+        encoding = self._encode(rendering.text)
+        return encoding.ids, self._loss_mask(encoding.ids, _token_ends(encoding), rendering, replies)
 
     def _continue(self, prompt: str, prompt_ids: list[int], reply: str) -> tuple[list[int], np.ndarray]:
         """The ids of `reply` as they follow `prompt_ids`, and where in `reply` each ends."""
@@ -190,20 +186,20 @@ class ChatTemplate:
         if encoding.ids[: (count := len(prompt_ids))] != prompt_ids:  # A token spans both.
             prompt, count = prompt + _PROBE, count + 1
             encoding = self._encode(prompt + reply)
-        return encoding.ids[count:], _ends(encoding)[count:] - len(prompt)
+        return encoding.ids[count:], _token_ends(encoding)[count:] - len(prompt)
 
-    def _scored(
+    def _loss_mask(
         self, ids: list[int], ends: np.ndarray, text: Rendering, replies: list[int], start: int | None = None
     ) -> np.ndarray:
-        """(n,) flags on the `ids` of each reply, up to its end marker. Each id `ends` somewhere in `text`."""
+        """(n,) bools, True on each reply up to its end marker. `ends` has each id's end in `text`."""
         closers = np.flatnonzero(np.isin(ids, self.end_ids))
         scored = np.zeros(len(ids), dtype=bool)
         for i in replies:
-            places = [text.start(i) if start is None else start, *text.gap_after(i)]
+            places = [text.reply_start(i) if start is None else start, *text.turn_gap(i)]
             low, said, limit = np.searchsorted(ends, places, side="right")
             closer = closers[np.searchsorted(closers, max(low, said)) :][:1]
             if not (len(closer) and closer[0] < limit):
-                limit = np.searchsorted(ends, text.end(i), side="right")
+                limit = np.searchsorted(ends, text.turn_end(i), side="right")
             scored[low : closer[0] + 1 if len(closer) and closer[0] < limit else limit] = True
         return scored
 
@@ -211,12 +207,11 @@ class ChatTemplate:
         self, messages: Messages, tools: Any, variables: Mapping[str, Any] | None
     ) -> tuple[Render, Messages]:
         """The function that renders turns of this conversation, and its turns as that takes them."""
-        if tools and self.checked and self._drops_tools:
-            raise left_out("the row's tools")
+        if tools and self._drops_tools:
+            raise loss_error("the row's tools")
         turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
-        return partial(
-            self._render, tools=self._escape(tools), variables=self._escape(variables)
-        ), self._escape(turns)
+        render = partial(self._render, tools=self._escape(tools), variables=self._escape(variables))
+        return render, self._escape(turns)
 
     def _render(
         self,
@@ -251,6 +246,7 @@ class ChatTemplate:
             ) from error
 
     def _escape(self, value: Any) -> Any:
+        """The value with _BREAK inside each marker that its strings spell, so that they stay text."""
         if isinstance(value, str):
             return self._marker_heads.sub(rf"\g<0>{_BREAK}", value.replace(_PROBE, ""))
         if isinstance(value, Mapping):
@@ -258,24 +254,32 @@ class ChatTemplate:
         return [self._escape(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 
+def scored_replies(messages: Messages, first: int) -> list[int]:
+    """The indices of the assistant's turns from `first` on, except those of weight 0."""
+    turns = list(enumerate(messages))[first:]
+    if replies := [i for i, turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]:
+        return replies
+    raise UserError("there is no reply to score: add an assistant's turn.")
+
+
 def _prompt(render: Render, messages: Messages) -> Rendering:
     """The messages with the generation prompt. They may lose their reasoning, and nothing else."""
-    prompt = Rendering.fitted(render, messages, True)
-    prompt.require()
+    prompt = Rendering.best_spelling(render, messages, True)
+    prompt.require_complete()
     return prompt
 
 
 def _last_reply(render: Render, messages: Messages, i: int, prompt: str) -> tuple[Rendering, int, str]:
     """Reply `i` as it follows its `prompt`: a rendering, its start there, and a thought to put before it."""
-    whole = Rendering.fitted(render, messages, False)
+    whole = Rendering.best_spelling(render, messages, False)
     follows, lost = whole.text.startswith(prompt), (i, REASONING) in whole.losses
     if i + 1 < len(messages) and (whole.losses or not follows):  # The later turns teach nothing.
         return _last_reply(render, messages[: i + 1], i, prompt)
-    whole.require(i)
-    start, alike = (len(prompt), True) if follows else whole.after_prompt(i)
+    whole.require_complete(i)
+    start, alike = (len(prompt), True) if follows else whole.prompt_end(i)
     if not prompt.rstrip().endswith(THINK):
         if lost:
-            raise left_out(f"{REASONING} of the last reply")
+            raise loss_error(f"{REASONING} of the last reply")
         if not alike and whole.has_reasoning(i):
             raise UserError(
                 "the chat template's prompt leaves no room for the last reply's reasoning. Turn its thinking "
@@ -291,12 +295,12 @@ def _last_reply(render: Render, messages: Messages, i: int, prompt: str) -> tupl
     return whole, len(whole.text) - len(answer), (inline and inline[1]) or beside
 
 
-def _ends(encoding: Encoding) -> np.ndarray:
+def _token_ends(encoding: Encoding) -> np.ndarray:
     return np.array([end for _, end in encoding.offsets], dtype=int)
 
 
 def _chat_copy(tokenizer: Tokenizer, end_ids: Sequence[int]) -> Tokenizer:
-    """A copy that looks for markers first, and then drops _BREAK."""
+    """A copy of the tokenizer that looks for markers first, and then drops _BREAK."""
     copy = plain_copy(tokenizer)
     copy.encode_special_tokens = False
     copy.post_processor = None  # It may trim the offsets.

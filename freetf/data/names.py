@@ -5,6 +5,9 @@ import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+SCORE_COLUMNS = ("labels", "completion_mask", "assistant_masks")  # They say which of a row's ids are scored.
+ID_COLUMNS = ("input_ids", "attention_mask", *SCORE_COLUMNS)
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEMPLATE_PART = re.compile(r"\{\{|\}\}|\\\\n|\\n|\{([^{}]+)\}")
 _ESCAPES = {"{{": "{", "}}": "}", "\\\\n": "\\n", "\\n": "\n"}
 
@@ -15,10 +18,12 @@ def fold(name: str) -> str:
 
 
 def template_names(template: str) -> list[str]:
+    """The fields that a prompt template names, each once."""
     return list(dict.fromkeys(filter(None, _TEMPLATE_PART.findall(template))))
 
 
 def fill_template(template: str, value: Callable[[str], str]) -> str:
+    """The template with each name replaced by its `value`, and its escapes resolved."""
     return _TEMPLATE_PART.sub(lambda part: value(part[1]) if part[1] else _ESCAPES[part[0]], template)
 
 

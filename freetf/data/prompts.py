@@ -50,11 +50,11 @@ class PromptEncoder:
         """The prompt's ids, of which there may be at most `limit`. `template`: tools and variables."""
         if self.is_chat(prompt):
             text = self.chat.render(_messages(prompt), generation_prompt=True, **template)
-            ids = self._bounded(self.chat.encode_rendered, text, limit)
+            ids = self._encode_bounded(self.chat.encode_rendered, text, limit)
         elif isinstance(prompt, str):
-            ids = self._opened(self._bounded(self.text_ids, prompt, limit))
+            ids = self._with_bos(self._encode_bounded(self.text_ids, prompt, limit))
         else:
-            ids = self._checked(prompt)
+            ids = self._valid_ids(prompt)
         if limit is not None and len(ids) > limit:
             raise self._too_long(str(len(ids)))
         return ids
@@ -75,7 +75,7 @@ class PromptEncoder:
     def _text_tokenizer(self) -> Tokenizer:
         return parsing_markers(self.tokenizer) if self.parse_markers else self.tokenizer
 
-    def _checked(self, given: Any) -> list[int]:
+    def _valid_ids(self, given: Any) -> list[int]:
         try:
             ids = [operator.index(number) for number in given]
         except TypeError as error:
@@ -87,7 +87,7 @@ class PromptEncoder:
             raise UserError(f"an id is outside 0 to {self.config.vocab_size - 1}: use the model's tokenizer.")
         return ids
 
-    def _opened(self, ids: list[int]) -> list[int]:
+    def _with_bos(self, ids: list[int]) -> list[int]:
         """The ids behind `bos_id`. Without one, an empty text is the start of a document."""
         bos_id, eos_id = self.config.bos_id, self.config.eos_id
         if bos_id is not None and not (self.parse_markers and ids[:1] == [bos_id]):
@@ -100,8 +100,8 @@ class PromptEncoder:
             )
         return [eos_id]
 
-    def _bounded(self, encode: Callable[[str], list[int]], text: str, limit: int | None) -> list[int]:
-        """Tokenizing takes 300 bytes of memory a character, so a vast text is refused by its beginning."""
+    def _encode_bounded(self, encode: Callable[[str], list[int]], text: str, limit: int | None) -> list[int]:
+        """The text's ids. A vast text is refused by its beginning: tokenizing takes 300 bytes a character."""
         size = len(text) if limit is None else 4 * (limit + _CUT_TOKENS)
         while limit is not None and size < len(text):
             if len(encode(text[:size])) > limit + _CUT_TOKENS:

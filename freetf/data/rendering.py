@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from freetf.data.names import REASONING_KEYS
 from freetf.errors import UserError
 from freetf.io import parse_json
 
@@ -19,7 +20,6 @@ Messages = Sequence[Turn]
 Render = Callable[[Messages, bool], str]  # The flag asks for the generation prompt.
 
 REASONING = "the reasoning"
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
 _TAG_PREFIX = "9081726354453627180"  # Digits pass through `tojson`, `upper` and the like unchanged.
 _TAG = re.compile(_TAG_PREFIX + r"(\d{9})")
@@ -32,25 +32,28 @@ _ROLE_ALIASES = {"developer": "system", "ipython": "tool"}
 
 
 class Rendering:
-    """The `text` of the `messages`, and its `losses`: a turn's index, and the words for what it lost."""
+    """The `text` that a template makes of `messages`, with the position of each turn in it.
+
+    Each of its `losses` is a turn's index, and the words for what the template left out of that turn.
+    """
 
     def __init__(self, render: Render, messages: Messages, generation_prompt: bool) -> None:
         self._render, self.messages = render, messages
         self.text = render(messages, generation_prompt)
-        self._owners: list[tuple[int, str]] = []  # of each tag, as in `losses`
+        self._tag_owners: list[tuple[int, str]] = []  # as in `losses`
         self._tagged = [self._tag_turn(i, turn) for i, turn in enumerate(messages)]
         untagged, self._places = _untag(render(self._tagged, generation_prompt))
         self._aligned = len(untagged) == len(self.text)
-        self.losses = {owner for tag, owner in enumerate(self._owners) if tag not in self._places}
+        self.losses = {owner for tag, owner in enumerate(self._tag_owners) if tag not in self._places}
         self.losses.update(self._misprinted_objects())
         self._turn_places: dict[int, list[int]] = {}
         for tag, place in self._places.items():
-            self._turn_places.setdefault(self._owners[tag][0], []).append(place)
+            self._turn_places.setdefault(self._tag_owners[tag][0], []).append(place)
         self._contexts = list(self._short_contexts())
         self._last_question = max((i for i, turn in enumerate(messages) if turn["role"] == "user"), default=0)
 
     @classmethod
-    def fitted(cls, render: Render, messages: Messages, generation_prompt: bool) -> "Rendering":
+    def best_spelling(cls, render: Render, messages: Messages, generation_prompt: bool) -> "Rendering":
         """The rendering of the first spelling of the messages that loses least."""
         found, errors = [], []
         for spelling in _spellings(messages):
@@ -59,30 +62,30 @@ class Rendering:
             except UserError as error:
                 errors.append(error)
                 continue
-            if not found[-1]._faults():
+            if not found[-1]._forbidden_losses():
                 break
         if not found:
             raise errors[0]
-        return min(found, key=lambda rendering: len(rendering._faults()))
+        return min(found, key=lambda rendering: len(rendering._forbidden_losses()))
 
-    def require(self, first: int = 0) -> None:
+    def require_complete(self, first: int = 0) -> None:
         """Raises a UserError if a turn from `first` on has lost anything but its reasoning."""
-        if lost := [what for i, what in self._faults() if i >= first]:
-            raise left_out(lost[0])
+        if lost := [what for i, what in self._forbidden_losses() if i >= first]:
+            raise loss_error(lost[0])
 
     def has_reasoning(self, i: int) -> bool:
-        return (i, REASONING) in self._owners
+        return (i, REASONING) in self._tag_owners
 
-    def after_prompt(self, i: int) -> tuple[int, bool]:
+    def prompt_end(self, i: int) -> tuple[int, bool]:
         """Where the generation prompt of reply `i` ends, and whether the text has all of its ending."""
         return self._end_of(self._render(self._context(i), True), i)
 
-    def start(self, i: int) -> int:
+    def reply_start(self, i: int) -> int:
         """Where reply `i` starts.
 
         Few templates have generation tags, and those that do disagree on whether a turn's header is in them.
         """
-        if i and (found := self.after_prompt(i))[1]:
+        if i and (found := self.prompt_end(i))[1]:
             return found[0]
         # The template writes a turn otherwise once it is past. So a probe stands in for this reply.
         turns = [*self._context(i), {"role": "assistant", "content": _PROBE}]
@@ -90,16 +93,17 @@ class Rendering:
             turns.append({"role": "user", "content": "?"})
         return self._end_of(self._render(turns, False).partition(_PROBE)[0], i)[0]
 
-    def end(self, i: int) -> int:
+    def turn_end(self, i: int) -> int:
         """Where turn `i` ends, with all that the template writes to close it."""
         return self._end_of(self._render([*self._context(i), self._tagged[i]], False), i + 1)[0]
 
-    def gap_after(self, i: int) -> tuple[int, int]:
-        """From the end of the last text of turn `i` to the next turn's first text. Zero stands for none."""
+    def turn_gap(self, i: int) -> tuple[int, int]:
+        """Where the last text of turn `i` ends, and where the next turn's first text starts; 0 for none."""
         later = self._turn_places.get(i + 1, [0]) if i + 1 < len(self.messages) else [len(self.text)]
         return max(self._turn_places.get(i, [0])), min(later)
 
-    def _faults(self) -> list[tuple[int, str]]:
+    def _forbidden_losses(self) -> list[tuple[int, str]]:
+        """The losses other than reasoning, which a template has the right to drop."""
         return sorted(loss for loss in self.losses if loss[1] != REASONING)
 
     def _context(self, i: int) -> list[Turn]:
@@ -139,6 +143,7 @@ class Rendering:
                 recent = i
 
     def _tag_turn(self, i: int, turn: Turn) -> Turn:
+        """Turn `i` with tags around its text, its reasoning and the names of the tools that it calls."""
         tagged = dict(turn)
         if isinstance(content := turn.get("content"), str):
             thought, end, said = content.rpartition(END_THINK)
@@ -156,6 +161,7 @@ class Rendering:
         return _with_calls(tagged, "name", lambda name: self._tag(str(name), i, "the tool calls"))
 
     def _tag_runs(self, text: str, i: int, what: str) -> str:
+        """The text with tags around each stretch between its markup."""
         runs = _MARKUP.split(text)
         runs[::2] = [
             run.replace(bare, self._tag(bare, i, what)) if (bare := run.strip()) else run for run in runs[::2]
@@ -163,11 +169,11 @@ class Rendering:
         return "".join(runs)
 
     def _tag(self, text: str, i: int, what: str) -> str:
-        self._owners += [(i, what), (i, what)]
-        return f"{_TAG_PREFIX}{len(self._owners) - 2:09}{text}{_TAG_PREFIX}{len(self._owners) - 1:09}"
+        self._tag_owners += [(i, what), (i, what)]
+        return f"{_TAG_PREFIX}{len(self._tag_owners) - 2:09}{text}{_TAG_PREFIX}{len(self._tag_owners) - 1:09}"
 
     def _misprinted_objects(self) -> Iterator[tuple[int, str]]:
-        """Objects take no tags. The first result and the first arguments show if the template wants text."""
+        """The losses of objects, which take no tags, as the first tool result and arguments show them."""
         turns = list(enumerate(self.messages))
         for i, turn in [(i, turn) for i, turn in turns if _is_result(turn, dict | list)][:1]:
             if _as_text(turn["content"]) not in self.text:
@@ -178,7 +184,7 @@ class Rendering:
                 yield i, "the JSON of the tool calls"
 
 
-def left_out(what: str) -> UserError:
+def loss_error(what: str) -> UserError:
     return UserError(
         f"the chat template would leave out {what}. Set model.chat_template to a template with a place "
         "for that, or change the conversation."
@@ -244,7 +250,7 @@ def _as_text(value: Any) -> str:
 
 
 def _as_object(arguments: Any) -> Any:
-    """OpenAI's format holds the arguments as a JSON string."""
+    """A call's arguments as an object. OpenAI's format holds them as a JSON string."""
     if isinstance(arguments, str):
         with suppress(ValueError):
             return parse_json(arguments or "{}")

@@ -27,11 +27,17 @@ def test_a_string_beside_unknown_turns_is_not_the_text_however_long(stored, form
 
 @pytest.mark.parametrize("form", ["jsonl", "json", "csv", "parquet", "hf"])
 def test_a_usual_name_is_no_licence_to_leave_most_of_the_text(stored, form):
-    rows = [{"text": "Tides", "essay": ""}] * 40 + [{"text": "Tides", "essay": ESSAY}] * 40
-    with pytest.raises(UserError, match=r"84% of its text in 'essay', and not in 'text'.*data\.text_field"):
+    rows = [{"text": "Tides", "essay": ESSAY}] * 2
+    with pytest.raises(UserError, match=r"most of its text in 'essay', and not in 'text'.*data\.text_field"):
         stored(form, rows)
     summary = stored(form, rows, text_field="text").describe()
-    assert "fields: text 'text'\n  not read: 'essay', with 84% of the text\n" in summary
+    assert "fields: text 'text'\n  not read: 'essay'\n" in summary
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json", "csv", "parquet", "hf"])
+def test_the_summary_names_a_field_whose_text_first_appears_late(stored, form):
+    rows = [{"text": "Tides", "essay": ""}] * 40 + [{"text": "Tides", "essay": ESSAY}]
+    assert "fields: text 'text'\n  not read: 'essay'\n" in stored(form, rows).describe()
 
 
 @pytest.mark.parametrize("keys", [{}, {"max_tokens": 1000}])

@@ -1,8 +1,7 @@
+import datasets
 import pytest
 
 from freetf.errors import UserError
-
-datasets = pytest.importorskip("datasets")
 
 
 @pytest.fixture(autouse=True)

@@ -167,7 +167,8 @@ def test_markers_in_a_text_get_a_notice_and_a_switch(stored, scored):
 
 
 def test_a_saved_dataset_is_read_from_its_folder_or_its_file(load, tmp_path):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     splits = {
         name: datasets.Dataset.from_dict({"text": [f"{name} 1", f"{name} 2"]}) for name in ("train", "test")
     }

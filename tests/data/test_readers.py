@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pytest
 
@@ -36,6 +37,9 @@ SAME = {
     "bom crlf é [1].jsonl": "\ufeff" + JSONL.replace("\n", "\r\n"),
     "blank.jsonl": JSONL.replace("\n", "\n\n").rstrip(),
     "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf32.jsonl": JSONL.encode("utf-32"),
+    "big_endian.jsonl": ("\ufeff" + JSONL).encode("utf-16-be"),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
     "a.JSONL.gz": gzip.compress(JSONL.encode()),
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS, indent=2),
@@ -71,7 +75,7 @@ def test_text_file_is_one_document(read):
 
 
 def test_parquet_and_zstd(read):
-    pa = pytest.importorskip("pyarrow")
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     out = io.BytesIO()

@@ -1,27 +1,27 @@
-"""Which fields of a table are read, and the check that a guess leaves no text behind."""
+"""Which fields of a table are read: those that the user names, or those of a known layout."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from freetf.data.config import SourceConfig
-from freetf.data.names import fold, template_names
-from freetf.data.readers.conversations import is_reply, is_turns, looks_like_flag, truth
-from freetf.data.readers.token_ids import SCORE_COLUMNS, is_ids, is_numbers
+from freetf.data.names import ID_COLUMNS, SCORE_COLUMNS, fold, template_names
+from freetf.data.readers.conversations import flag_value, is_reply, is_turns, looks_like_flag
 from freetf.errors import UserError
 
-USUAL_NAMES = ("text", "content", "body", "document", "article", "story")
+Row = Mapping[str, Any]
+
+TEXT_NAMES = ("text", "content", "body", "document", "article", "story")
 CHAT_NAMES = ("messages", "conversations", "conversation")
 LIST_NAMES = ("completions", "references")  # several replies to one prompt
 COMPLETION_NAMES = ("completion", *LIST_NAMES)
 _ANSWER_NAMES = (*COMPLETION_NAMES, "output", "answer", "answers", "response", "reply", "solution")
-ID_COLUMNS = ("input_ids", "attention_mask", *SCORE_COLUMNS)
-# What a row may hold beside its turns or its ids. Each is looked for under these names.
-_BESIDE: dict[str, dict[str, tuple[str, ...]]] = {
+# What a row may hold beside its turns or its ids, and the names under which each is looked for.
+_EXTRAS: dict[str, dict[str, tuple[str, ...]]] = {
     "chat": {
         "system": ("system", "system_prompt"),
         "tools": ("tools",),
@@ -29,215 +29,110 @@ _BESIDE: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "ids": {name: (name,) for name in ID_COLUMNS[1:]},
 }
-_CHARS_PER_ID = 4
-_CURE = (
-    "Set data.text_field (or data.prompt_field and data.completion_field), "
-    "or leave this file out of data.path."
-)
+_CHAT_EXTRA_NAMES = {name for names in _EXTRAS["chat"].values() for name in names}
 _MAX_NAMES = 256  # A file may use its keys as data.
 _LONGEST_LABEL = 256
 _LETTER = re.compile("[A-Za-z]")
+_NUMBERS_AS_TEXT = re.compile(r"\s*\[\s*(-?\d|true|false|null|nan)", re.IGNORECASE)
 
 
 class GuessError(UserError):
-    """The field that freetf would take is not clearly the file's text."""
+    """The user has named no field, and it is not clear which one holds the text."""
 
-    usual_name: str | None = None
-
-
-def is_usual(name: str) -> bool:
-    return fold(name) in USUAL_NAMES
-
-
-def named_fields(config: SourceConfig) -> list[str]:
-    """Every name that the config may mean, a prompt's list both whole and in its parts."""
-    names = [config.text_field, config.prompt_field, config.completion_field]
-    names += (config.prompt_field or "").split(",") + template_names(config.prompt_template or "")
-    return [name for name in dict.fromkeys(names) if name]
-
-
-def wanted_names(config: SourceConfig) -> set[str]:
-    """The folded names by which a header, or an object of columns, can be told."""
-    return {fold(name) for name in named_fields(config) or USUAL_NAMES}
-
-
-def matters_in_any_type(name: str) -> bool:
-    """Whether a column of this name is read even if it holds no text."""
-    return fold(name) in (*COMPLETION_NAMES, "output", *_BESIDE["chat"]["variables"]) or looks_like_flag(name)
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in itertools.islice(names, 12)) or "no fields"
+    usual_name: str | None = None  # the field of TEXT_NAMES that was refused, if it was one
 
 
 @dataclass
 class Fields:
-    """The fields that one file is read by, and a running count of the text in them and beside them."""
+    """The fields that one file is read by, and the names of the others that its rows have shown so far."""
 
-    where: str
-    text: str
+    where: str  # the file, for messages
+    text: str  # the field of the text, the completion, the turns or the ids
     prompt: list[str]  # empty without pairs
-    guessed: bool
-    implied: str | None = None  # the one of `prompt` that the user did not name
+    guessed: bool  # False if the user named the fields
     kind: str = "text"  # of its documents: text, pair, chat, ids, or labelled (ids that are not all scored)
+    implied: str | None = None  # the one of `prompt` that the user did not name
     template: str | None = None  # of the prompt; `prompt` has the fields that it names, in order
-    beside: dict[str, str] = field(default_factory=dict)  # the field of each of _BESIDE, should a row have it
-    filled: set[str] = field(default_factory=set)  # those of `beside` that some row has filled
-    implied_rows: int = 0  # in which `implied` is filled
-    read: int = 0  # characters
-    unread: Counter[str] = field(default_factory=Counter)
-    rivals: set[str] = field(default_factory=set)  # other fields with strings, tags aside
-    turns: set[str] = field(default_factory=set)  # those of them that hold lists of objects
+    extras: dict[str, str] = field(default_factory=dict)  # the field of each of _EXTRAS, should a row have it
+    classes: set[str] = field(default_factory=set)  # label fields that number classes, and so are no flags
+    filled: set[str] = field(default_factory=set)  # the fields that are read, once some row has filled them
+    unread: set[str] = field(default_factory=set)  # other fields that hold text
     keys: set[str] = field(default_factory=set)  # of the rows that have a reply, and unknown ones of turns
     flags: set[str] = field(default_factory=set)  # those of `keys` that have said whether to train on a row
-    classes: set[str] = field(default_factory=set)  # labels that are no flags
 
     @cached_property
     def names(self) -> list[str]:
-        return [*self.prompt, self.text, *self.beside.values()]
+        """Every field that is read."""
+        return [*self.prompt, self.text, *self.extras.values()]
 
     def describe(self) -> str:
-        prompt = [name for name in self.prompt if name != self.implied or self.implied_rows]
-        word = {"text": "text", "chat": "conversation"}.get(self.kind, "ids")
-        used = [f"prompt {listed(prompt)}"] if prompt else []
-        used.append(f"{'completion' if prompt else word} {listed([self.text])}")
-        used += [f"with {listed(sorted(self.filled))}"] if self.filled else []
-        return "; ".join(used)
+        """The fields that were read, in the summary's words."""
+        prompt = [name for name in self.prompt if name != self.implied or name in self.filled]
+        word = "completion" if prompt else {"text": "text", "chat": "conversation"}.get(self.kind, "ids")
+        parts = {"prompt": prompt, word: [self.text], "with": sorted(self.filled & {*self.extras.values()})}
+        return "; ".join(f"{word} {listed(names)}" for word, names in parts.items() if names)
 
-    def count(self, row: Iterable[tuple[str, Any]]) -> None:
-        for name, value in row:
-            if name in self.names:
-                self.read += _read_size(value)
-                self.implied_rows += name == self.implied and bool(value)
-                if self.beside and value and name in self.beside.values():
-                    self.filled.add(name)
-            elif value and isinstance(value, str | list | dict):
-                self.leave_unread(name, value)
-                if name not in self.rivals and len(self.rivals) < _MAX_NAMES and _is_rival(value):
-                    self.rivals.add(name)
-                    if isinstance(value, list) and isinstance(value[0], dict):
-                        self.turns.add(name)
-
-    def require_plain(self, row: Mapping[str, Any]) -> None:
-        """A ValueError if the first rows passed for plain pairs, and this one is a conversation."""
-        if self.kind == "pair" and self.guessed:
-            for name in row:
-                if any(fold(name) in usual for usual in _BESIDE["chat"].values()) and row[name]:
-                    raise ValueError(
-                        f"{name!r} would be lost, as the first rows lack it and were taken for plain pairs. "
-                        "Move a row that has it to the top, or remove it."
-                    )
+    def unused_keys(self) -> list[str]:
+        """The keys beside a reply, or within a turn, that freetf does not know."""
+        return sorted(self.keys - {*self.names, *self.unread, *self.flags})
 
     def note_keys(self, names: Iterable[str]) -> None:
         if len(self.keys) < _MAX_NAMES:
             self.keys.update(names)
 
-    def unused_keys(self) -> list[str]:
-        return sorted(self.keys - {*self.names, *self.beside.values(), *self.unread, *self.flags})
+    def note_row(self, row: Iterable[tuple[str, Any]]) -> None:
+        """Notes which fields a row fills. Raises GuessError if the row refutes `_is_only_string`."""
+        for name, value in row:
+            if name in self.names:
+                if value:
+                    self.filled.add(name)
+            elif self._is_only_string and _has_strings(value):
+                problem = f"could have its text in any of {listed([self.text, name])}"
+                raise _ask_for_key(self.where, problem, [{name: value}])
+            elif name not in self.unread and len(self.unread) < _MAX_NAMES and _text_size(value):
+                self.unread.add(name)
 
-    def leave_unread(self, name: str, value: Any) -> None:
-        if size := _text_size(value):
-            self.unread[name if name in self.unread or len(self.unread) < _MAX_NAMES else "..."] += size
+    def require_plain(self, row: Row) -> None:
+        """Raises a ValueError if the first rows passed for plain pairs, and this one is a conversation."""
+        if self.kind == "pair" and self.guessed:
+            for name in row:
+                if fold(name) in _CHAT_EXTRA_NAMES and row[name]:
+                    raise ValueError(
+                        f"{name!r} would be lost, as the first rows lack it and were taken for plain pairs. "
+                        "Move a row that has it to the top, or remove it."
+                    )
 
-    def objection(self) -> str | None:
-        """Why the rows so far do not bear the guess out, with the cure."""
-        others = [name for name, _ in self.unread.most_common()]
-        if not self.guessed:
-            return None
-        if self.unread.total() > self.read:
-            share = self.unread.total() / (self.unread.total() + self.read)
-            problem = f"has {share:.0%} of its text in {listed(others)}, and not in {listed([self.text])}"
-        elif self.rivals and self.kind == "text" and not is_usual(self.text):
-            problem = f"could have its text in any of {listed([self.text, *sorted(self.rivals)])}"
-        else:
-            return None
-        return f"{self.where} {problem}. {_nested_cure(self.turns)}{_CURE}"
-
-    def is_plausible(self) -> bool:
-        """Whether a run that has begun on this field may have meant it, in spite of an objection."""
-        if self.kind != "text":
-            return False
-        outdone = self.turns or self.unread.total() > self.read or any(map(is_usual, self.rivals))
-        return is_usual(self.text) or not outdone
-
-
-def _nested_cure(names: Collection[str]) -> str:
-    if not names:
-        return ""
-    return (
-        f"Nested text, as in {listed(sorted(names))}, is named with dots, such as doc.text. "
-        "A conversation's turns need 'role' and 'content', or 'from' and 'value'. "
-    )
-
-
-def is_text(value: str) -> bool:
-    """False for a label: an id, a URL, a date, or any other single word of ASCII."""
-    if len(value) > _LONGEST_LABEL or not value.isascii():
-        return True
-    return len(value.split(None, 1)) > 1 and bool(_LETTER.search(value))
-
-
-def _strings(value: Any) -> Iterable[tuple[str, bool]]:
-    """The strings at any depth, and whether each lies within a list."""
-    pending = [(value, False)]
-    while pending:
-        item, in_list = pending.pop()
-        if isinstance(item, str):
-            yield item, in_list
-        elif isinstance(item, dict):
-            pending += [(inner, in_list) for inner in item.values()]
-        elif isinstance(item, list):
-            pending += [(inner, True) for inner in item if isinstance(inner, str | list | dict)]
-
-
-def _text_size(value: Any) -> int:
-    """Characters. Single words count within a list, where they may add up to a text."""
-    if isinstance(value, str):
-        return len(value) * is_text(value)
-    return sum(len(string) for string, in_list in _strings(value) if in_list or is_text(string))
-
-
-def _read_size(value: Any) -> int:
-    if isinstance(value, str):
-        return len(value)
-    return _CHARS_PER_ID * len(value) if is_ids(value) else _text_size(value)
-
-
-def _is_rival(value: Any) -> bool:
-    tags = isinstance(value, list) and all(isinstance(tag, str) and not is_text(tag) for tag in value)
-    return not tags and any(string for string, _ in _strings(value))
+    @cached_property
+    def _is_only_string(self) -> bool:
+        """Whether `text` was taken for no better reason than that no other field held strings."""
+        return self.guessed and self.kind == "text" and fold(self.text) not in TEXT_NAMES
 
 
 def choose_fields(
     where: str,
     names: Collection[str],
-    textual: Collection[str],
+    strings: Collection[str],
     config: SourceConfig,
-    preview: Sequence[Mapping[str, Any]],
-    nested: Collection[str] = (),
+    preview: Sequence[Row],
+    wrapper: Row | None = None,
 ) -> Fields:
-    """Out of `names`, of which `textual` may hold strings, and `nested` hold strings deeper down."""
-    table = _Table(where, names, preview)
+    """The fields to read of a table with these `names`, of which `strings` hold strings.
+
+    `preview` has the table's first rows, and `wrapper` what its file holds beside the rows.
+    """
+    table, wrapper = _Table(where, names, preview), wrapper or {}
     if config.completion_field is not None:
-        return table.named_pair(config.prompt_field, config.prompt_template, config.completion_field)
-    if config.text_field is not None:
-        return table.fields(table.find(config.text_field), [], guessed=False)
-    found = [name for name in names if is_usual(name)]
-    if not found and (known := table.known_layout()):
-        return known
-    if len(found := found or list(textual)) == 1:
-        answers = [name for name in table.answers() if name not in found]
-        if answers and not is_usual(found[0]):
-            raise GuessError(f"{where} would lose {listed(answers)} if only {found[0]!r} were read. {_CURE}")
-        return table.fields(found[0], [], guessed=True)
-    if found:
-        problem = f"could have its text in any of {listed([*found, *nested])}"
+        fields = table.named_pair(config.prompt_field, config.prompt_template, config.completion_field)
+    elif config.text_field is not None:
+        fields = table.fields(table.find(config.text_field), [], guessed=False)
     else:
-        problem = f"has no text among {listed(names)}"
-    raise GuessError(f"{where} {problem}. {_nested_cure(nested)}{_CURE}")
+        fields = table.guess(strings)
+        _require_most_text(fields, [*preview, wrapper])
+    fields.unread.update(name for name, value in wrapper.items() if _text_size(value))
+    return fields
 
 
-def prompt_fields(row: Mapping[str, Any]) -> Fields:
+def prompt_fields(row: Row) -> Fields:
     """The fields of one row that awaits its reply: a conversation, a prompt or an Alpaca task."""
     table = _Table("the row", [name for name, value in row.items() if value is not None], [row])
     usual = [name for wanted in (*CHAT_NAMES, "prompt") for name in table.matches(wanted)]
@@ -254,66 +149,45 @@ class _Table:
 
     where: str
     names: Collection[str]
-    preview: Sequence[Mapping[str, Any]]
+    preview: Sequence[Row]
 
-    def matches(self, wanted: str) -> list[str]:
-        exact = [name for name in self.names if name == wanted]
-        return exact or [name for name in self.names if fold(name) == fold(wanted)]
+    def guess(self, strings: Collection[str]) -> Fields:
+        """The field with a usual name, or else a known layout, or else the only one of `strings`."""
+        usual = [name for name in self.names if fold(name) in TEXT_NAMES]
+        if not usual and (known := self.known_layout()):
+            return known
+        if not (found := usual or list(strings)):
+            problem = f"has no text among {listed(self.names)}"
+        elif len(found) > 1:
+            problem = f"could have its text in any of {listed(found)}"
+        elif not usual and (answers := [name for name in self.answers() if name not in found]):
+            problem = f"would lose {listed(answers)} if only {found[0]!r} were read"
+        else:
+            return self.fields(found[0], [], guessed=True)
+        raise _ask_for_key(self.where, problem, self.preview)
 
-    def find(self, wanted: str) -> str:
-        if len(found := self.matches(wanted)) != 1:
-            raise UserError(
-                f"{self.where} has {'several fields' if found else 'no field'} called {wanted!r}. Its fields "
-                f"are {listed(self.names)}. Name one of those, or leave this file out of data.path."
-            )
-        return found[0]
-
-    def first(self, *wanted: str) -> str:
-        """The first of these that it has. A row further down may still have `wanted[0]`."""
-        return next((name for one in wanted for name in self.matches(one)), wanted[0])
-
-    def answers(self) -> list[str]:
-        return [name for name in self.names if fold(name) in _ANSWER_NAMES]
-
-    def values(self, name: str) -> list[Any]:
-        return [row[name] for row in self.preview if row.get(name)]
-
-    def holds(self, name: str, test: Callable[[Any], bool]) -> bool:
-        """One such value decides, so that a faulty row is named later. But a text may look like JSON."""
-        values = self.values(name)
-        if fold(name) in (*CHAT_NAMES, *ID_COLUMNS):
-            return any(map(test, values))
-        lists = [value for value in values if not isinstance(value, str)]
-        return any(map(test, lists)) if lists else bool(values) and all(map(test, values))
-
-    def fields(self, text: str, prompt: list[str], guessed: bool, chat: bool = False, **more: Any) -> Fields:
-        kind = "pair" if prompt else "text"
-        replies = bool(prompt) and self.holds(text, _has_replies)
-        if chat or replies or any(self.holds(name, is_turns) for name in [*prompt, text]):
-            kind = "chat"
-        elif not prompt and (
-            self.holds(text, is_numbers)
-            if fold(text) in ID_COLUMNS
-            else self.holds(text, is_ids) and self.holds(text, _is_list)
-        ):
-            kind = "ids"
-        beside = {part: self.first(*usual) for part, usual in _BESIDE.get(kind, {}).items()}
-        beside = {part: name for part, name in beside.items() if name not in (text, *prompt)}
-        if kind == "ids":  # A single label belongs to a task of classification.
-            beside = {part: name for part, name in beside.items() if self.holds(name, is_numbers)}
-            kind = "labelled" if beside.keys() & set(SCORE_COLUMNS) else kind
-        fields = Fields(self.where, text, prompt, guessed, kind=kind, beside=beside, **more)
-        if kind in ("pair", "chat"):
-            fields.note_keys(self.names)
-            fields.classes = {name for name in self.names if self._is_class(name)}
-        return fields
-
-    def _is_class(self, name: str) -> bool:
-        """Whether a label numbers more than two classes, so that its 0 is no flag."""
-        values = self.values(name) if "label" in fold(name) else []
-        return any(str(value).isdigit() and truth(value) is None for value in values)
+    def known_layout(self) -> Fields | None:
+        """The fields of conversations, TRL's pairs, Alpaca's tasks or transformers' ids."""
+        turns = [name for name in self.names if self.holds(name, is_turns)]
+        if len(usual := [name for name in turns if fold(name) in CHAT_NAMES]) == 1:
+            return self.fields(usual[0], [], guessed=True)
+        prompt, completion = self.first("prompt"), self.first(*COMPLETION_NAMES)
+        cited = fold(completion) in LIST_NAMES and self.answers() != [completion]  # an answer's references
+        if prompt in self.names and completion in self.names and not cited:
+            # Only a conversation has a place for a system text or tools.
+            chat = any(self.values(self.first(*names)) for names in _EXTRAS["chat"].values())
+            return self.fields(completion, [prompt], guessed=True, chat=chat)
+        if len(turns) == 1 and fold(turns[0]) not in ("prompt", "history", "rejected"):
+            return self.fields(turns[0], [], guessed=True)
+        if self.matches("instruction") and self.matches("output"):
+            return self.alpaca(self.first("output"))
+        texts = {n for n in self.names if any(isinstance(v, str) and is_text(v) for v in self.values(n))}
+        if self.holds(ids := self.first("input_ids"), is_numbers) and len(texts - set(ID_COLUMNS)) != 1:
+            return self.fields(ids, [], guessed=True)
+        return None
 
     def named_pair(self, asked: str | None, template: str | None, completion: str) -> Fields:
+        """The fields of `data.prompt_field` or `data.prompt_template`, and `data.completion_field`."""
         if asked is None:
             prompt = [self.find(name) for name in template_names(template or "")]
             return self.fields(self.find(completion), prompt, guessed=False, template=template)
@@ -328,47 +202,169 @@ class _Table:
     def alpaca(self, output: str) -> Fields:
         prompt = [self.first("instruction"), self.first("input")]
         fields = self.fields(output, prompt, guessed=True, chat=True, implied=prompt[1])
-        fields.beside["history"] = self.first("history")
+        fields.extras["history"] = self.first("history")
         return fields
 
-    def known_layout(self) -> Fields | None:
-        """Conversations, TRL's pairs, Alpaca's tasks or transformers' ids."""
-        turns = [name for name in self.names if self.holds(name, is_turns)]
-        if len(usual := [name for name in turns if fold(name) in CHAT_NAMES]) == 1:
-            return self.fields(usual[0], [], guessed=True)
-        prompt, completion, instruction, output = (
-            name if name in self.names else ""
-            for name in (
-                self.first("prompt"),
-                self.first(*COMPLETION_NAMES),
-                self.first("instruction"),
-                self.first("output"),
+    def fields(self, text: str, prompt: list[str], guessed: bool, chat: bool = False, **more: Any) -> Fields:
+        """These fields, with the kind of documents that their values make, and the extras of that kind."""
+        kind = "pair" if prompt else "text"
+        replies = bool(prompt) and self.holds(text, _has_replies)
+        if chat or replies or any(self.holds(name, is_turns) for name in [*prompt, text]):
+            kind = "chat"
+        elif not prompt and self._holds_ids(text):
+            kind = "ids"
+        extras = {part: self.first(*names) for part, names in _EXTRAS.get(kind, {}).items()}
+        extras = {part: name for part, name in extras.items() if name not in (text, *prompt)}
+        if kind == "ids":  # A single label belongs to a task of classification.
+            extras = {part: name for part, name in extras.items() if self.holds(name, is_numbers)}
+            kind = "labelled" if extras.keys() & set(SCORE_COLUMNS) else kind
+        fields = Fields(self.where, text, prompt, guessed, kind, extras=extras, **more)
+        if kind in ("pair", "chat"):
+            fields.note_keys(self.names)
+            fields.classes = {name for name in self.names if self._is_class(name)}
+        return fields
+
+    def matches(self, wanted: str) -> list[str]:
+        exact = [name for name in self.names if name == wanted]
+        return exact or [name for name in self.names if fold(name) == fold(wanted)]
+
+    def find(self, wanted: str) -> str:
+        if len(found := self.matches(wanted)) != 1:
+            raise UserError(
+                f"{self.where} has {'several fields' if found else 'no field'} called {wanted!r}. Its fields "
+                f"are {listed(self.names)}. Name one of those, or leave this file out of data.path."
             )
-        )
-        if fold(completion) in LIST_NAMES and self.answers() != [completion]:  # They may be what it cites.
-            completion = ""
-        if prompt and completion:  # Only a conversation has a place for a system text or tools.
-            chat = any(self.values(self.first(*usual)) for usual in _BESIDE["chat"].values())
-            return self.fields(completion, [prompt], guessed=True, chat=chat)
-        if len(turns) == 1 and fold(turns[0]) not in ("prompt", "history", "rejected"):
-            return self.fields(turns[0], [], guessed=True)
-        if instruction and output:
-            return self.alpaca(output)
-        texts = {
-            n for n in self.names for value in self.values(n) if isinstance(value, str) and is_text(value)
-        }
-        if self.holds(ids := self.first("input_ids"), is_numbers) and len(texts - set(ID_COLUMNS)) != 1:
-            return self.fields(ids, [], guessed=True)
-        return None
+        return found[0]
+
+    def first(self, *wanted: str) -> str:
+        """The first of these names that the table has; or `wanted[0]`, which a later row may have."""
+        return next((name for one in wanted for name in self.matches(one)), wanted[0])
+
+    def answers(self) -> list[str]:
+        return [name for name in self.names if fold(name) in _ANSWER_NAMES]
+
+    def values(self, name: str) -> list[Any]:
+        return [row[name] for row in self.preview if row.get(name)]
+
+    def holds(self, name: str, test: Callable[[Any], bool]) -> bool:
+        """Whether the field holds values that pass `test`.
+
+        One such value decides, so that a faulty row is named later. But all strings must pass, since a text
+        may look like JSON.
+        """
+        values = self.values(name)
+        if fold(name) in (*CHAT_NAMES, *ID_COLUMNS):
+            return any(map(test, values))
+        lists = [value for value in values if not isinstance(value, str)]
+        return any(map(test, lists)) if lists else bool(values) and all(map(test, values))
+
+    def _holds_ids(self, name: str) -> bool:
+        if fold(name) in ID_COLUMNS:
+            return self.holds(name, is_numbers)
+        return self.holds(name, lambda value: isinstance(value, list) and type(value[0]) is int)
+
+    def _is_class(self, name: str) -> bool:
+        """Whether a label numbers more than two classes, so that its 0 is no flag."""
+        values = self.values(name) if "label" in fold(name) else []
+        return any(str(value).isdigit() and flag_value(value) is None for value in values)
+
+
+def _require_most_text(fields: Fields, preview: Sequence[Row]) -> None:
+    """Raises GuessError if the first rows have most of their text outside the guessed fields."""
+    read, unread = 0, Counter[str]()
+    for name, value in (item for row in preview for item in row.items()):
+        if name in fields.names:
+            read += len(value) if isinstance(value, str) else _text_size(value)
+        else:
+            unread[name] += _text_size(value)
+    if unread.total() > read and fields.kind not in ("ids", "labelled"):
+        problem = f"has most of its text in {listed(+unread)}, and not in {listed([fields.text])}"
+        error = _ask_for_key(fields.where, problem, preview)
+        error.usual_name = fields.text if fold(fields.text) in TEXT_NAMES else None
+        raise error
+
+
+def _ask_for_key(where: str, problem: str, rows: Sequence[Row]) -> GuessError:
+    """The error for a `problem`, with a hint on nested text if the `rows` have any."""
+    items = [item for row in rows for item in row.items()]
+    nested = sorted({name for name, value in items if not isinstance(value, str) and _has_strings(value)})
+    hint = (
+        f"Nested text, as in {listed(nested)}, is named with dots, such as doc.text. "
+        "A conversation's turns need 'role' and 'content', or 'from' and 'value'. "
+    )
+    return GuessError(
+        f"{where} {problem}. {hint if nested else ''}Set data.text_field (or data.prompt_field and "
+        "data.completion_field), or leave this file out of data.path."
+    )
+
+
+def named_fields(config: SourceConfig) -> list[str]:
+    """Every name that the config may mean, a prompt's list both whole and in its parts."""
+    names = [config.text_field, config.prompt_field, config.completion_field]
+    names += (config.prompt_field or "").split(",") + template_names(config.prompt_template or "")
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def wanted_names(config: SourceConfig) -> set[str]:
+    """The folded names by which a header, or an object of columns, can be told."""
+    return {fold(name) for name in named_fields(config) or TEXT_NAMES}
+
+
+def is_named(column: str, config: SourceConfig) -> bool:
+    """Whether the config names this column or a field within it, or it is a column of ids."""
+    names = (*named_fields(config), *ID_COLUMNS)
+    return any(f"{fold(name)}.".startswith(f"{fold(column)}.") for name in names)
+
+
+def is_read_in_any_type(column: str) -> bool:
+    """Whether a column of this name is read even if it holds no text."""
+    return fold(column) in (*COMPLETION_NAMES, "output", "chat_template_kwargs") or looks_like_flag(column)
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few names, quoted for a message."""
+    return ", ".join(repr(name[:40]) for name in itertools.islice(names, 12)) or "no fields"
+
+
+def is_text(value: str) -> bool:
+    """Whether a string is more than a label: an id, a URL, a date, or any other single word of ASCII."""
+    if len(value) > _LONGEST_LABEL or not value.isascii():
+        return True
+    return len(value.split(None, 1)) > 1 and bool(_LETTER.search(value))
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether a value is a list of numbers or flags. A table's cell holds one as JSON."""
+    if isinstance(value, str):
+        return bool(_NUMBERS_AS_TEXT.match(value))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float | None)
 
 
 def _has_replies(value: Any) -> bool:
     return is_reply(value) or (isinstance(value, list) and any(map(is_turns, value)))
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list)
+def _has_strings(value: Any) -> bool:
+    """Whether a value has a string at any depth, other than a list of tags."""
+    tags = isinstance(value, list) and all(isinstance(tag, str) and not is_text(tag) for tag in value)
+    return not tags and any(string for string, _ in _strings(value))
 
 
-def holds_nested_text(value: Any) -> bool:
-    return not isinstance(value, str) and _is_rival(value)
+def _text_size(value: Any) -> int:
+    """The characters of text in a value. Single words count within a list, where they may add up."""
+    if isinstance(value, str):
+        return len(value) if is_text(value) else 0
+    return sum(len(string) for string, in_list in _strings(value) if in_list or is_text(string))
+
+
+def _strings(value: Any) -> Iterator[tuple[str, bool]]:
+    """The strings at any depth, and whether each lies within a list."""
+    pending = [(value, False)]
+    while pending:
+        item, in_list = pending.pop()
+        if isinstance(item, str):
+            yield item, in_list
+        elif isinstance(item, dict):
+            pending += [(inner, in_list) for inner in item.values()]
+        elif isinstance(item, list):
+            pending += [(inner, True) for inner in item if isinstance(inner, str | list | dict)]

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, streamed a value at a time."""
+"""JSON files: arrays and JSON Lines, streamed a value at a time, and notebooks."""
 
 import itertools
 import json
@@ -10,23 +10,39 @@ from typing import IO, Any
 from freetf.data.config import SourceConfig
 from freetf.data.names import fold
 from freetf.data.readers.conversations import is_turns
-from freetf.data.readers.fields import CHAT_NAMES, COMPLETION_NAMES, wanted_names
-from freetf.data.readers.records import MAX_RECORD_CHARS, Record, read_mappings, too_long
-from freetf.data.readers.text import open_text
-from freetf.data.readers.token_ids import is_numbers
+from freetf.data.readers.fields import CHAT_NAMES, COMPLETION_NAMES, is_numbers, wanted_names
+from freetf.data.readers.files import open_text
+from freetf.data.readers.records import MAX_RECORD_CHARS, Document, Record, Skip, read_mappings, too_long
 from freetf.errors import UserError
 
 _READ_CHARS = 1 << 18
-_COLUMNS = (*CHAT_NAMES, *COMPLETION_NAMES, "output", "input_ids")  # by which a known layout can be told
+_LAYOUT_NAMES = (*CHAT_NAMES, *COMPLETION_NAMES, "output", "input_ids")  # by which a known layout can be told
 _GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order marks between the lines.
 
 
 def read_json_values(path: Path, config: SourceConfig) -> Iterator[Record]:
-    """Rows are objects or strings: one after another, in one array, or in one object's only array."""
+    """The records of rows that follow one another, fill an array, or fill an object's only array."""
     with open_text(path, config.encoding) as file:
-        unit, values, beside = _values(_Scanner(path, file), config)
+        unit, values, wrapper = _values(_Scanner(path, file), config)
         rows = _rows(f"{path}, {unit}", values, config)
-        yield from read_mappings(str(path), unit, rows, config, beside.items())
+        yield from read_mappings(str(path), unit, rows, config, wrapper)
+
+
+def read_notebook(path: Path, encoding: str | None) -> Record:
+    """A notebook as the sources of its cells, with a blank line between them, and no outputs."""
+    with open_text(path, encoding) as file:
+        text = file.read()
+    if not text.strip():
+        return Skip("empty file")
+    try:
+        # A source is a string, or a list of its lines.
+        sources = ["".join(cell["source"]).strip("\n") for cell in json.loads(text)["cells"]]
+        return Document(["\n\n".join(source for source in sources if source.strip()).encode()])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(
+            f"{path} is damaged, or is not a notebook of format 4. "
+            "Save it again with Jupyter, or leave it out of data.path."
+        ) from error
 
 
 def _values(
@@ -47,6 +63,7 @@ def _values(
 def _rows(
     place: str, values: Iterable[tuple[int, Any]], config: SourceConfig
 ) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The values as objects. A string is a text, and a list of turns is a conversation."""
     text_field = config.text_field or "text"
     for number, value in values:
         if isinstance(value, dict):
@@ -74,14 +91,13 @@ def _unwrap(value: Any, config: SourceConfig) -> tuple[list[Any], list[str]] | N
     if any(name.startswith(f"{fold(key)}.") for key in value for name in wanted if key not in arrays):
         return None
     if not found and len(arrays) == len(value):
-        found = [name for name in value if fold(name) in _COLUMNS and not _holds_objects(value[name])]
+        found = [name for name in value if fold(name) in _LAYOUT_NAMES and not _holds_objects(value[name])]
     if found:
         if any(name not in arrays or len(arrays[name]) != len(arrays[found[0]]) for name in found):
             return None
         columns = {name: array for name, array in arrays.items() if len(array) == len(arrays[found[0]])}
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], [
-            *columns
-        ]
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return rows, [*columns]
     if len(arrays) != 1:
         return None
     (rows,) = arrays.values()
@@ -95,7 +111,7 @@ def _holds_objects(array: list[Any]) -> bool:
 
 
 class _Scanner:
-    """Feeds the json module from a buffer, and keeps count of lines."""
+    """A stream of JSON values with their line numbers, which holds one value in memory at a time."""
 
     def __init__(self, path: Path, file: IO[str]) -> None:
         self._path, self._file = path, file
@@ -152,7 +168,7 @@ class _Scanner:
     def _fill(self) -> bool:
         held = len(self._buffer) - self._at
         if held > MAX_RECORD_CHARS:
-            raise too_long(f"{self._path}, line {self._line}")
+            raise UserError(f"{self._path}, line {self._line}: {too_long()}")
         more = self._file.read(min(max(_READ_CHARS, 3 * held), MAX_RECORD_CHARS + 1 - held))
         self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
