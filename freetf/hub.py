@@ -38,7 +38,7 @@ def download_file(name: str, file: str, cure: str, revision: str | None = None) 
     """The path of a model repository's `file` in the hub's cache. `cure` is the advice for a wrong name."""
     from huggingface_hub import hf_hub_download
 
-    with explaining_hub(name, cure):
+    with _explaining_failure(name, cure):
         return Path(hf_hub_download(name, file, revision=revision))
 
 
@@ -53,12 +53,12 @@ def download_snapshot(name: str, patterns: Sequence[str], cure: str, revision: s
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"disable": True})
 
-    with explaining_hub(name, cure):
+    with _explaining_failure(name, cure):
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], tqdm_class=NoBar))
 
 
 @contextmanager
-def explaining_hub(name: str, cure: str) -> Iterator[None]:
+def _explaining_failure(name: str, cure: str) -> Iterator[None]:
     """Turns a failed download into an error that tells a wrong `name` from a hub that is out of reach."""
     from huggingface_hub import constants, errors
 
