@@ -2,22 +2,21 @@
 
 import json
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from freetf.cli.help import print_eval_help, wants_help
 from freetf.cli.imports import heavy_imports
 from freetf.cli.output import print_metrics, print_table, quiet_lightning
-from freetf.config.arguments import without_dashes
-from freetf.config.loading import chooses, compose_settings, plain_values, to_object
-from freetf.config.schema import EvalConfig
+from freetf.config.arguments import chooses, compose_eval, key_of, without_dashes
+from freetf.config.schema import EvalConfig, build, drop_alternatives
 from freetf.console import echo
 from freetf.distributed import is_first_rank
 from freetf.errors import SharedError, UserError
 from freetf.io import check_output, write_json
 from freetf.runs.folder import finite
-from freetf.runs.preflight import check_data, check_name
+from freetf.runs.preflight import check_name
 from freetf.weights.locating import holding
 
 USAGE = """usage: freetf eval RUN [KEY=VALUE ...]
@@ -36,7 +35,8 @@ def run(arguments: list[str]) -> int:
         print_eval_help(USAGE, arguments)
         return 0
     # The run supplies the data's defaults, so its keys are read only once the run is known.
-    settings = _read(EvalConfig(), [a for a in arguments if not _is_about_data(a)])
+    data_keys = [word for word in arguments if key_of(word).partition(".")[0] == "data"]
+    settings = _read(EvalConfig(), [word for word in arguments if word not in data_keys])
     if settings.checkpoint is None:
         raise SharedError(
             "say what to score: give a run folder, a checkpoint or a model folder, as RUN or checkpoint=RUN."
@@ -45,9 +45,8 @@ def run(arguments: list[str]) -> int:
     if output:
         check_output(output, _MARK)
     check_name(settings.checkpoint)
-    check_data(_typed_data(arguments))
     with holding(settings.checkpoint) as source:
-        results = _evaluate(settings, source, arguments)
+        results = _evaluate(settings, source, data_keys)
     if not results:
         raise UserError(f"no checkpoint of {settings.checkpoint} is whole: leave out all_checkpoints.")
     if output and is_first_rank():
@@ -58,20 +57,23 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _evaluate(settings: EvalConfig, source: Path, arguments: list[str]) -> list[dict[str, Any]]:
-    """Prints each result as it comes."""
+def _evaluate(settings: EvalConfig, source: Path, data_keys: list[str]) -> list[dict[str, Any]]:
+    """The result for each model, which is printed as it comes."""
     with heavy_imports():
         from freetf.runs.evaluate import Evaluation
 
     quiet_lightning()
     evaluation = Evaluation(str(source), settings.all_checkpoints)
-    other_data = chooses(arguments, "data")
-    score_text = not settings.tasks or any(map(_is_about_data, arguments))
+    other_data = chooses(data_keys, "data")
+    score_text = not settings.tasks or bool(data_keys)
     if score_text and not other_data and not evaluation.has_data:
         raise UserError(
             f"{settings.checkpoint} is not part of a run that names its validation data: give data=..."
         )
-    settings = _read(EvalConfig(data=evaluation.default_data(other_data)), arguments)
+    data = evaluation.default_data(other_data)
+    if data_keys:
+        data = _read(EvalConfig(data=data), data_keys).data
+    settings = replace(settings, data=data)
     results = []
     for result in evaluation.results(settings, score_text):
         results.append(result)
@@ -96,23 +98,11 @@ def _name_checkpoint(arguments: list[str]) -> list[str]:
     return [f"checkpoint={word}" if word == bare[0] else word for word in arguments]
 
 
-def _is_about_data(override: str) -> bool:
-    return override.lstrip("+~").startswith(("data=", "data."))
-
-
-def _typed_data(arguments: list[str]) -> dict[str, Any]:
-    """The data's keys without the run's defaults."""
-    try:
-        return plain_values(compose_settings("eval", EvalConfig, list(filter(_is_about_data, arguments)))[0])[
-            "data"
-        ]
-    except UserError:  # it may change a source that only the run has
-        return {"sources": {}}
-
-
 def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:
     try:
-        settings = to_object(compose_settings("eval", defaults, overrides)[0])
+        values = compose_eval(defaults, overrides)
+        drop_alternatives(values, list(map(key_of, overrides)))
+        settings = build(EvalConfig, values)
     except UserError as error:  # every rank has the same arguments
         raise SharedError(str(error)) from None
     if problems := settings.problems():

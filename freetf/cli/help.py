@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from freetf.config.arguments import plain_arguments
-from freetf.config.loading import CONF, compose_run, compose_settings, plain_values, read_run_config
+from freetf.config.arguments import CONF, compose_eval
+from freetf.config.loading import Command
 from freetf.config.schema import TARGET, EvalConfig, RunConfig, list_keys
 from freetf.console import echo
 from freetf.model.config import FreeTransformerConfig
@@ -28,29 +28,29 @@ def wants_help(arguments: Sequence[str]) -> bool:
 
 
 def print_train_help(usage: str, groups: Sequence[str], arguments: Sequence[str]) -> None:
-    """The usage, each group's options, and every key with the value that `arguments` would give it."""
-    arguments = plain_arguments(word for word in arguments if word not in (*_HELP, "-m", "--multirun"))
-    values = plain_values(compose_run(arguments)[0])
-    values["model"] = _model(values, arguments)
+    """Prints the usage, each group's presets, and every key with the value that `arguments` give it."""
+    command = Command([word for word in arguments if word not in (*_HELP, "-m", "--multirun")])
+    values = command.values | {"model": _model(command)}
     if length := next((key for key in ("epochs", "tokens") if values["train"][key]), None):
         values["train"]["steps"] = f"(from train.{length})"
     _print(f"{usage}\n{FLAGS}", groups, RunConfig, values)
 
 
 def print_eval_help(usage: str, overrides: Sequence[str]) -> None:
-    node, _ = compose_settings("eval", EvalConfig, [word for word in overrides if word not in _HELP])
-    _print(usage, ["data"], EvalConfig, plain_values(node))
+    values = compose_eval(EvalConfig(), [word for word in overrides if word not in _HELP])
+    _print(usage, ["data"], EvalConfig, values)
 
 
-def _model(values: Mapping[str, Any], arguments: list[str]) -> dict[str, Any]:
+def _model(command: Command) -> dict[str, Any]:
     """The model's fields as a run would settle them, as far as that takes neither data nor a download."""
+    values = command.values
     origin, defaults = values["init_from"], asdict(FreeTransformerConfig())
     if origin is None:
         defaults |= {"vocab_size": "(the tokenizer's)", "max_seq_len": values["data"]["seq_len"]}
     elif Path(origin).expanduser().exists():
         from freetf.runs.spec import make_spec
 
-        defaults = asdict(make_spec(read_run_config(arguments)[0]).model)
+        defaults = asdict(make_spec(command.settings()).model)
     else:
         defaults = dict.fromkeys(defaults, "(the starting model's)")
     return defaults | {TARGET: None} | values["model"]
@@ -90,7 +90,7 @@ def _source(schema: type) -> str:
 
 
 def _spelled(value: Any) -> str:
-    """As YAML on one line, which reads 1e-08 as text."""
+    """The value as one line of YAML, which would read 1e-08 as text."""
     if isinstance(value, float):
         return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value))
     if isinstance(value, str) and re.fullmatch(r"[A-Za-z_/(][\w/.'() -]*", value):

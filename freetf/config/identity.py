@@ -1,4 +1,4 @@
-"""What makes two commands the same run."""
+"""How two runs' settings differ, and which differences make them two runs."""
 
 import hashlib
 import json
@@ -6,24 +6,12 @@ import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from freetf.config.keys import Role, flatten
 from freetf.config.schema import TARGET, RunConfig, has_role
-from freetf.data.config import MixtureSource
 from freetf.model.config import FreeTransformerConfig
 
-if TYPE_CHECKING:
-    from freetf.runs.spec import RunSpec
-
-# The default folder's name covers these at any value. It covers a newer key only away from its default,
-# so that an older command finds its run.
-_ALWAYS_HASHED = {
-    *("seed", "train.steps", "train.batch_size", "train.freeze_first_half"),
-    *(f"data.{key}" for key in ("source", "seq_len", "mask_documents", "tokenizer", "vocab_size")),
-    *(f"optimizer.{key}" for key in ("name", "lr", "weight_decay", "beta1", "beta2", "eps", "momentum")),
-    *(f"optimizer.{key}" for key in ("clip", "schedule", "warmup", "decay", "final_lr")),
-}
 _FROM_DATA = ("model.vocab_size", "model.eos_id")
 _WINDOW = ("data.seq_len", "model.max_seq_len")  # from the data too, under data.max_seq_len
 
@@ -41,12 +29,6 @@ _FINGERPRINT_CAUSES = {
     "order": "the data module's seed",
     "loader": "the kind of loader",
 }
-
-
-def resolved_settings(spec: "RunSpec") -> dict[str, Any]:
-    """What config.yaml holds: every key, and paths that work from any folder."""
-    settings, model = spec.settings, spec.settings.model | spec.model.without_chat()
-    return asdict(settings) | {"model": model, "data": asdict(settings.data.absolute()), "resume": None}
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
@@ -91,6 +73,7 @@ def missing_classes(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 
 
 def repeat_error(run: Path, stored: Mapping[str, Any]) -> str:
+    """The message that lists the arguments by which a run's custom classes are named again."""
     arguments = [
         f"{'' if key.startswith('tasks.') else '+'}{key}="
         + (value if key.endswith((TARGET, "task_dir")) else json.dumps(value, ensure_ascii=False))
@@ -105,6 +88,7 @@ def repeat_error(run: Path, stored: Mapping[str, Any]) -> str:
 def changed_data(
     old: Mapping[str, Any], new: Mapping[str, Any], stored: Mapping[str, str], fingerprint: Mapping[str, str]
 ) -> list[str]:
+    """A line on how `fingerprint` differs from the `stored` one, with the keys that may be the cause."""
     causes = [
         _FINGERPRINT_CAUSES.get(key, key)
         for key in {**fingerprint, **stored}
@@ -117,9 +101,9 @@ def changed_data(
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each key that differs, with both values."""
+    """Each key that differs, with both values. A key that an older release did not store had its default."""
 
-    def leaves(tree: Mapping[str, Any]) -> dict[str, Any]:
+    def leaves(tree: Mapping[str, Any]) -> dict[str, Any]:  # a mapping inside a section is one value
         sections = {name: part for name, part in tree.items() if isinstance(part, Mapping)}
         plain = {name: value for name, value in tree.items() if name not in sections}
         return plain | {
@@ -135,26 +119,20 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[A
     return {key: pair for key, pair in pairs.items() if not same(key, *pair)}
 
 
-def is_hashed(key: str, settings: RunConfig) -> bool:
+def identifies_run(key: str, settings: RunConfig) -> bool:
     """Whether another value of this key makes another run, with another default folder."""
-    covered = has_role(key, Role.RESULT) or key.startswith(("model.", "data.", settings.train.length_key))
-    return covered and key not in ("data.cache_dir", "data.max_seq_len")
+    if key.startswith("data."):
+        return key not in ("data.cache_dir", "data.max_seq_len")
+    return has_role(key, Role.RESULT) or key == settings.train.length_key
 
 
-def short_name(settings: RunConfig) -> str:
-    """Six characters that differ between different runs, for a default folder."""
+def settings_hash(settings: RunConfig) -> str:
+    """Six characters for a default folder. Keys at their defaults are left out, so a new key moves no run."""
+    defaults = flatten(asdict(RunConfig()))
     flat = flatten(asdict(settings) | {"data": asdict(settings.data.absolute())})
-    defaults = flatten(asdict(RunConfig())) | {
-        f"data.sources.{name}.{key}": value
-        for name in settings.data.sources
-        for key, value in asdict(MixtureSource()).items()
-        if key not in ("source", "weight")
-    }
-    decisive = {
+    chosen = {
         key: value
         for key, value in flat.items()
-        if is_hashed(key, settings)
-        and value is not None
-        and (key in _ALWAYS_HASHED or value != defaults.get(key))
+        if (identifies_run(key, settings) or key.startswith("model.")) and value != defaults.get(key)
     }
-    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:6]
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]

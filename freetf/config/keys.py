@@ -1,4 +1,4 @@
-"""What a field of the schema can say about its key: the values that it takes, and its roles.
+"""What a field of the schema says about its key (its bounds and roles), and trees of keys.
 
 Importing this loads neither the model's config nor the data's.
 """
@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import Any
+
+Tree = dict[str, Any]  # settings as nested dictionaries
 
 
 class Role(Enum):
@@ -88,6 +90,22 @@ def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
         else:
             flat[key] = value
     return flat
+
+
+def drop(tree: Tree, *keys: str) -> None:
+    """Removes these dotted keys, as far as the tree has them."""
+    for key in keys:
+        *sections, name = key.split(".")
+        part: Any = tree
+        for section in sections:
+            part = part.get(section) if isinstance(part, dict) else None
+        if isinstance(part, dict):
+            part.pop(name, None)
+
+
+def merged(below: Tree, above: Tree) -> Tree:
+    both = {key for key in above if isinstance(below.get(key), dict) and isinstance(above[key], dict)}
+    return below | above | {key: merged(below[key], above[key]) for key in both}
 
 
 def ramp(first: float, final: float | None, step: int, steps: int) -> float:

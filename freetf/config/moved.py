@@ -4,23 +4,22 @@ import glob
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from freetf.data.config import BUILT_IN_TOKENIZERS, DataConfig, SourceConfig
 
-Source = TypeVar("Source", bound=SourceConfig)
-
 
 def relocated(data: DataConfig, run: Path) -> DataConfig:
-    """A run's stored `data`, with each path that is gone replaced by the like one around the run folder.
+    """A run's stored `data`, with each path that is gone replaced by its match near the run folder.
 
-    The run's fingerprint must confirm that guess. A cache whose place is gone gives way to the default one.
+    That finds the data of a project that has moved; the run's fingerprint must confirm the guess.
+    A cache whose place is gone gives way to the default one.
     """
 
     def found(path: str | None) -> str | None:
         return path and (_find(path, run) or path)
 
-    def source(config: Source) -> Source:
+    def source(config: SourceConfig) -> Any:
         return replace(config, path=found(config.path), val_path=found(config.val_path))
 
     # Told by its folders for each version, since much else is called "cache".
@@ -45,6 +44,6 @@ def _find(stored: str, run: Path) -> str | None:
 
 
 def exists(path: Path) -> bool:
-    """For a glob, whether anything matches it."""
+    """Whether the path exists, or as a glob matches anything."""
     base = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
     return base == path or any(glob.iglob(str(path.relative_to(base)), root_dir=base, recursive=True))  # noqa: PTH207

@@ -5,7 +5,7 @@ A key is one field: its type, default, bounds and roles, and a comment that `--h
 
 # ruff: noqa: RUF009, as `setting` returns a dataclass field
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass, fields, is_dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -19,14 +19,13 @@ from freetf.config.keys import (
     Bounds,
     Role,
     Section,
+    Tree,
     at_most,
     between,
     one_of,
     setting,
 )
-from freetf.config.keys import flatten as flatten
-from freetf.config.keys import ramp as ramp
-from freetf.data.config import DataConfig
+from freetf.data.config import VALIDATION_KEYS, DataConfig
 from freetf.model.config import FreeTransformerConfig
 
 RESULT, STATE, LATENT = Role.RESULT, Role.STATE, Role.LATENT
@@ -40,6 +39,15 @@ NO_KEYS = ("eos_id", "stop_ids", "bos_id", "chat_prompts", "sampling")
 _FEW_DRAWS, _FEW_PROCESSES = at_most(MAX_DRAWS), at_most(1024)
 _DECAY_RATE = between(0, 0.99999)
 _TAGS = Bounds("of 1 to 64 characters each", lambda tags: all(1 <= len(tag) <= 64 for tag in tags))
+
+# Keys that say one thing in different ways: a section, the key that always has a value, and its alternatives.
+_ALTERNATIVES = (
+    ("train", "steps", ("epochs", "tokens")),
+    ("optimizer", "warmup", ("warmup_steps",)),
+    ("optimizer", "decay", ("decay_steps",)),
+    ("data", "seq_len", ("max_seq_len",)),
+    ("data", None, VALIDATION_KEYS),
+)
 
 # The roles of the model's and the data's keys, whose classes know nothing of runs. The first match holds.
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
@@ -327,6 +335,28 @@ class EvalConfig(TaskOptions):
                 "max_length applies to tasks: give tasks=[...], or set data.seq_len for the windows of a text"
             )
         return found
+
+
+def build(schema: Any, values: Tree) -> Any:
+    """The instance of a dataclass that holds a tree of values."""
+    sections = {f.name: build(f.type, values[f.name]) for f in fields(schema) if is_dataclass(f.type)}
+    return schema(**values | sections)
+
+
+def drop_alternatives(values: Tree, *layers: Sequence[str]) -> None:
+    """Of keys that replace each other, leaves what the user gave last, whatever a preset says.
+
+    `layers` are the keys of a file and then of the command line, each in its order.
+    """
+    one_by_one = [[key] for layer in layers for key in layer]
+    for section, main, others in _ALTERNATIVES:
+        part = values.get(section, {})
+        # The data's keys that are given together all count: a window can grow from one size to another.
+        for layer in reversed(layers if section == "data" else one_by_one):
+            given = {name for name in (main, *others) if f"{section}.{name}" in layer}
+            if any(part[name] is not None for name in given):
+                part |= {name: None for name in others if name not in given}
+                break
 
 
 def list_keys(schema: type, prefix: str = "") -> Iterator[tuple[str, type, Field]]:

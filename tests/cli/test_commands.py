@@ -11,7 +11,8 @@ import torch
 
 from freetf import FreeTransformerConfig, load
 from freetf.cli.main import main
-from freetf.config.loading import CONF, read_run_config
+from freetf.config.arguments import CONF
+from freetf.config.loading import Command, as_settings
 from freetf.inference.likelihood import HEADLINE
 from freetf.model.cost import count_parameters
 from freetf.runs.spec import make_spec
@@ -275,14 +276,15 @@ def test_every_command_has_help_and_a_script(command, capsys):
 def test_every_config_builds(path):
     needs = {"files": ["data.path=a"], "hf": ["data.path=a"], "mixture": ["+data.sources.a={path:a}"]}
     needs |= {"finetune": ["data=stdlib"], "chat_lora": ["data=stdlib"]}
-    config, choices = read_run_config([f"{path.parent.name}={path.stem}", *needs.get(path.stem, [])])
-    assert choices[path.parent.name] == path.stem
+    command = Command([f"{path.parent.name}={path.stem}", *needs.get(path.stem, [])])
+    config = command.settings()
+    assert command.presets[path.parent.name] == path.stem
     assert config.init_from or count_parameters(make_spec(config).model) > 0
 
 
 @pytest.mark.parametrize(("preset", "size"), [("free_small", 5e6), ("free_medium", 124e6)])
 def test_presets_have_about_their_size(preset, size):
-    config = FreeTransformerConfig(**read_run_config([f"model={preset}"])[0].model)
+    config = FreeTransformerConfig(**as_settings([f"model={preset}"]).model)
     assert count_parameters(config) == pytest.approx(size, rel=0.1) and config.latent_bits == 16
 
 

@@ -10,8 +10,8 @@ import yaml
 
 from freetf.cli import sweep, train
 from freetf.cli.help import describe_keys
-from freetf.config.identity import changes, resolved_settings
-from freetf.config.loading import read_run_config
+from freetf.config.identity import changes
+from freetf.config.loading import as_settings, read_command
 from freetf.config.schema import EvalConfig, RunConfig
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
@@ -32,7 +32,8 @@ def project(tmp_path, monkeypatch):
 def read(*arguments, text=None):
     if text is not None:
         Path("mine.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_run_config([*arguments, *["--config", "mine.yaml"] * (text is not None)])[0]
+        arguments += ("--config", "mine.yaml")
+    return as_settings(arguments)
 
 
 DOTTED = "model: free_tiny\nmodel.d_ff: 32\ndata: files\ndata.path: 1.10\noptimizer.lr: 1e-3\nseed: 010\n"
@@ -60,10 +61,10 @@ def test_the_command_line_wins_over_the_file_and_the_file_over_presets():
 
 
 def test_a_released_runs_config_gives_that_run_again_in_a_new_folder():
-    settings, choices = read_run_config([f"--config={OLD}/config.yaml"])
+    settings, run_dir = read_command([f"--config={OLD}/config.yaml"])
     spec = make_spec(settings)
-    assert set(changes(RunFolder(OLD).settings(), resolved_settings(spec))) <= {"run_dir", "train.stop_at"}
-    assert settings.train.stop_at is None and train.run_dir_of(settings, choices).name.startswith("config-")
+    assert set(changes(RunFolder(OLD).settings(), spec.resolved())) <= {"run_dir", "train.stop_at"}
+    assert settings.train.stop_at is None and run_dir.name.startswith("config-")
 
 
 def test_presets_and_keys_replace_what_a_stored_config_worked_out():
@@ -88,6 +89,7 @@ def test_presets_and_keys_replace_what_a_stored_config_worked_out():
         ("model: 5\n", "a preset's name"),
         ("model:\n  - d_ff: 8\n", "is a list"),
         ("defaults: [base]\n", "choose a preset"),
+        ("a: &a [*a]\n", "cannot read"),
         (b"data.path: caf\xe9\n", "UTF-8"),
     ],
 )
@@ -124,7 +126,8 @@ def test_a_sweeps_jobs_get_its_file_and_presets_and_its_end_lists_them(monkeypat
     def job(arguments, _):
         shutil.copytree(OLD, Path(arguments[-1].removeprefix("run_dir=")))
         jobs.append(arguments)
-        return len(jobs) - 1  # the second fails
+        if len(jobs) == 2:
+            raise UserError("the job ended with status 1.")
 
     monkeypatch.setattr(sweep, "run_job", job)
     monkeypatch.setattr("sys.argv", ["freetf"])

@@ -8,7 +8,10 @@ import yaml
 
 import freetf
 from freetf.cli import evaluation
-from freetf.config.loading import CONF, as_settings
+from freetf.config.arguments import CONF
+from freetf.config.keys import Role
+from freetf.config.loading import as_settings, read_command
+from freetf.config.schema import has_role
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from tests.jobs import train
@@ -207,3 +210,37 @@ def test_an_interpolation_cannot_hide_a_target():
 def test_a_huge_number_is_refused(key, digits):
     with pytest.raises(UserError, match="far too large"):
         as_settings(f"{key}={'9' * digits}")
+
+
+@pytest.mark.parametrize(
+    ("key", "roles"),
+    [
+        ("model.d_model", {Role.RESULT, Role.STATE}),
+        ("model.free_bits", {Role.RESULT, Role.LATENT}),
+        ("model.sampling.top_k", {Role.UNLISTED}),
+        ("optimizer.table_lr", {Role.RESULT, Role.LATENT}),
+        ("train.lora_rank", {Role.RESULT, Role.STATE}),
+        ("module.weight", {Role.RESULT}),
+        ("logger.notes", {Role.BOOKKEEPING, Role.UNLISTED}),
+        ("data.tokenizer", {Role.STATE}),
+        ("trainer.devices", set()),
+    ],
+)
+def test_a_key_has_its_own_roles_and_those_of_its_section(key, roles):
+    assert {role for role in Role if has_role(key, role)} == roles
+
+
+def test_the_default_folder_follows_what_is_trained_and_nothing_else():
+    def folder(*keys):
+        return read_command(keys)[1]
+
+    others = ["seed=1", "train.steps=9", "train.z_loss=0.1", "model.kl_floor=0.5", "data.vocab_size=300"]
+    assert len({folder(), *map(folder, others)}) == 1 + len(others)
+    assert folder("train.val_every=7", "trainer=ddp", "logger=none", "data.cache_dir=a", "seed=0") == folder()
+
+
+def test_all_values_out_of_bounds_are_reported_at_once():
+    with pytest.raises(UserError) as refusal:
+        as_settings("train.z_loss=nan trainer.devices=all optimizer.beta1=1 tasks.every=0 seed=-1")
+    keys = [problem.split()[0] for problem in str(refusal.value).split("; ")]
+    assert keys == ["train.z_loss", "optimizer.beta1", "trainer.devices", "tasks.every", "seed"]

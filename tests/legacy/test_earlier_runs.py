@@ -1,4 +1,4 @@
-"""A run that an earlier release left unfinished is never begun again, though the defaults have changed."""
+"""An earlier release's run is never begun again in silence, though defaults and folder names have changed."""
 
 import re
 import shutil
@@ -62,8 +62,27 @@ def test_a_tuning_run_on_the_default_data_is_named_in_the_refusal(place):
     assert advice("init_from=base", *place) == f"resume={run}"
 
 
-def test_a_run_of_version_3_resumes_and_is_found_by_a_later_release(monkeypatch):
-    run = shutil.copytree(FIXTURES / "unfinished_run_v3", Path("runs/free_tiny-synthetic-abcdef"))
-    monkeypatch.setattr("freetf.runs.naming.FORMAT_VERSION", 4)
-    train(advice("model=free_tiny", "data=synthetic", "optimizer=adamw", "train.steps=4"))
+SYNTHETIC = ["model=free_tiny", "data=synthetic", "optimizer=adamw", "train.steps=4"]
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_run_of_each_version_resumes_and_is_found_by_a_later_release(version, monkeypatch):
+    run = shutil.copytree(FIXTURES / f"unfinished_run_v{version}", Path("runs/free_tiny-synthetic-abcdef"))
+    monkeypatch.setattr("freetf.legacy.default_folders.FORMAT_VERSION", version + 1)
+    train(advice(*SYNTHETIC))
     assert column(run, "train/loss") == pytest.approx([4.47169, 4.19406, 3.81895, 3.98009], abs=1e-4)
+
+
+def test_a_command_with_the_same_settings_keeps_its_earlier_folder_finished_or_not():
+    command, before = [*COMMAND, "optimizer.lr=0.02"], names_in(Path("runs"))
+    train(*command)
+    assert RunFolder(RUN).is_finished()
+    steps = column(RUN, "step")
+    train(*command)
+    assert names_in(Path("runs")) == before and column(RUN, "step") == steps
+
+
+def test_a_finished_run_with_other_defaults_is_named_when_a_new_one_begins(caplog):
+    train(f"resume={RUN}")
+    train(*COMMAND, "train.stop_at=1")
+    assert str(RUN) in caplog.text and len(names_in(Path("runs"))) == 3
