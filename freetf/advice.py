@@ -83,11 +83,6 @@ class Course:
             found[template] = template.format(**self.last)
         return found
 
-    def warnings(self, settings: Mapping[str, Any], judge_latent: bool = True) -> dict[str, str]:
-        step = self.last.get("step", 0)
-        delayed = settings.get("train.latent_delay") and step <= settings["train.latent_delay_steps"]
-        return self.problems(judge_latent and bool(settings["model.latent_bits"]), bool(delayed))
-
     def setback(self) -> str | None:
         """A warning if the last validation is clearly worse than the best."""
         if not self._rise():
@@ -140,10 +135,6 @@ def diagnose(metrics: Mapping[str, Any]) -> str | None:
     if kl_bits > COPYING_KL and (ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2)):
         return AUTOENCODER
     return None
-
-
-def non_finite_cure(settings: Mapping[str, Any], ever_finite: bool) -> str:
-    return NO_LONGER_FINITE if ever_finite else NEVER_FINITE
 
 
 def validation_metrics(line: Mapping[str, Any]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from freetf.cli.flags import Parser, positive
-from freetf.cli.output import print_table, quiet_lightning
+from freetf.cli.output import print_table
 from freetf.console import echo
 from freetf.errors import UserError
 from freetf.io import check_output, replacing, write_json
@@ -101,7 +101,6 @@ def study(arguments: list[str]) -> int:
     options = _parse(parser, arguments)
     from freetf.experiments.study import run_study
 
-    quiet_lightning()
     out, seeds = options.out or Path("runs/study"), options.seeds or FIVE_SEEDS
     corpora, budgets = options.corpus or ["stdlib"], options.budget or [0.125, 2]
     check_output(path := out / "study.json", "overrides", "seeds", "corpora", "best_free_bits")
@@ -126,7 +125,6 @@ def reproduce(arguments: list[str]) -> int:
     from freetf.experiments.report.plots import MARK
     from freetf.experiments.reproduce import draw_picture, run_synthetic
 
-    quiet_lightning()
     name = dict(word.partition("=")[::2] for word in options.overrides).get("experiment", "synthetic")
     out = options.out or Path("runs", Path(name).name)
     path = out / ("synthetic.json" if name == "synthetic" else "benchmark.json")

@@ -2,27 +2,29 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from lightning.pytorch.callbacks import LambdaCallback
+import torch
 
 from freetf.errors import UserError
-from freetf.experiments.runner import BASELINE, Experiment, Stopped, refuse_keys
+from freetf.experiments.runner import BASELINE, Experiment, Trial, refuse_keys
+from freetf.inference.batches import model_inputs
 from freetf.io import read_json, write_json
+from freetf.lightning.optimizers import build_optimizer
+from freetf.model.transformer import FreeTransformer
 from freetf.runs.allocator import keep_freed_memory
-from freetf.runs.train import train
+from freetf.runs.capacity import Capacity
+from freetf.runs.cluster import find_cluster
 
 log = logging.getLogger(__name__)
 
 TUNING_SEED, MOST_RATES = 1000, 7
 TIMING, FORMAT_VERSION = "timing.json", 1
-TIMED_TURNS, TIMED_STEPS = 3, 16
+WARM_UP_STEPS, TIMED_STEPS = 3, 40
 REFUSED = {"seed": "use --seeds", "init_from": "a further block needs a model that starts from nothing"}
 REFUSED |= dict.fromkeys(
     ["trainer", "trainer.strategy", "trainer.accelerator", "trainer.devices"],
@@ -76,10 +78,11 @@ def time_ratio(experiment: Experiment, baseline: Sequence[str]) -> float:
     }
     if not path.exists():
         log.info("Timing the model and its baseline")
+        Capacity.on(find_cluster(spec.settings.trainer), spec).checked_rows()
         keep_freed_memory()  # as `freetf train` does
-        # In CPU time and by turns, so that other work on the machine slows both alike.
-        turns = [_step_time(experiment, []) / _step_time(experiment, baseline) for _ in range(TIMED_TURNS)]
-        write_json(path, {"format_version": FORMAT_VERSION, "ratio": median(turns), "timed": timed})
+        turns = zip(*(_step_times(experiment.trial("timing", own)) for own in ([], baseline)), strict=True)
+        ratio = median([ours / theirs for ours, theirs in turns][WARM_UP_STEPS:])
+        write_json(path, {"format_version": FORMAT_VERSION, "ratio": ratio, "timed": timed})
     stored = read_json(path, FORMAT_VERSION)
     for key, value in stored["timed"].items():
         if not (value.items() <= timed[key].items() if key == "model" else value == timed.get(key)):
@@ -87,18 +90,20 @@ def time_ratio(experiment: Experiment, baseline: Sequence[str]) -> float:
     return stored["ratio"]
 
 
-def _step_time(experiment: Experiment, own: Sequence[str]) -> float:
-    """The median CPU seconds of a step, in a short run that is thrown away."""
-    short = [f"train.steps={TIMED_STEPS}", "train.stop_at=null", "train.particles=0", "logger=none"]
-    short += ["train.val_tokens=1", "train.sample_tokens=0"]
-    starts: list[float] = []
-    clock = LambdaCallback(on_train_batch_start=lambda *_: starts.append(time.process_time()))
-    logging.disable(logging.WARNING)  # so short a run would be warned of a collapse
-    try:
-        with TemporaryDirectory() as folder:
-            outcome = train(experiment.trial("timing", [*own, *short]).overrides, folder, callbacks=[clock])
-    finally:
-        logging.disable(logging.NOTSET)
-    if outcome.signal:
-        raise Stopped([outcome.signal])
-    return median(end - start for start, end in pairwise(starts))
+def _step_times(trial: Trial) -> Iterator[float]:
+    """The CPU seconds of each step of a model that is thrown away.
+
+    Two models take their steps by turns, so that other work on the machine slows both alike. Whole runs
+    cannot do that, and on a busy machine their ratio varies by a quarter.
+    """
+    corpus, size = trial.prepare(), trial.spec.settings.train.batch_size
+    model = FreeTransformer(trial.spec.model)
+    optimizer = build_optimizer(dict(model.named_parameters()), trial.spec.settings.optimizer)
+    for step in range(WARM_UP_STEPS + TIMED_STEPS):
+        start = time.process_time()
+        batch = corpus.train_batch(range(step * size, (step + 1) * size), TUNING_SEED)
+        model(**model_inputs(batch, model.device)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield time.process_time() - start

@@ -22,8 +22,8 @@ from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import MODEL, RunFolder, finite
 from freetf.runs.ranking import FORMAT_VERSION, LIKELIHOOD, SUMS, Likelihood, read_likelihood
-from freetf.weights.description import read_description
-from freetf.weights.folder import CARD, model_card, replace_card, stored_class
+from freetf.weights.description import read_description, stored_class
+from freetf.weights.folder import CARD, write_card
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +76,7 @@ def add_likelihood(
             card = folder.path / MODEL / CARD
             if found is not stored or (card.exists() and b"pf_nll" not in card.read_bytes()):
                 described, parameters = read_description(card.parent)[0], folder.record()["parameters"]
-                replace_card(
-                    card.parent, model_card(described, parameters, result, stored_class(card.parent))
-                )
+                write_card(card.parent, described, parameters, result, stored_class(card.parent))
             if found is not stored:  # after the card, since this marks the work as done
                 write_json(folder.path / LIKELIHOOD, {"format_version": FORMAT_VERSION} | finite(found))
             folder.write_summary(result)

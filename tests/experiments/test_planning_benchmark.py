@@ -12,8 +12,7 @@ TOY += ["train.val_tokens=48", "train.particles=2"]
 
 @pytest.fixture
 def benchmark(tmp_path, monkeypatch, trained):
-    monkeypatch.setattr(controls, "TIMED_TURNS", 1)
-    monkeypatch.setattr(controls, "TIMED_STEPS", 2)
+    monkeypatch.setattr(controls, "TIMED_STEPS", 1)
     monkeypatch.setattr(planning, "tune", lambda *_: {0.03: 1.0})
     for name, value in {"SAMPLES": 4, "PROMPTS": 2, "TEMPERATURES": (0, 1), "REACH_TOKENS": 64}.items():
         monkeypatch.setattr(planning, name, value)

@@ -1,6 +1,4 @@
 import json
-import os
-import signal
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -10,7 +8,7 @@ import yaml
 from freetf.cli import experiments as command
 from freetf.errors import UserError
 from freetf.experiments import controls, study
-from freetf.experiments.runner import Experiment, Stopped
+from freetf.experiments.runner import Experiment
 
 TOY = """
 model.d_model=8 model.n_layers=2 model.d_ff=8 model.latent_bits=2 model.latent_groups=1 data.tokenizer=bytes
@@ -20,8 +18,7 @@ data.seq_len=4 train.steps=1 train.batch_size=2 train.val_tokens=16 train.partic
 
 @pytest.fixture
 def arguments(tmp_path, monkeypatch, trained):
-    monkeypatch.setattr(controls, "TIMED_TURNS", 1)
-    monkeypatch.setattr(controls, "TIMED_STEPS", 2)
+    monkeypatch.setattr(controls, "TIMED_STEPS", 1)
     (tmp_path / "a b.txt").write_text("one two three four " * 40)
     return ["--corpus", f"{tmp_path}/a b.txt", "--out", f"{tmp_path}/out", "--budget", "0.5", *TOY]
 
@@ -33,11 +30,6 @@ def read(path):
 def test_the_study_trains_its_controls_pairs_them_and_resumes(arguments, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(study, "tune", lambda _, name, *__: {0.01 if name.startswith("free") else 0.03: 1.0})
     out, arguments = tmp_path / "out/a_b", [*arguments, "--jobs", "2", "--seeds", "7"]
-    with monkeypatch.context() as patch, pytest.raises(Stopped) as ending:
-        kill = lambda: os.kill(os.getpid(), signal.SIGTERM) or 0  # noqa: E731
-        patch.setattr(controls, "time", SimpleNamespace(process_time=kill))
-        command.study(arguments)
-    assert ending.value.code == 128 + signal.SIGTERM and not out.exists()
     with pytest.raises(UserError, match="stopped before the last step"):
         command.study([*arguments, "train.stop_at=1"])
     timing = read(out / "timing.json")
