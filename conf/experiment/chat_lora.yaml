@@ -1,5 +1,5 @@
 # @package _global_
-# Tunes a chat model and its new latent with LoRA, within minutes on a CPU. docs/lora.md explains the settings.
+# Tunes a chat model and its new latent with LoRA, within minutes on a CPU. See docs/fine-tuning.md.
 defaults:
   - override /model: inherited
 init_from: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,5 +1,5 @@
 # @package _global_
-# Wakes a latent in a pretrained decoder within minutes on a CPU. docs/pretrained.md explains the settings.
+# Wakes a latent in a pretrained decoder within minutes on a CPU. docs/fine-tuning.md explains the settings.
 defaults:
   - override /model: inherited
 init_from: HuggingFaceTB/SmolLM2-135M
