@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's 8B model and its 200B tokens. docs/model.md says which settings are not the paper's.
+# The paper's 8B model and its 200B tokens. docs/scaling.md says which settings are not the paper's.
 defaults:
   - free_8b
   - override /model: paper_8b
