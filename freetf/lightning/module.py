@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -95,6 +95,8 @@ class FreeTransformerModule(LightningModule):
         """
         super().__init__()
         self.automatic_optimization = False
+        if isinstance(model, Mapping):  # from a checkpoint, which may hold a subclass's arguments too
+            options = {key.name: options[key.name] for key in fields(ModuleOptions) if key.name in options}
         self.options = ModuleOptions(**options)
         self.layout = Layout(compile, activation_checkpointing, shard_within_node, reduce_each_micro_batch)
         # A checkpoint holds both configs as plain dictionaries.

@@ -27,7 +27,7 @@ def test_a_string_beside_unknown_turns_is_not_the_text_however_long(stored, form
 
 @pytest.mark.parametrize("form", ["jsonl", "json", "csv", "parquet", "hf"])
 def test_a_usual_name_is_no_licence_to_leave_most_of_the_text(stored, form):
-    rows = [{"text": "Tides", "essay": ESSAY}] * 2
+    rows = [{"text": "Tides", "essay": ""}] * 40 + [{"text": "Tides", "essay": ESSAY}] * 40
     with pytest.raises(UserError, match=r"most of its text in 'essay', and not in 'text'.*data\.text_field"):
         stored(form, rows)
     summary = stored(form, rows, text_field="text").describe()

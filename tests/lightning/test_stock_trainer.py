@@ -379,3 +379,10 @@ def test_the_latents_delay_holds_for_its_steps_and_in_training_alone(text_file):
         FreeTransformerModule(model, latent_delay=4)
     with pytest.raises(UserError, match=r"train\.latent_delay \(1\)"):
         freetf.train("train.latent_delay=1", "run")
+
+
+def test_the_stock_module_opens_the_checkpoint_of_a_subclass(text_file):
+    module = BalancedBits(FreeTransformer(FreeTransformerConfig(**SIZES)), weight=0.25)
+    (fitter := trainer(max_steps=1)).fit(module, corpus(text_file))
+    fitter.save_checkpoint("a.ckpt")
+    assert_equal(FreeTransformerModule.load_from_checkpoint("a.ckpt"), module)

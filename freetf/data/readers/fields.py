@@ -56,7 +56,9 @@ class Fields:
     extras: dict[str, str] = field(default_factory=dict)  # the field of each of _EXTRAS, should a row have it
     classes: set[str] = field(default_factory=set)  # label fields that number classes, and so are no flags
     filled: set[str] = field(default_factory=set)  # the fields that are read, once some row has filled them
-    unread: set[str] = field(default_factory=set)  # other fields that hold text
+    read: int = 0  # characters
+    unread: Counter[str] = field(default_factory=Counter)  # the characters of text in each other field
+    unread_values: dict[str, Any] = field(default_factory=dict)  # one of each, for a message's hint
     keys: set[str] = field(default_factory=set)  # of the rows that have a reply, and unknown ones of turns
     flags: set[str] = field(default_factory=set)  # those of `keys` that have said whether to train on a row
 
@@ -86,11 +88,26 @@ class Fields:
             if name in self.names:
                 if value:
                     self.filled.add(name)
+                    self.read += len(value) if isinstance(value, str) else _text_size(value)
             elif self._is_only_string and _has_strings(value):
                 problem = f"could have its text in any of {listed([self.text, name])}"
                 raise _ask_for_key(self.where, problem, [{name: value}])
-            elif name not in self.unread and len(self.unread) < _MAX_NAMES and _text_size(value):
-                self.unread.add(name)
+            else:
+                self.note_unread(name, value)
+
+    def note_unread(self, name: str, value: Any) -> None:
+        if size := _text_size(value):
+            name = name if name in self.unread or len(self.unread) < _MAX_NAMES else "..."
+            self.unread[name] += size
+            self.unread_values[name] = value
+
+    def require_most_text(self) -> None:
+        """Raises GuessError if the rows so far have most of their text outside the guessed fields."""
+        if self.guessed and self.unread.total() > self.read and self.kind not in ("ids", "labelled"):
+            problem = f"has most of its text in {listed(self.unread)}, and not in {listed([self.text])}"
+            error = _ask_for_key(self.where, problem, [self.unread_values])
+            error.usual_name = self.text if fold(self.text) in TEXT_NAMES else None
+            raise error
 
     def require_plain(self, row: Row) -> None:
         """Raises a ValueError if the first rows passed for plain pairs, and this one is a conversation."""
@@ -127,8 +144,8 @@ def choose_fields(
         fields = table.fields(table.find(config.text_field), [], guessed=False)
     else:
         fields = table.guess(strings)
-        _require_most_text(fields, [*preview, wrapper])
-    fields.unread.update(name for name, value in wrapper.items() if _text_size(value))
+    for name, value in wrapper.items():
+        fields.note_unread(name, value)
     return fields
 
 
@@ -267,21 +284,6 @@ class _Table:
         """Whether a label numbers more than two classes, so that its 0 is no flag."""
         values = self.values(name) if "label" in fold(name) else []
         return any(str(value).isdigit() and flag_value(value) is None for value in values)
-
-
-def _require_most_text(fields: Fields, preview: Sequence[Row]) -> None:
-    """Raises GuessError if the first rows have most of their text outside the guessed fields."""
-    read, unread = 0, Counter[str]()
-    for name, value in (item for row in preview for item in row.items()):
-        if name in fields.names:
-            read += len(value) if isinstance(value, str) else _text_size(value)
-        else:
-            unread[name] += _text_size(value)
-    if unread.total() > read and fields.kind not in ("ids", "labelled"):
-        problem = f"has most of its text in {listed(+unread)}, and not in {listed([fields.text])}"
-        error = _ask_for_key(fields.where, problem, preview)
-        error.usual_name = fields.text if fold(fields.text) in TEXT_NAMES else None
-        raise error
 
 
 def _ask_for_key(where: str, problem: str, rows: Sequence[Row]) -> GuessError:
