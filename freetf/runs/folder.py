@@ -339,12 +339,6 @@ class RunFolder:
                 write_text(self.path / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace").decode())
             raise
 
-    holds_work, begun = has_steps, stored_fingerprint  # OLD
-
-
-def checked_metrics(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    return folder.stream_metrics()
-
 
 def resume_argument(run: Path) -> str:
     """`resume=RUN`, as it can be pasted into a shell."""

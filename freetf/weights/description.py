@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from freetf.errors import UserError
 from freetf.io import read_json, write_json, write_text
-from freetf.legacy.weights import folder_bos_id, lightning_bos_id
+from freetf.legacy.weights import folder_bos_id
 from freetf.model.config import CHAT_FIELDS, FreeTransformerConfig
 from freetf.weights import checkpoint
 from freetf.weights.locating import CONFIG, RESTORE, read_config_json
@@ -210,7 +210,3 @@ def _generation_settings(folder: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
-
-
-def stored_bos_id(saved: dict[str, Any], config: FreeTransformerConfig) -> int | None:  # OLD
-    return saved["freetf"]["bos_id"] if "bos_id" in saved["freetf"] else lightning_bos_id(saved, config)

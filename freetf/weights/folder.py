@@ -19,14 +19,7 @@ from freetf.model.initialisation import own_class, seeded
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import checkpoint, tensors
-from freetf.weights.description import (
-    COMPANIONS,
-    is_ours,
-    read_chat_fields,
-    read_sampling,
-    stored_class,  # noqa: F401 OLD
-    write_description,
-)
+from freetf.weights.description import COMPANIONS, is_ours, read_chat_fields, read_sampling, write_description
 from freetf.weights.locating import CONFIG, WEIGHTS, weight_files
 from freetf.weights.tensors import Weights, in_file, in_memory, merged, read_all
 
@@ -145,23 +138,13 @@ def write_card(
     model_class: str | None,
 ) -> None:
     """Writes README.md. One that is not as freetf wrote it is kept under another name."""
-    replace_card(folder, model_card(config, parameters, metrics, model_class))
-
-
-def model_card(
-    config: FreeTransformerConfig, parameters: int, metrics: Mapping[str, Any], model_class: str | None
-) -> str:
-    return _CARD_TEMPLATE.format(
+    text = _CARD_TEMPLATE.format(
         kind="Free Transformer (arXiv:2510.17558)" if config.latent_bits else "Llama-style decoder",
         parameters=parameters,
         ending=f", model_class=...)  # {model_class}" if model_class else ")",
         metrics=_metrics_table(metrics),
         config="\n".join(f"| `{name}` | {value} |" for name, value in config.without_chat().items()),
     )
-
-
-def replace_card(folder: Path, text: str) -> None:
-    """A card that is not as freetf wrote it may hold the user's words, so it is kept under another name."""
     with writing(folder / CARD) as path:
         if path.is_file() and path.read_bytes() != _sealed(path.read_bytes().rpartition(_SEAL)[0]):
             kept = path.rename(path.with_stem(f"{path.stem}.{unique_suffix()}"))

@@ -43,7 +43,7 @@ def load_for_sampling(
     """The model and its tokenizer, on a GPU if one is wanted and present, in the device's precision."""
     device = torch.device("cuda" if gpu and count_gpus() else "cpu")
     dtype = torch.bfloat16 if resolve_precision(device) == "bf16" else torch.float32
-    return load_or_import(path, model_class, device, dtype)
+    return _load_or_import(path, model_class, device, dtype)
 
 
 def load_for_scoring(
@@ -51,15 +51,15 @@ def load_for_scoring(
 ) -> tuple[FreeTransformer, Tokenizer]:
     """The model and its tokenizer for autocast, which would otherwise cast the weights for each token."""
     if precision != "bf16" or model_class in (None, FreeTransformer):
-        return load_or_import(path, model_class, device, torch.bfloat16 if precision == "bf16" else None)
-    model, tokenizer = load_or_import(path, model_class, device)
+        return _load_or_import(path, model_class, device, torch.bfloat16 if precision == "bf16" else None)
+    model, tokenizer = _load_or_import(path, model_class, device)
     for module in model.modules():  # what another class adds may need its float32
         if isinstance(module, Linear):
             module.bfloat16()
     return model, tokenizer
 
 
-def load_or_import(
+def _load_or_import(
     path: str | PathLike,
     model_class: folder.ModelClass | None,
     device: torch.device,
