@@ -44,7 +44,9 @@ def test_only_what_no_job_and_no_run_needs_is_removed(tmp_path, command, caplog)
         *("train.steps=2", "train.stop_at=1", "train.batch_size=1", "train.sample_tokens=0"),
         *("trainer.accelerator=cpu", f"run_dir={tmp_path}/run"),
     )
-    corpus(tmp_path, "trained", stored_fingerprint=RunFolder(tmp_path / "run").begun())  # as a resume would
+    corpus(
+        tmp_path, "trained", stored_fingerprint=RunFolder(tmp_path / "run").stored_fingerprint()
+    )  # as a resume would
     before = command()
     spare, running, trained = (entries(before, f"{name}.txt") for name in ("spare", "held", "trained"))
     assert len(spare) == 4 and entries(before, "nothing") == spare and "kB" in before

@@ -80,7 +80,7 @@ def test_a_run_is_trained_scored_and_prompted_behind_one_marker(tmp_path, jsonl,
     ]
     freetf.train([*settings, "train.stop_at=1"], run)
     assert freetf.train(settings, run).step == 2
-    trained = spec.make_spec(as_settings(settings)).prepare_data(RunFolder(run).begun())
+    trained = spec.make_spec(as_settings(settings)).prepare_data(RunFolder(run).stored_fingerprint())
     assert trained.fingerprint == json.loads((run / "run.json").read_text())["fingerprint"]
     config = freetf.load(run)[0].config
     scoring = run_corpus(RunFolder(run), config, tokenizer).validation()["files"]
