@@ -3,8 +3,8 @@
 import gzip
 import sys
 
-from freetf.config.loading import as_settings
 from freetf.data.corpus import prepare
+from freetf.runs.settings import as_settings
 
 if __name__ == "__main__":
     settings = as_settings(sys.argv[1:])

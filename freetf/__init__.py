@@ -9,7 +9,7 @@ _EXPORTS = {
     "Block": "freetf.model.layers",
     "CorpusDataModule": "freetf.lightning.datamodule",
     "DataConfig": "freetf.data.config",
-    "FEDEmbedding": "freetf.model.embedding",
+    "FEDEmbedding": "freetf.model.layers",
     "FreeTransformer": "freetf.model.transformer",
     "FreeTransformerConfig": "freetf.model.config",
     "FreeTransformerModule": "freetf.lightning.module",

@@ -16,9 +16,8 @@ from freetf.errors import UserError
 from freetf.inference.batches import prior_inputs
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.context import find_segments
-from freetf.model.latent import unpack_bits
-from freetf.model.losses import IGNORE, charged_positions, kl_penalty
+from freetf.model.latent import IGNORE, charged_positions, kl_penalty, unpack_bits
+from freetf.model.positions import find_segments
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.weights import tensors

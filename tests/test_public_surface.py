@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from freetf.config.arguments import GROUPS
+from freetf.config.compose import GROUPS
 from tests.surface import surface
 
 

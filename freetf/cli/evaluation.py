@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from freetf.cli.help import print_eval_help, wants_help
-from freetf.cli.imports import heavy_imports
 from freetf.cli.output import print_metrics, print_table, quiet_lightning
-from freetf.config.arguments import chooses, compose_eval, key_of, without_dashes
+from freetf.cli.paths import check_name
+from freetf.cli.process import heavy_imports
+from freetf.config.compose import chooses, compose_eval, key_of, without_dashes
 from freetf.config.schema import EvalConfig, build, drop_alternatives
 from freetf.console import echo
 from freetf.distributed import is_first_rank
 from freetf.errors import SharedError, UserError
 from freetf.io import check_output, write_json
 from freetf.runs.folder import finite
-from freetf.runs.preflight import check_name
 from freetf.weights.locating import holding
 
 USAGE = """usage: freetf eval RUN [KEY=VALUE ...]

@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from freetf.config.arguments import CONF, compose_eval
-from freetf.config.loading import Command
+from freetf.config.compose import CONF, compose_eval
 from freetf.config.schema import TARGET, EvalConfig, RunConfig, list_keys
 from freetf.console import echo
 from freetf.model.config import FreeTransformerConfig
+from freetf.runs.settings import Command
 
 FLAGS = """
   --config FILE        takes keys and presets from a YAML file, such as a run's config.yaml

@@ -1,10 +1,10 @@
 """`freetf prepare`."""
 
 from freetf.cli.help import print_train_help, wants_help
-from freetf.config.loading import as_settings
+from freetf.cli.paths import check_paths
 from freetf.console import echo
 from freetf.distributed import is_first_rank
-from freetf.runs.preflight import check_paths
+from freetf.runs.settings import as_settings
 
 USAGE = """usage: freetf prepare [--config FILE] [KEY=VALUE ...]
 

@@ -18,7 +18,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from freetf.cli.runs import print_runs
-from freetf.config.arguments import (
+from freetf.config.compose import (
     CONF,
     CONFIG_FLAG,
     SEARCH_PATH,
@@ -28,12 +28,12 @@ from freetf.config.arguments import (
     quoted,
     split_arguments,
 )
-from freetf.config.loading import Command
 from freetf.console import echo
 from freetf.errors import UserError
 from freetf.experiments.runner import run_job
 from freetf.io import read_json, write_json
 from freetf.runs.folder import RECORD
+from freetf.runs.settings import Command
 
 MAX_JOBS = 10_000
 

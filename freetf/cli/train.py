@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from freetf.advice import Course
 from freetf.cli.help import print_train_help, wants_help
-from freetf.cli.imports import heavy_imports
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
-from freetf.config.arguments import GROUPS
-from freetf.config.loading import read_command
+from freetf.cli.paths import check_paths
+from freetf.cli.process import heavy_imports
+from freetf.config.compose import GROUPS
 from freetf.config.schema import TARGET, RunConfig
 from freetf.console import echo
 from freetf.devices import count_gpus
@@ -18,7 +18,7 @@ from freetf.distributed import STOP_SIGNALS, exit_status, has_peers, is_first_ra
 from freetf.errors import SharedError, UserError
 from freetf.io import check_folder
 from freetf.runs.folder import RunFolder
-from freetf.runs.preflight import check_paths
+from freetf.runs.settings import read_command
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.locating import BEST
 
@@ -52,7 +52,7 @@ def run(arguments: list[str]) -> int:
         check_folder(run_dir)
         check_paths(settings)
     with heavy_imports():
-        from freetf.runs.allocator import keep_freed_memory
+        from freetf.cli.process import keep_freed_memory
         from freetf.runs.train import train
 
     quiet_lightning()

@@ -1,9 +1,11 @@
 """Settings that are stored in YAML: a file of the user's for `--config`, or a run's config.yaml."""
 
+import glob
 import io
+import os
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,10 +13,10 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from freetf.config.arguments import GROUPS
+from freetf.config.compose import GROUPS
 from freetf.config.keys import Role, Tree, drop, flatten
 from freetf.config.schema import NO_KEYS, TARGET, RunConfig, has_role, list_keys
-from freetf.data.config import SourceConfig
+from freetf.data.config import BUILT_IN_TOKENIZERS, DataConfig, SourceConfig
 from freetf.errors import UserError
 
 _TYPES = {key: {entry.type, *get_args(entry.type)} for key, _, entry in list_keys(RunConfig)}
@@ -124,3 +126,43 @@ def give_way(values: Tree, groups: Collection[str], preset: Tree) -> None:
     if "model" in groups or "d_model" in preset.get("model", ()):
         drop(values, *(f"model.{name}" for name in _SHAPE))
     drop(values, *flatten(preset))
+
+
+def relocated(data: DataConfig, run: Path) -> DataConfig:
+    """A run's stored `data`, with each path that is gone replaced by its match near the run folder.
+
+    That finds the data of a project that has moved; the run's fingerprint must confirm the guess.
+    A cache whose place is gone gives way to the default one.
+    """
+
+    def found(path: str | None) -> str | None:
+        return path and (_find(path, run) or path)
+
+    def source(config: SourceConfig) -> Any:
+        return replace(config, path=found(config.path), val_path=found(config.val_path))
+
+    # Told by its folders for each version, since much else is called "cache".
+    versions = data.cache_dir and _find(f"{data.cache_dir}/v[0-9]", run)
+    cache = str(Path(versions).parent) if versions else data.cache_dir
+    local = data.tokenizer not in BUILT_IN_TOKENIZERS and Path(data.tokenizer).is_absolute()
+    return replace(
+        source(data),
+        sources={name: source(part) for name, part in data.sources.items()},
+        tokenizer=str(found(data.tokenizer)) if local else data.tokenizer,
+        cache_dir=cache if cache and Path(cache).parent.exists() else None,
+    )
+
+
+def _find(stored: str, run: Path) -> str | None:
+    """The path if it exists, or else its longest end that does in a folder above the run."""
+    path = Path(stored)
+    ends = [path.relative_to(folder) for folder in reversed(path.parents)]
+    above = dict.fromkeys([*run.absolute().parents[:-1], *run.resolve().parents[:-1]])
+    moved = (folder / end for end in ends for folder in above)
+    return next((str(found) for found in (path, *moved) if exists(found)), None)
+
+
+def exists(path: Path) -> bool:
+    """Whether the path exists, or as a glob matches anything."""
+    base = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    return base == path or any(glob.iglob(str(path.relative_to(base)), root_dir=base, recursive=True))  # noqa: PTH207

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from freetf.config.loading import as_settings
 from freetf.console import PROGRESS_FILE
 from freetf.data.corpus import Corpus
 from freetf.distributed import STOP_SIGNALS, launched_rank
@@ -20,6 +19,7 @@ from freetf.errors import UserError
 from freetf.io import read_json
 from freetf.runs.folder import SUMMARY, RunFolder
 from freetf.runs.ranking import Likelihood, read_likelihood
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import RunSpec, make_spec
 
 log = logging.getLogger(__name__)

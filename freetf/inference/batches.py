@@ -9,10 +9,9 @@ from torch import Tensor
 from freetf.devices import device_memory
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.latent import prior_codes
-from freetf.model.losses import IGNORE
-from freetf.model.noise import stream_key, uniform
+from freetf.model.latent import IGNORE, prior_codes
 from freetf.model.precision import compute_dtype
+from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 
 

@@ -12,9 +12,9 @@ from freetf.errors import UserError
 from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_room
 from freetf.inference.particles import Particles, particle_filter
 from freetf.model.cache import KVCache
-from freetf.model.losses import IGNORE
-from freetf.model.noise import stream_key, uniform
+from freetf.model.latent import IGNORE
 from freetf.model.precision import widen
+from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 
 Ids = tuple[int, ...]

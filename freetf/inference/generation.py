@@ -22,9 +22,9 @@ from freetf.inference.steering import Steering
 from freetf.legacy.latents import inherit_format, replay_config
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.context import settled_positions
-from freetf.model.noise import stream_key, uniform
+from freetf.model.positions import settled_positions
 from freetf.model.precision import widen
+from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer, Output
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")

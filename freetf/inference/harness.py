@@ -21,7 +21,7 @@ from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.generation import Generator, Sampler
 from freetf.inference.task_ranks import RankPool
-from freetf.model.noise import stream_key
+from freetf.model.rng import stream_key
 from freetf.model.transformer import FreeTransformer
 
 log = logging.getLogger(__name__)

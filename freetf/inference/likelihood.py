@@ -14,8 +14,7 @@ from freetf.distributed import on_every_rank, rank_and_size
 from freetf.inference.batches import model_inputs, prior_inputs, require_room, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
 from freetf.inference.particles import particle_filter
-from freetf.model.latent import bit_kl
-from freetf.model.losses import IGNORE
+from freetf.model.latent import IGNORE, bit_kl
 from freetf.model.transformer import FreeTransformer, Output
 
 HEADLINE = ("nll", "bits_per_byte", "ce", "kl_bits", "prior_ce", "latent_gain")

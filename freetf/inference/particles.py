@@ -12,9 +12,8 @@ from freetf.errors import UserError
 from freetf.inference.batches import require_room, sample_noise
 from freetf.model import ops
 from freetf.model.cache import KVCache
-from freetf.model.context import Positions, find_segments, repeat_rows
-from freetf.model.latent import BitDistributions, pack_bits
-from freetf.model.losses import IGNORE
+from freetf.model.latent import IGNORE, BitDistributions, pack_bits
+from freetf.model.positions import Positions, find_segments, repeat_rows
 from freetf.model.precision import compute_dtype
 from freetf.model.transformer import FreeTransformer
 

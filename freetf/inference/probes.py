@@ -29,7 +29,7 @@ from freetf.errors import UserError
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering
 from freetf.model.latent import prior_codes
-from freetf.model.noise import stream_key, uniform
+from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 
 MEASURES = (

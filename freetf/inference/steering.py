@@ -17,7 +17,7 @@ from freetf.io import check_output, read_json, write_json
 from freetf.legacy import latents as legacy
 from freetf.model.config import MAX_BITS
 from freetf.model.latent import pack_bits, unpack_bits
-from freetf.model.noise import stream_key, uniform
+from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 
 FORMAT_VERSION = 3  # of a latents file

@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 
 from freetf.errors import UserError
 from freetf.inference.task_ranks import reason
-from freetf.model.noise import stream_key
+from freetf.model.rng import stream_key
 from freetf.model.transformer import FreeTransformer
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from freetf.config.arguments import GROUPS
+from freetf.config.compose import GROUPS
 from freetf.config.identity import changes, identifies_run
-from freetf.config.moved import relocated
 from freetf.config.schema import RunConfig
+from freetf.config.stored import relocated
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig

@@ -38,7 +38,7 @@ from freetf.lightning.optimizers import (
     refuse_untrained_marker,
 )
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.losses import IGNORE
+from freetf.model.latent import IGNORE
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.weights.folder import class_name

@@ -15,7 +15,7 @@ from freetf.data.corpus import Corpus
 from freetf.distributed import rank_and_size
 from freetf.errors import SharedError
 from freetf.lightning.parallel import gather, local, shard_like
-from freetf.model.embedding import FEDEmbedding
+from freetf.model.layers import FEDEmbedding
 from freetf.model.lora import adapted, add_adapters
 from freetf.model.ops import baddbmm, matmul
 from freetf.model.transformer import FreeTransformer, is_latent

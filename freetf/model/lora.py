@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from freetf.errors import UserError
-from freetf.model.initialisation import build
 from freetf.model.layers import Adapter, Linear
+from freetf.model.rng import build
 from freetf.model.transformer import FreeTransformer, is_latent
 
 

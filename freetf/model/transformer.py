@@ -12,13 +12,28 @@ from freetf.errors import UserError
 from freetf.model import ops
 from freetf.model.cache import KVCache
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.context import AttentionContext, Positions, Spans, repeat_rows
-from freetf.model.embedding import FEDEmbedding, tied_head_scale, token_embedding
-from freetf.model.initialisation import Rebuildable, build, model_seed, own_class, rebuild
-from freetf.model.latent import BitDistributions, LatentTable, LearnedPrior, binary_mapper
-from freetf.model.layers import Adapter, Block, Encoder, Linear, RMSNorm
-from freetf.model.losses import IGNORE, charged_positions, kl_penalty
+from freetf.model.latent import (
+    IGNORE,
+    BitDistributions,
+    LatentTable,
+    LearnedPrior,
+    binary_mapper,
+    charged_positions,
+    kl_penalty,
+)
+from freetf.model.layers import (
+    Adapter,
+    Block,
+    Encoder,
+    FEDEmbedding,
+    Linear,
+    RMSNorm,
+    tied_head_scale,
+    token_embedding,
+)
+from freetf.model.positions import AttentionContext, Positions, Spans, repeat_rows
 from freetf.model.precision import compute_dtype, widen
+from freetf.model.rng import Rebuildable, build, model_seed, own_class, rebuild
 
 Source = Literal["encoder", "prompt", "prior"]
 

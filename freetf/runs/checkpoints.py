@@ -45,7 +45,7 @@ from freetf.lightning.loggers import MetricsLogger
 from freetf.lightning.optimizers import PEAK_LR
 from freetf.lightning.parallel import assign
 from freetf.model.lora import adapters
-from freetf.model.noise import stream_key
+from freetf.model.rng import stream_key
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
 from freetf.weights import checkpoint
 from freetf.weights import tensors as tensor_file

@@ -26,8 +26,8 @@ from freetf.lightning.callbacks import blocked_signals
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.module import FreeTransformerModule, Layout
 from freetf.lightning.tasks import Tasks
-from freetf.model.initialisation import seeded
 from freetf.model.lora import adapters, decoder_names
+from freetf.model.rng import seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.spec import RunSpec
 from freetf.weights.description import is_ours, stored_class

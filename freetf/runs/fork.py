@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from freetf.config.identity import changed_data, changes, fork_conflicts, missing_classes, repeat_error
 from freetf.config.keys import ramp
-from freetf.config.moved import relocated
 from freetf.config.schema import RunConfig
+from freetf.config.stored import relocated
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder
 from freetf.distributed import is_first_rank

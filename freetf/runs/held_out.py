@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from freetf.config.moved import relocated
+from freetf.config.stored import relocated
 from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare, split_sources

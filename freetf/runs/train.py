@@ -20,7 +20,6 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from torch.profiler import profile, schedule
 
 from freetf.config.keys import ramp
-from freetf.config.loading import as_settings
 from freetf.config.schema import RunConfig
 from freetf.data.corpus import Corpus
 from freetf.data.inventory import note_run
@@ -43,6 +42,7 @@ from freetf.runs.export import export
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.fork import Parent, find_parent
 from freetf.runs.likelihood import add_likelihood
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import RunSpec, make_spec
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.loading import load_for_scoring, open_checkpoint

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from freetf.errors import UserError
 from freetf.io import check_folder, replacing, unique_suffix, write_text, writing
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.initialisation import own_class, seeded
 from freetf.model.lora import adapters
+from freetf.model.rng import own_class, seeded
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import checkpoint, tensors
 from freetf.weights.description import COMPANIONS, is_ours, read_chat_fields, read_sampling, write_description

@@ -15,10 +15,10 @@ from torch.func import functional_call
 from freetf.errors import UserError
 from freetf.hub import as_in_transformers
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.context import Positions
-from freetf.model.embedding import tied_head_scale
-from freetf.model.initialisation import rebuild
 from freetf.model.latent import TABLE_RMS
+from freetf.model.layers import tied_head_scale
+from freetf.model.positions import Positions
+from freetf.model.rng import rebuild
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
 from freetf.weights.description import (

@@ -22,7 +22,7 @@ from benchmarks.gpu.jobs import CHECKOUT, TURNS, Part, Schedule
 from benchmarks.gpu.resuming import compare
 from benchmarks.processes import Skipped
 from benchmarks.workloads import WORKLOADS
-from freetf.config.loading import as_settings
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 from tests.benchmarks.parts import reaches
 

@@ -11,10 +11,10 @@ import torch
 
 from freetf import FreeTransformerConfig, load
 from freetf.cli.main import main
-from freetf.config.arguments import CONF
-from freetf.config.loading import Command, as_settings
+from freetf.config.compose import CONF
 from freetf.inference.likelihood import HEADLINE
 from freetf.model.cost import count_parameters
+from freetf.runs.settings import Command, as_settings
 from freetf.runs.spec import make_spec
 
 TEXT = "".join(f"Line {i} says that {i} times two is {2 * i}.\n" for i in range(400))

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from freetf.cli import train
-from freetf.config.loading import as_settings
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 
 

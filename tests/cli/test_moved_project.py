@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from freetf.cli import cache, evaluation
-from freetf.config.moved import relocated
+from freetf.config.stored import relocated
 from freetf.data.config import DataConfig
 from tests.jobs import train
 

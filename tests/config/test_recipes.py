@@ -11,10 +11,10 @@ import yaml
 from freetf.cli import sweep, train
 from freetf.cli.help import describe_keys
 from freetf.config.identity import changes
-from freetf.config.loading import as_settings, read_command
 from freetf.config.schema import EvalConfig, RunConfig
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
+from freetf.runs.settings import as_settings, read_command
 from freetf.runs.spec import make_spec
 from tests.surface import help_text
 

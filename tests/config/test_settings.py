@@ -8,12 +8,12 @@ import yaml
 
 import freetf
 from freetf.cli import evaluation
-from freetf.config.arguments import CONF
+from freetf.config.compose import CONF
 from freetf.config.keys import Role
-from freetf.config.loading import as_settings, read_command
 from freetf.config.schema import has_role
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
+from freetf.runs.settings import as_settings, read_command
 from tests.jobs import train
 from tests.tiny import tiny_model
 

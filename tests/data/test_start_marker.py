@@ -6,7 +6,6 @@ import pytest
 from tokenizers import processors
 
 import freetf
-from freetf.config.loading import as_settings
 from freetf.data import shards
 from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
@@ -14,6 +13,7 @@ from freetf.data.tokenizer import byte_tokenizer
 from freetf.runs import spec
 from freetf.runs.folder import RunFolder
 from freetf.runs.held_out import run_corpus
+from freetf.runs.settings import as_settings
 from freetf.weights.description import find_start
 from tests.tiny import tiny_model
 

@@ -8,7 +8,7 @@ from freetf import FreeTransformer, FreeTransformerConfig
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.model.latent import prior_codes
-from freetf.model.noise import stream_key, uniform
+from freetf.model.rng import stream_key, uniform
 
 VOCAB, WINDOW = 5, 8
 PAIRS = [

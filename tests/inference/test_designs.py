@@ -15,7 +15,7 @@ from freetf.inference.likelihood import Scorer
 from freetf.inference.particles import particle_filter
 from freetf.inference.steering import Steering
 from freetf.io import read_json
-from freetf.model.context import settled_positions
+from freetf.model.positions import settled_positions
 from tests.designs import DESIGNS, designed_model, enumerated, span_starts
 
 pytestmark = pytest.mark.parametrize("design", DESIGNS, ids=str)

@@ -6,9 +6,9 @@ import torch
 from freetf import FreeTransformer, load
 from freetf.advice import AUTOENCODER, COLLAPSED, IGNORED, diagnose
 from freetf.cli import train
-from freetf.config.loading import as_settings
 from freetf.inference.batches import model_inputs, sample_noise
 from freetf.lightning import callbacks
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 
 

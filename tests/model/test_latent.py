@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from freetf import BinaryMapper, FreeTransformerConfig
 from freetf.model import latent
 from freetf.model.latent import LatentTable, bit_kl
-from freetf.model.noise import stream_key, uniform
+from freetf.model.rng import stream_key, uniform
 from tests.tiny import tiny_model
 
 

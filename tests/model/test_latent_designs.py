@@ -10,8 +10,8 @@ import torch
 from freetf import FreeTransformer, FreeTransformerConfig, load
 from freetf.errors import UserError
 from freetf.model.cache import KVCache
-from freetf.model.context import find_spans
 from freetf.model.latent import code_distribution
+from freetf.model.positions import find_spans
 from tests.designs import DESIGNS, designed_model, span_starts
 
 each_design = pytest.mark.parametrize("design", DESIGNS, ids=str)

@@ -4,11 +4,11 @@ import re
 import pytest
 
 import freetf
-from freetf.config.loading import as_settings, read_command
 from freetf.config.schema import OptimizerConfig, TrainConfig
 from freetf.errors import UserError
 from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
+from freetf.runs.settings import as_settings, read_command
 from freetf.runs.spec import count_steps, make_spec
 from tests.jobs import assert_identical, saved_steps, train
 

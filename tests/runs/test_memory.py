@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import freetf
-from freetf.config.loading import as_settings
 from freetf.errors import UserError
 from freetf.lightning.module import MicroBatches
 from freetf.model.cost import count_parameters
 from freetf.runs import capacity
 from freetf.runs.capacity import Capacity
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 from tests.jobs import assert_agrees
 

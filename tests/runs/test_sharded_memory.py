@@ -9,13 +9,13 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from freetf.config.loading import as_settings
 from freetf.inference.batches import split_rows
 from freetf.lightning import parallel
 from freetf.model import latent
 from freetf.model.ops import cross_entropy
 from freetf.runs.capacity import estimate_memory
 from freetf.runs.components import RunComponents
+from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 
 NODES, DEVICES = 4, 8

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from freetf.config.moved import exists
 from freetf.config.schema import RunConfig
+from freetf.config.stored import exists
 from freetf.errors import UserError
 from freetf.weights.locating import RUN_CONFIG, resolve
 

@@ -1,8 +1,12 @@
-"""Keeps the memory that one step on a CPU frees for the next."""
+"""Settings of the whole process that speed a command up, and that the library leaves alone."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 KEPT_BYTES = 2**30
@@ -22,3 +26,21 @@ def keep_freed_memory() -> None:
         for size in LARGEST_REUSED:
             mallopt(M_MMAP_THRESHOLD, size)
         mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """A block that imports torch with the garbage collector paused.
+
+    Imports make millions of objects that live for good, which the collector would scan again and again.
+    This changes the whole process, so commands do it and the library does not.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -15,7 +15,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from freetf.config.arguments import (
+from freetf.config.compose import (
     GROUPS,
     MODEL_MAPPINGS,
     SEARCH_PATH,
@@ -31,9 +31,8 @@ from freetf.config.arguments import (
 )
 from freetf.config.identity import code_in, repeat_error, settings_hash
 from freetf.config.keys import Tree, drop, flatten, merged
-from freetf.config.moved import relocated
 from freetf.config.schema import RunConfig, build, drop_alternatives
-from freetf.config.stored import drop_derived, give_way, is_run_config, read_config_file
+from freetf.config.stored import drop_derived, give_way, is_run_config, read_config_file, relocated
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
 from freetf.legacy.default_folders import earlier_runs
