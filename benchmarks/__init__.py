@@ -1,1 +1,1 @@
-"""Speed and memory, side by side with the peers. docs/benchmarks.md has the figures."""
+"""Speed and memory, side by side with the peers. docs/results.md lists the commands."""

@@ -110,7 +110,7 @@ def train_workload(build: Callable[[FreeTransformerConfig], models.Trainable], w
 
 def bare_loop() -> Result:
     """With the script's allocator settings, so that they cannot hide what the script adds."""
-    from freetf.cli.process import keep_freed_memory
+    from freetf.process import keep_freed_memory
 
     keep_freed_memory()
     return train(models.freetf, GROUPED)

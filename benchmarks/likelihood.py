@@ -9,7 +9,7 @@ import torch
 from benchmarks.measure import CUDA, DEVICE, peak_tensor_memory
 from freetf.cli.output import print_table
 from freetf.data.corpus import prepare
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from freetf.model.precision import autocast
 from freetf.runs.evaluate import Evaluation
 from freetf.weights.loading import load
@@ -31,15 +31,15 @@ def main() -> None:
     windows, rows = corpus.validation(options.tokens), []
     found: dict[str, float] = {}
 
-    def seconds(scorer: Scorer) -> float:
+    def seconds(scorer: WindowScorer) -> float:
         start = CLOCK()
         with autocast(DEVICE, cache=False):
             found.update(scorer.metrics(windows, corpus.weights))
         return CLOCK() - start
 
-    seconds(Scorer(model))
+    seconds(WindowScorer(model))
     for count in options.counts:
-        scorers = Scorer(model, particles=count), Scorer(model, samples=count)
+        scorers = WindowScorer(model, particles=count), WindowScorer(model, samples=count)
         turns = [[seconds(scorer) for scorer in scorers] for _ in range(options.turns)]
         ratios = sorted(ours / theirs for ours, theirs in turns)
         memory = [peak_tensor_memory(lambda scorer=scorer: seconds(scorer)) for scorer in scorers]  # type: ignore[misc]

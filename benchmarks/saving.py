@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, Trainer
 
 import freetf
 from freetf.cli.output import print_table, quiet_lightning
-from freetf.cli.process import keep_freed_memory
+from freetf.process import keep_freed_memory
 
 SAVES, EVERY = 3, 7
 SETTINGS = f"""

@@ -35,7 +35,7 @@ NEVER_FINITE = (
 )
 
 
-class Course:
+class TrainingHistory:
     """A run's losses so far, from the lines of its metrics.jsonl. Its size does not grow with the steps."""
 
     def __init__(self, vocab_size: float = math.inf, lines: Iterable[Mapping[str, Any]] = ()) -> None:

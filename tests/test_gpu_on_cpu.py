@@ -155,7 +155,7 @@ def old_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: torch.cuda.device_count() > 0)
     for module in (torch.cuda, torch.cuda.random):
         monkeypatch.setattr(module, "_lazy_init", start)
-    monkeypatch.setattr("freetf.cli.process.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("freetf.process.keep_freed_memory", lambda: None)
 
 
 @pytest.mark.parametrize("accelerator", ["auto", "cpu"])

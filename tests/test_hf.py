@@ -3,14 +3,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import freetf
+import freetf.hf
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
-
-transformers = pytest.importorskip("transformers")
-import freetf.hf  # noqa: E402
 
 PROMPTS = ["a", "hello", "hello world"]
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}

@@ -123,7 +123,7 @@ def test_a_model_is_prompted_as_it_was_trained(kind, family, marker, asked, repl
         corpus = prepare(data, tokenizer=tokenizer, eos_id=model.config.eos_id, model=model.config)
         trained = prompt_in(corpus.train_batch([0], 0), whole)
         held_out = prompt_in(corpus.validation()["files"].batch([0]), whole)
-        model.config = corpus.kept_in(model.config)
+        model.config = corpus.apply_to_config(model.config)
         freetf.save(model, tokenizer, folder / "model")
         model, tokenizer = freetf.load(folder / "model")
         theirs = transformers.AutoTokenizer.from_pretrained(folder / "model")

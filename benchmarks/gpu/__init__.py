@@ -1,1 +1,1 @@
-"""One command that checks freetf on a GPU. docs/gpu.md describes it."""
+"""One command that checks freetf on a GPU. docs/scaling.md describes it."""

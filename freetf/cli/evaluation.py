@@ -9,13 +9,13 @@ from typing import Any
 from freetf.cli.help import print_eval_help, wants_help
 from freetf.cli.output import print_metrics, print_table, quiet_lightning
 from freetf.cli.paths import check_name
-from freetf.cli.process import heavy_imports
 from freetf.config.compose import chooses, compose_eval, key_of, without_dashes
 from freetf.config.schema import EvalConfig, build, drop_alternatives
 from freetf.console import echo
 from freetf.distributed import is_first_rank
 from freetf.errors import SharedError, UserError
 from freetf.io import check_output, write_json
+from freetf.process import heavy_imports
 from freetf.runs.folder import finite
 from freetf.weights.locating import holding
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from freetf.cli.flags import Parser, positive
 from freetf.cli.paths import check_name
-from freetf.cli.process import heavy_imports
 from freetf.cli.prompts import PromptRow, is_piped, read_prompts
 from freetf.config.schema import MAX_DRAWS
 from freetf.console import echo
 from freetf.errors import UserError
+from freetf.process import heavy_imports
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,10 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from freetf.advice import Course
+from freetf.advice import TrainingHistory
 from freetf.cli.help import print_train_help, wants_help
 from freetf.cli.output import command_line, print_metrics, quiet_lightning, tool_line
 from freetf.cli.paths import check_paths
-from freetf.cli.process import heavy_imports
 from freetf.config.compose import GROUPS
 from freetf.config.schema import TARGET, RunConfig
 from freetf.console import echo
@@ -17,6 +16,7 @@ from freetf.devices import count_gpus
 from freetf.distributed import STOP_SIGNALS, exit_status, has_peers, is_first_rank
 from freetf.errors import SharedError, UserError
 from freetf.io import check_folder
+from freetf.process import heavy_imports, keep_freed_memory
 from freetf.runs.folder import RunFolder
 from freetf.runs.settings import read_command
 from freetf.weights.checkpoint import checkpoint_path
@@ -52,7 +52,6 @@ def run(arguments: list[str]) -> int:
         check_folder(run_dir)
         check_paths(settings)
     with heavy_imports():
-        from freetf.cli.process import keep_freed_memory
         from freetf.runs.train import train
 
     quiet_lightning()
@@ -78,7 +77,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         echo(f"Sample:\n\n{outcome.sample}\n")
     echo(f"Model: {run_dir / 'model'}")
     echo(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
-    setback = Course(lines=RunFolder(run_dir).stream_metrics()).setback()
+    setback = TrainingHistory(lines=RunFolder(run_dir).stream_metrics()).setback()
     if setback:
         echo(setback)
     chosen = run_dir / BEST if setback else run_dir

@@ -121,7 +121,7 @@ class ChatTemplate:
             return _PROBE not in self._render([{"role": "user", "content": "?"}], True, tools=offered)
         return False
 
-    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+    def apply_to_config(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
         """The config of a model that is trained with this template, and so must answer and stop by it."""
         stop_ids = config.stop_ids if {*self.end_ids} <= {*config.end_ids} else self.end_ids
         return replace(config, chat_template=self.source, chat_variables=self.variables, stop_ids=stop_ids)

@@ -23,10 +23,10 @@ from freetf.data.documents import load_store
 from freetf.data.encoding import RULES_VERSION, Encoder, Encoding, choose_encoding
 from freetf.data.inventory import Lease, using_cache
 from freetf.data.order import SampleOrder, spread
-from freetf.data.permissions import as_private_as
+from freetf.data.permissions import private_cache_files
 from freetf.data.shards import TokenStream, load_stream
 from freetf.data.split import (
-    Sides,
+    SourceSplit,
     documents_digest,
     parse_keys,
     split_corpus,
@@ -70,13 +70,13 @@ class Corpus(Protocol):
     def describe(self) -> str:
         """A summary of a few lines for the user."""
 
-    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+    def apply_to_config(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
         """The model's config with this data's markers and chat template, which its prompts need too."""
 
     def require_batch(self, batch_size: int) -> None:
         """Raises a UserError if there are fewer than `batch_size` training windows."""
 
-    def carry_on(self, shifts: Mapping[str, Sequence[int]]) -> None:
+    def set_source_offsets(self, shifts: Mapping[str, Sequence[int]]) -> None:
         """Lets the named sources go on from where another mixture left them; see `SampleOrder.shifts`."""
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:
@@ -115,7 +115,7 @@ def prepare(
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
     stored, model = stored_fingerprint or {}, model or FreeTransformerConfig()
-    earlier = legacy.began_earlier(stored)
+    earlier = legacy.has_v2_rules(stored)
     if config.source == "synthetic":
         return SyntheticCorpus(tokenizer, config.task, earlier)
     with using_cache(config) as record_corpus:
@@ -149,13 +149,15 @@ def prepare(
     return corpus
 
 
-def split_sources(config: DataConfig, stored: Mapping[str, str], required: bool = True) -> dict[str, Sides]:
+def split_sources(
+    config: DataConfig, stored: Mapping[str, str], required: bool = True
+) -> dict[str, SourceSplit]:
     """Each source's split, as the run with the `stored` fingerprint has it; {} stands for a new run.
 
     If that run's documents are `required`, and today's readers no longer give them, that is an error.
     """
     trained = parse_keys(stored.get("trained", ""))
-    if legacy.began_earlier(stored):
+    if legacy.has_v2_rules(stored):
         return legacy.split_corpus(config, trained, stored["documents"], required)
     return split_corpus(config, trained)
 
@@ -163,8 +165,8 @@ def split_sources(config: DataConfig, stored: Mapping[str, str], required: bool 
 def has_documents(config: DataConfig, stored: Mapping[str, str]) -> bool:
     """Whether these are the documents of a stored fingerprint, wherever their files now lie."""
     root = cache_root(config.cache_dir)
-    with as_private_as(config):
-        if legacy.began_earlier(stored):
+    with private_cache_files(config):
+        if legacy.has_v2_rules(stored):
             stores = legacy.stores_of_run(config, stored["documents"], required=False)
         else:
             stores = [load_store(name, source, root) for name, source in config.parts().items()]
@@ -175,14 +177,14 @@ class _Source(NamedTuple):
     """A source whose two sides are tokenized."""
 
     config: SourceConfig
-    sides: Sides
+    sides: SourceSplit
     encoder: Encoder
     train: TokenStream | None
     validation: TokenStream
 
 
 def _tokenize(
-    name: str, config: SourceConfig, sides: Sides, encoder: Encoder, tokenizer_key: str, training: bool
+    name: str, config: SourceConfig, sides: SourceSplit, encoder: Encoder, tokenizer_key: str, training: bool
 ) -> _Source:
     train = None
     if sides.train and training:
@@ -274,7 +276,7 @@ class TextCorpus:
     def validation_text(self) -> Iterator[str]:
         for source in self._sources.values():
             part, encoder = source.sides.validation, replace(source.encoder, start_id=None)
-            with as_private_as(self._config):  # Text that was removed is read again here.
+            with private_cache_files(self._config):  # Text that was removed is read again here.
                 text = part.store.text
             for span in part.spans():
                 stored = text.read(span.start, span.end)
@@ -296,10 +298,10 @@ class TextCorpus:
                 "Add data, or lower train.batch_size or data.seq_len."
             )
 
-    def carry_on(self, shifts: Mapping[str, Sequence[int]]) -> None:
+    def set_source_offsets(self, shifts: Mapping[str, Sequence[int]]) -> None:
         self._order.shifts = [shifts.get(name, (number, 0)) for number, name in enumerate(self.weights)]
 
-    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+    def apply_to_config(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
         encoders, start_id = [source.encoder for source in self._sources.values()], self._collate.start_id
         plain = [encoder for encoder in encoders if encoder.chat is None]
         if any(not encoder.marked for encoder in plain):
@@ -308,7 +310,7 @@ class TextCorpus:
             config = replace(config, bos_id=start_id, chat_prompts=False)
         if any(encoder.chat and encoder.kind == "pair" for encoder in encoders):
             config = replace(config, chat_prompts=True)
-        return self.chat.kept_in(config) if self.chat else config
+        return self.chat.apply_to_config(config) if self.chat else config
 
     def describe(self) -> str:
         lines, train = [], dict(zip(self.source_windows, self._train, strict=True))

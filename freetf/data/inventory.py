@@ -26,7 +26,7 @@ from freetf.data.cache import (
 )
 from freetf.data.config import DataConfig
 from freetf.data.documents import TextStore, can_be_read_again
-from freetf.data.permissions import as_private_as
+from freetf.data.permissions import private_cache_files
 from freetf.errors import UserError
 from freetf.legacy.cache import read_v1_note
 
@@ -81,7 +81,7 @@ def using_cache(config: DataConfig) -> Iterator[Callable[[Mapping[str, str], Seq
     preparing = Lease(root / "uses" / "preparing.lease")
     try:
         with recording_entries() as entries, ExitStack() as private:
-            restrict = private.enter_context(as_private_as(config))
+            restrict = private.enter_context(private_cache_files(config))
             yield record
     finally:
         preparing.release()
@@ -110,7 +110,7 @@ def _exclusive(path: Path) -> Iterator[bool]:
             yield True
 
 
-def note_run(cache_dir: str | None, run: Path, fingerprint: Mapping[str, str]) -> None:
+def record_run(cache_dir: str | None, run: Path, fingerprint: Mapping[str, str]) -> None:
     """Records that a run trains on a corpus of this cache, which is then kept while the run exists."""
     root, run = cache_root(cache_dir).resolve(), run.resolve()
     if root.exists():

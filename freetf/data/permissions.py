@@ -16,7 +16,7 @@ _FOLDERS = ("sources", "text", "splits", "tokenizers", "shards", "uses")
 
 
 @contextmanager
-def as_private_as(config: DataConfig) -> Iterator[Callable[[Iterable[Path]], None]]:
+def private_cache_files(config: DataConfig) -> Iterator[Callable[[Iterable[Path]], None]]:
     """A block whose new files are no more widely readable than the data's.
 
     It yields a function that restricts existing paths likewise.

@@ -102,7 +102,7 @@ class Part:
         return text.strip()[:32].rsplit(maxsplit=1)[0] if text.strip() else text[:1]
 
 
-class Sides(NamedTuple):
+class SourceSplit(NamedTuple):
     """A source's two parts. The validation part is of another store if the source names its own."""
 
     train: Part | None  # None if all of the source is validation data
@@ -113,7 +113,7 @@ class Sides(NamedTuple):
         return (self.train or self.validation).store
 
 
-def split_corpus(config: DataConfig, trained: Collection[int] = ()) -> dict[str, Sides]:
+def split_corpus(config: DataConfig, trained: Collection[int] = ()) -> dict[str, SourceSplit]:
     """Reads and splits each source. A document with a `trained` key is not held out."""
     root, sources = cache_root(config.cache_dir), {}
     for name, source in config.parts().items():
@@ -124,12 +124,12 @@ def split_corpus(config: DataConfig, trained: Collection[int] = ()) -> dict[str,
     return {name: leave_out(name, sides, _overlap(sides, corpus, held)) for name, sides in sources.items()}
 
 
-def whole_sources(config: DataConfig) -> dict[str, Sides]:
+def whole_sources(config: DataConfig) -> dict[str, SourceSplit]:
     """Every file of every source as validation data."""
     root = cache_root(config.cache_dir)
     parts = config.parts().items()
     stores = {name: load_store(name, with_all_splits(source), root) for name, source in parts}
-    return {name: Sides(None, Part.all_of(store)) for name, store in stores.items()}
+    return {name: SourceSplit(None, Part.all_of(store)) for name, store in stores.items()}
 
 
 def split_source(
@@ -138,19 +138,19 @@ def split_source(
     store: TextStore,
     by_prompt: bool = True,
     load: Callable[[str, SourceConfig, Path], TextStore] = load_store,
-) -> Sides:
+) -> SourceSplit:
     """One source's split, whatever the others hold. `load` reads its `val_path` or `val_split`."""
     if config.val_path or config.val_split:
-        return Sides(Part(store, [], False), _own_validation(name, config, store, load))
+        return SourceSplit(Part(store, [], False), _own_validation(name, config, store, load))
     by_prompt = by_prompt and has_prompts(store)
     key = digest(
         _REVISION, store.digest, config.val_fraction, "by prompt" if by_prompt else store.indivisible
     )
     held_out = cached_ranges(store, key, lambda: _choose(store, config.val_fraction, by_prompt))
-    return Sides(Part(store, held_out, False), Part(store, held_out, True))
+    return SourceSplit(Part(store, held_out, False), Part(store, held_out, True))
 
 
-def without_trained(name: str, sides: Sides, trained: Collection[int]) -> Sides:
+def without_trained(name: str, sides: SourceSplit, trained: Collection[int]) -> SourceSplit:
     """The sides, less the held-out documents that have a `trained` key."""
     if not trained:
         return sides
@@ -165,10 +165,10 @@ def without_trained(name: str, sides: Sides, trained: Collection[int]) -> Sides:
             f"The model was trained on all that would be held out of {name}. "
             "Keep the split that it was trained with, or give new text as data.val_path."
         )
-    return Sides(sides.train, validation)
+    return SourceSplit(sides.train, validation)
 
 
-def leave_out(name: str, sides: Sides, ranges: list[list[int]]) -> Sides:
+def leave_out(name: str, sides: SourceSplit, ranges: list[list[int]]) -> SourceSplit:
     """The sides, with all but these byte ranges for training."""
     train = Part(sides.store, ranges, is_validation=False)
     if not train.size:
@@ -176,7 +176,7 @@ def leave_out(name: str, sides: Sides, ranges: list[list[int]]) -> Sides:
             f"All of {name} is in the validation data too, or shares its prompts, so nothing is left to "
             "train on. Give other validation data, or leave out data.val_path and data.val_split."
         )
-    return Sides(train, sides.validation)
+    return SourceSplit(train, sides.validation)
 
 
 def cached_ranges(store: TextStore, key: str, find: Callable[[], list[list[int]]]) -> list[list[int]]:
@@ -184,7 +184,7 @@ def cached_ranges(store: TextStore, key: str, find: Callable[[], list[list[int]]
     return cached_note(store.origin.root / "splits" / f"{key}.json", find)
 
 
-def split_fingerprint(config: DataConfig, sources: Mapping[str, Sides]) -> dict[str, str]:
+def split_fingerprint(config: DataConfig, sources: Mapping[str, SourceSplit]) -> dict[str, str]:
     """Digests of the documents, and of all that decides which of them are held out and trained on."""
     splits = []
     for sides, source in zip(sources.values(), config.parts().values(), strict=True):
@@ -201,7 +201,7 @@ def documents_digest(stores: Sequence[TextStore]) -> str:
     return digest([(s.digest, {"text": False, "pair": True}.get(s.kind, s.kind)) for s in stores])
 
 
-def trained_keys(sources: Mapping[str, Sides], previous: Mapping[str, Sides]) -> set[int]:
+def trained_keys(sources: Mapping[str, SourceSplit], previous: Mapping[str, SourceSplit]) -> set[int]:
     """The keys of the held-out documents of `sources` that a run on the `previous` sources trained on."""
     held = _held_out_sizes(list(sources.values()))
     found: set[int] = set()
@@ -313,7 +313,9 @@ def _tail(store: TextStore, taken: list[list[int]], size: float) -> list[list[in
     return [[at - (end - cut), at] for at in ends]
 
 
-def _overlap(sides: Sides, corpus: Sequence[Sides], held: Callable[[], dict[int, int]]) -> list[list[int]]:
+def _overlap(
+    sides: SourceSplit, corpus: Sequence[SourceSplit], held: Callable[[], dict[int, int]]
+) -> list[list[int]]:
     """The byte ranges of a source that share a key with anything that the corpus holds out."""
     store = sides.store
     if len(corpus) == 1 and sides.validation.store is store and not has_prompts(store):
@@ -336,7 +338,7 @@ class _HeldOut(NamedTuple):
     keys: set[int]
 
 
-def _held_out_sizes(corpus: Sequence[Sides]) -> dict[int, int]:
+def _held_out_sizes(corpus: Sequence[SourceSplit]) -> dict[int, int]:
     """For each held-out key, how many bytes at the end of a document with that key are held out."""
     sizes: dict[int, int] = {}
     for sides in corpus:
@@ -346,7 +348,7 @@ def _held_out_sizes(corpus: Sequence[Sides]) -> dict[int, int]:
     return sizes
 
 
-def _held_out(sides: Sides) -> Iterator[_HeldOut]:
+def _held_out(sides: SourceSplit) -> Iterator[_HeldOut]:
     store, (starts, ends) = sides.validation.store, np.array(sides.validation.held_out).T
     common = _common_keys(sides.store)
     for rows in store.text.index():

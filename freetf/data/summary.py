@@ -10,7 +10,7 @@ from freetf.data.documents import NOUNS, FieldUse, describe_skips
 from freetf.data.encoding import Encoder
 from freetf.data.readers.fields import listed
 from freetf.data.shards import TokenStream
-from freetf.data.split import Sides, has_prompts
+from freetf.data.split import SourceSplit, has_prompts
 from freetf.data.windows import PairWindows, WindowIndex
 
 _SEARCHED_TOKENS = 1 << 16
@@ -20,7 +20,7 @@ _END_CHARS = 48
 
 def describe_source(
     config: SourceConfig,
-    sides: Sides,
+    sides: SourceSplit,
     encoder: Encoder,
     train: WindowIndex | None,
     validation: WindowIndex,

@@ -85,13 +85,13 @@ class SyntheticCorpus:
             f"{VALIDATION_SEQUENCES:,} fixed ones for validation"
         )
 
-    def kept_in(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
+    def apply_to_config(self, config: FreeTransformerConfig) -> FreeTransformerConfig:
         return config
 
     def require_batch(self, batch_size: int) -> None:
         """Any size will do: the supply is endless."""
 
-    def carry_on(self, shifts: Mapping[str, Sequence[int]]) -> None:
+    def set_source_offsets(self, shifts: Mapping[str, Sequence[int]]) -> None:
         """No sample comes twice anyway."""
 
     def train_batch(self, indices: Sequence[int], seed: int) -> Batch:

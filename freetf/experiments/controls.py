@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from freetf.cli.process import keep_freed_memory
 from freetf.errors import UserError
 from freetf.experiments.runner import BASELINE, Experiment, Trial, refuse_keys
 from freetf.inference.batches import model_inputs
 from freetf.io import read_json, write_json
 from freetf.lightning.optimizers import build_optimizer
 from freetf.model.transformer import FreeTransformer
+from freetf.process import keep_freed_memory
 from freetf.runs.capacity import Capacity
 from freetf.runs.cluster import find_cluster
 

@@ -103,7 +103,7 @@ def align_noise(noise: Tensor, lengths: Sequence[int], slots: int) -> Tensor:
     return noise[torch.arange(len(lengths)).unsqueeze(1), positions]
 
 
-def require_room(
+def require_memory(
     model: FreeTransformer, read: int = 0, cached: int = 0, logits: int = 0, masked: int = 0
 ) -> None:
     """Raises MemoryError if a pass surely exceeds the device. Each count is of positions, over all rows.

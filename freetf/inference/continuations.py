@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from freetf.errors import UserError
-from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_room
+from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_memory
 from freetf.inference.particles import Particles, particle_filter
 from freetf.model.cache import KVCache
 from freetf.model.latent import IGNORE
@@ -105,7 +105,7 @@ class ContinuationScorer:
             keys = [stream_key(text) for text in texts]
             costs = particle_filter(model, tokens, targets, draws, mask=mask, seed=self.seed, indices=keys)
             return costs.sum(1)
-        require_room(model, read=tokens.numel() * draws, masked=0 if mask is None else width)
+        require_memory(model, read=tokens.numel() * draws, masked=0 if mask is None else width)
         out = model(tokens, targets, mask=mask, noise=self._noise(texts, width).to(model.device), draws=draws)
         return (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
 
@@ -135,7 +135,7 @@ class ContinuationScorer:
         ahead = max(len(ids) for group in choices.values() for ids in group) - 1
         copies = len(contexts) * draws  # the draws share the first half of the layers
         cached = copies * (width + ahead) // 2 if ahead else 0
-        require_room(self.model, copies * width, cached, copies, 0 if mask is None else width)
+        require_memory(self.model, copies * width, cached, copies, 0 if mask is None else width)
         lengths = [len(context) for context in contexts for _ in range(draws)]
         noise = align_noise(self._noise(contexts, width + ahead), lengths, width + ahead).to(tokens.device)
         cache = KVCache(width + ahead) if ahead else None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from freetf.data.prompts import Prompt, PromptEncoder
 from freetf.errors import UserError
-from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_room
+from freetf.inference.batches import align_noise, left_pad, prior_inputs, require_memory
 from freetf.inference.steering import Steering
 from freetf.legacy.latents import inherit_format, replay_config
 from freetf.model.cache import KVCache
@@ -201,7 +201,7 @@ class Generator:
             steps = min(steps, CERTAIN_STEPS)
         rows, longest = len(lengths), max(lengths)
         masked = longest if min(lengths) < longest else 0
-        require_room(self.model, rows * longest, rows * (longest + steps), rows, masked)
+        require_memory(self.model, rows * longest, rows * (longest + steps), rows, masked)
 
     def _name(self, prompt: tuple[int, ...]) -> int:
         """The key of a row's noise, from its prompt and from how often that came before."""

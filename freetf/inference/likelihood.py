@@ -11,7 +11,7 @@ from torch import Tensor
 
 from freetf.data.windows import Windows
 from freetf.distributed import on_every_rank, rank_and_size
-from freetf.inference.batches import model_inputs, prior_inputs, require_room, sample_noise
+from freetf.inference.batches import model_inputs, prior_inputs, require_memory, sample_noise
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
 from freetf.inference.particles import particle_filter
 from freetf.model.latent import IGNORE, bit_kl
@@ -25,7 +25,7 @@ Metrics = dict[str, Any]
 
 
 @dataclass
-class Scorer:
+class WindowScorer:
     """A scorer of windows. Under torch.distributed, every rank must make the same calls.
 
     A window's noise depends on the seed and its index alone, so no metric depends on the batch size or the
@@ -61,7 +61,7 @@ class Scorer:
     def score(self, batch: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Tensor]:
         """Each quantity's sum in each row, (B,) or (B, H), for the windows with these indices."""
         model, bits = self.model, self.model.config.latent_bits
-        require_room(model, read=batch["tokens"].numel())
+        require_memory(model, read=batch["tokens"].numel())
         inputs = model_inputs(batch, model.device)
 
         def noise(stream: str) -> Tensor:
@@ -108,7 +108,7 @@ class Scorer:
         log_weights = []
         # Draws share the first half of the model, so several go into one pass.
         for draws in torch.arange(self.samples).split(4 * self.batch_size // rows):
-            require_room(self.model, read=inputs["tokens"].numel() * len(draws))
+            require_memory(self.model, read=inputs["tokens"].numel() * len(draws))
             stacked = torch.stack([noise(f"posterior {draw}") for draw in draws.tolist()], 1)
             out = self.model(**inputs, noise=stacked.flatten(0, 1), draws=len(draws))
             log_weights.append(_log_weight(out).view(rows, -1))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freetf.errors import UserError
-from freetf.inference.batches import require_room, sample_noise
+from freetf.inference.batches import require_memory, sample_noise
 from freetf.model import ops
 from freetf.model.cache import KVCache
 from freetf.model.latent import IGNORE, BitDistributions, pack_bits
@@ -58,7 +58,7 @@ def particle_filter(
     costs = torch.zeros_like(tokens, dtype=torch.float64)
     size = _rows_at_once(model, tokens.shape[1], particles)
     positions = min(size, len(tokens)) * particles * tokens.shape[1]
-    require_room(model, cached=positions // 2)  # only the second half's layers differ between particles
+    require_memory(model, cached=positions // 2)  # only the second half's layers differ between particles
     for rows in (slice(start, start + size) for start in range(0, len(tokens), size)):
         own_mask, own_documents = (None if x is None else x[rows] for x in (mask, documents))
         proposed, step = _prepare(model, tokens[rows], own_mask, own_documents, proposal == "posterior")

@@ -31,7 +31,7 @@ from freetf.data.encoding import Encoder, Encoding, Piece
 from freetf.data.readers import open_source
 from freetf.data.readers.fields import GuessError
 from freetf.data.split import (
-    Sides,
+    SourceSplit,
     cached_ranges,
     documents_digest,
     find_keys,
@@ -53,14 +53,14 @@ _PROBE_TOKENS = 1 << 14
 _NEW_RUN = "choose another run_dir; init_from starts a new run from this one's weights."
 
 
-def began_earlier(stored: Mapping[str, str]) -> bool:
+def has_v2_rules(stored: Mapping[str, str]) -> bool:
     """Whether a fingerprint is that of a run of version 2 or earlier."""
     return "documents" in stored and "rules" not in stored
 
 
 def split_corpus(
     config: DataConfig, trained: Collection[int], documents: str, required: bool
-) -> dict[str, Sides]:
+) -> dict[str, SourceSplit]:
     """Each source's split, which leaves out of training only that source's exact copies of held-out text."""
 
     def load_validation(name: str, source: SourceConfig, root: Path) -> TextStore:
@@ -74,7 +74,7 @@ def split_corpus(
     return sources
 
 
-def _exact_copies(sides: Sides) -> list[list[int]]:
+def _exact_copies(sides: SourceSplit) -> list[list[int]]:
     store, other = sides.store, sides.validation.store
     if other is store:
         return sides.validation.held_out

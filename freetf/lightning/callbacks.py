@@ -19,13 +19,13 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from freetf.advice import Course
+from freetf.advice import TrainingHistory
 from freetf.console import LINE_EVERY, echo, progress
 from freetf.distributed import STOP_SIGNALS
 from freetf.inference.batches import as_batch
 from freetf.inference.diagnostics import FULL_DISTRIBUTION, sample_prompt
 from freetf.inference.generation import generate
-from freetf.lightning.loggers import log_exactly, log_now, log_sample, scalars, tolerated
+from freetf.lightning.loggers import ignore_logger_errors, log_float64, log_now, log_sample, scalars
 from freetf.lightning.parallel import gather, sum_over_ranks
 from freetf.model.cost import flops_per_token, peak_flops
 
@@ -41,29 +41,29 @@ _SCHEDULER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 class LatentWarnings(Callback):
     """Warns after a validation if training is unstable or overfits, or if the latent has gone wrong."""
 
-    course: Course | None = None  # of the fit so far
+    history: TrainingHistory | None = None  # of the fit so far
     warned: Collection[str] = ()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        self.course = self.course or Course(module.model.config.vocab_size)
-        self.course.add({"step": trainer.global_step} | module.train_metrics)
+        self.history = self.history or TrainingHistory(module.model.config.vocab_size)
+        self.history.add({"step": trainer.global_step} | module.train_metrics)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if not (fitting and trainer.is_global_zero and self.course):
+        if not (fitting and trainer.is_global_zero and self.history):
             return
         step, steps = trainer.global_step, trainer.estimated_stepping_batches
-        self.course.add({"step": step} | scalars("val", module.val_metrics))
+        self.history.add({"step": step} | scalars("val", module.val_metrics))
         judge_latent = bool(module.model.config.latent_bits) and step >= LATENT_GRACE * steps
         delayed = module.hparams["latent_delay"] > 0 and step <= module.hparams["latent_delay_steps"]
-        found = self.course.problems(judge_latent, delayed)
+        found = self.history.problems(judge_latent, delayed)
         for kind, warning in found.items():
             if kind not in self.warned or step == steps:
                 log.warning(warning)
         self.warned = found
 
     def on_fit_end(self, *_: Any) -> None:
-        self.course, self.warned = None, ()
+        self.history, self.warned = None, ()
 
 
 class Samples(Callback):
@@ -85,11 +85,13 @@ class Samples(Callback):
         if trainer.sanity_checking or not math.isfinite(module.val_metrics["nll"]):
             return
         ids, prompt = sample_prompt(model, self.tokenizer, self.prompt)
-        options = FULL_DISTRIBUTION | {"max_new_tokens": self.max_new_tokens, "seed": 0, "stop_at_eos": False}
+        options: dict[str, Any] = {**FULL_DISTRIBUTION, "seed": 0, "stop_at_eos": False}
         self.text = ""
         try:
             with evaluating(trainer, model):
-                (sample,) = generate(model, self.tokenizer, [ids], **options)
+                (sample,) = generate(
+                    model, self.tokenizer, [ids], max_new_tokens=self.max_new_tokens, **options
+                )
         except RuntimeError as error:  # such as no memory; this step has not been saved yet
             if isinstance(model, FSDPModule):  # the others would wait for this rank's shards
                 raise
@@ -102,7 +104,7 @@ class Samples(Callback):
             answer = itertools.takewhile(lambda i: i not in model.config.end_ids, sample.tokens)
             self.text = self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
         for logger in trainer.loggers if trainer.is_global_zero else ():
-            with tolerated():
+            with ignore_logger_errors():
                 log_sample(logger, trainer.global_step, self.text, self.upload)
 
 
@@ -155,7 +157,7 @@ class Throughput(Callback):
             metrics["mfu"] = flops * speed / (peak * trainer.world_size)
         if module.device.type == "cuda":
             metrics["peak_memory_gb"] = torch.cuda.max_memory_allocated(module.device) / 1e9
-        log_exactly(module, {f"train/{name}": value for name, value in metrics.items()})
+        log_float64(module, {f"train/{name}": value for name, value in metrics.items()})
 
 
 class BlockNorms(Callback):

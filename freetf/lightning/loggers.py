@@ -34,7 +34,7 @@ def open_dashboard(
 ) -> Iterator["_Dashboard | None"]:
     """The run's dashboard, new or continued. TensorBoard hides what it holds from `first_step` on."""
     dashboard: _Dashboard | None = None
-    with tolerated():
+    with ignore_logger_errors():
         if config.name == "wandb":
             dashboard = _Wandb(config, run_dir, run_id, settings)
         elif config.name == "tensorboard":
@@ -44,7 +44,7 @@ def open_dashboard(
         yield dashboard
         failed = False
     finally:
-        with tolerated():
+        with ignore_logger_errors():
             if dashboard:
                 dashboard.close(failed)
 
@@ -60,7 +60,7 @@ def scalars(prefix: str, metrics: Mapping[str, Any]) -> dict[str, float]:
     return flat
 
 
-def log_exactly(
+def log_float64(
     module: LightningModule, metrics: Mapping[str, float], on_bar: Collection[str] = (), epoch: bool = False
 ) -> None:
     """Logs values that all ranks agree on. Lightning would round them to float32, a token count too."""
@@ -74,7 +74,7 @@ def log_exactly(
 def log_now(trainer: Trainer, metrics: dict[str, float]) -> None:
     """Logs at this step alone. `module.log` repeats a value, or drops it between two logging steps."""
     for logger in trainer.loggers:
-        with tolerated():
+        with ignore_logger_errors():
             logger.log_metrics(metrics, trainer.global_step)
 
 
@@ -94,7 +94,7 @@ def log_sample(logger: Logger, step: int, text: str, upload: bool = True) -> Non
 
 
 @contextmanager
-def tolerated() -> Iterator[None]:
+def ignore_logger_errors() -> Iterator[None]:
     """A block in which a logger's failure is a warning, so that it never ends a run."""
     try:
         yield
@@ -135,7 +135,7 @@ class _Dashboard(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if not self.broken:
             self.broken = True  # and stays so, if this call fails
-            with tolerated():
+            with ignore_logger_errors():
                 self._log({key: value for key, value in metrics.items() if key != "epoch"}, step)
                 self.broken = False
 
@@ -167,7 +167,7 @@ class _Wandb(_Dashboard, WandbLogger):
     def finalize(self, status: str) -> None:
         """Sends the last step's row when the fit ends."""
         if self.step is not None and not self.broken:
-            with tolerated():
+            with ignore_logger_errors():
                 self.run.log({}, commit=True)
 
     def close(self, failed: bool) -> None:
@@ -244,7 +244,7 @@ class _TensorBoard(_Dashboard, TensorBoardLogger):
 
     def finalize(self, status: str) -> None:
         """The file stays open after the fit, since a second one would hide this job's steps."""
-        with tolerated():
+        with ignore_logger_errors():
             self.experiment.flush()
 
     def close(self, failed: bool) -> None:

@@ -24,18 +24,18 @@ from freetf.devices import is_out_of_memory
 from freetf.distributed import rank_and_size
 from freetf.errors import UserError
 from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
-from freetf.inference.likelihood import LN2, Metrics, Scorer, gather_and_summarise
+from freetf.inference.likelihood import LN2, Metrics, WindowScorer, gather_and_summarise
 from freetf.legacy.weights import lightning_bos_id
 from freetf.lightning import parallel
 from freetf.lightning.datamodule import CorpusDataModule
-from freetf.lightning.loggers import log_exactly, scalars
+from freetf.lightning.loggers import log_float64, scalars
 from freetf.lightning.optimizers import (
     LORA_OPTIMIZER,
     PEAK_LR,
     build_optimizer,
-    choose_trained,
     lr_factor,
     refuse_untrained_marker,
+    select_trainable,
 )
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import IGNORE
@@ -108,7 +108,7 @@ class FreeTransformerModule(LightningModule):
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
         lora = self.options.lora_rank, self.options.lora_alpha, self.options.lora_embeddings
-        choose_trained(self.model, self.options.freeze_first_half, *lora, seed)
+        select_trainable(self.model, self.options.freeze_first_half, *lora, seed)
         size: Any = self.options.micro_batch_size
         self.micro_batches = MicroBatches(None if size == "auto" else size, automatic=size == "auto")
         self.tokens = 0  # trained on so far, over all ranks
@@ -149,7 +149,7 @@ class FreeTransformerModule(LightningModule):
         metrics = evaluations[0]
         self.tokens += int(metrics.pop("tokens"))
         self.train_metrics = {"tokens": self.tokens} | metrics
-        log_exactly(self, self.train_metrics, on_bar=("train/loss", "train/kl_bits"))
+        log_float64(self, self.train_metrics, on_bar=("train/loss", "train/kl_bits"))
         self._follow_schedule()
         if (scheduler := self.lr_schedulers()) and not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()  # type: ignore[union-attr]
@@ -164,7 +164,7 @@ class FreeTransformerModule(LightningModule):
             batch["val_index"] = [(seen + row) * ranks + rank for row in range(len(batch["tokens"]))]
 
         def score(part: dict[str, Any]) -> dict[str, Tensor]:
-            sums = Scorer(self.model, reach=True).score(part, part["val_index"])
+            sums = WindowScorer(self.model, reach=True).score(part, part["val_index"])
             sums["index"] = torch.tensor(part["val_index"])
             return {name: value.cpu() for name, value in sums.items()}
 
@@ -178,7 +178,7 @@ class FreeTransformerModule(LightningModule):
             self.model.reshard()  # with no backward pass to follow, the root would keep its whole weights
         self.val_metrics = gather_and_summarise(self._scored)
         prefix = "test" if self.trainer.testing else "val"
-        log_exactly(self, scalars(prefix, self.val_metrics), on_bar=("val/nll",), epoch=True)
+        log_float64(self, scalars(prefix, self.val_metrics), on_bar=("val/nll",), epoch=True)
         training = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
         if training and isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau):
             scheduler.step(self.val_metrics["nll"])
@@ -238,7 +238,7 @@ class FreeTransformerModule(LightningModule):
         if config.eos_id is None:
             self.model.config = replace(config, eos_id=getattr(data, "eos_id", None))
         if stage == "fit" and isinstance(data, CorpusDataModule):
-            self.model.config = data.corpus.kept_in(self.model.config)
+            self.model.config = data.corpus.apply_to_config(self.model.config)
 
     def cpu(self) -> Any:
         """Leaves a meta model alone: Lightning calls this after an error, which a second one would hide."""

@@ -75,7 +75,7 @@ def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.final_lr + (1 - config.final_lr) * left
 
 
-def choose_trained(
+def select_trainable(
     model: FreeTransformer,
     freeze_first_half: bool,
     lora_rank: int | None,

@@ -154,11 +154,11 @@ class _StaysOnDevice(Strategy):
 
 
 # As the second base, it replaces only the last of the chain of `teardown` methods.
-class OneDevice(SingleDeviceStrategy, _StaysOnDevice):
+class OneDeviceStrategy(SingleDeviceStrategy, _StaysOnDevice):
     """The strategy for one process."""
 
 
-class Replicated(DDPStrategy, _StaysOnDevice):
+class ReplicatedStrategy(DDPStrategy, _StaysOnDevice):
     """The strategy for DDP."""
 
 

@@ -60,7 +60,7 @@ class Rebuildable(nn.Module):
         return module
 
 
-def own_class(module: nn.Module) -> type:
+def unsharded_class(module: nn.Module) -> type:
     """The module's class, not the subclass that FSDP makes of it. For torch's own modules it is `object`."""
     return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
 

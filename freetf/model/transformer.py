@@ -33,7 +33,7 @@ from freetf.model.layers import (
 )
 from freetf.model.positions import AttentionContext, Positions, Spans, repeat_rows
 from freetf.model.precision import compute_dtype, widen
-from freetf.model.rng import Rebuildable, build, model_seed, own_class, rebuild
+from freetf.model.rng import Rebuildable, build, model_seed, rebuild, unsharded_class
 
 Source = Literal["encoder", "prompt", "prior"]
 
@@ -247,9 +247,11 @@ class FreeTransformer(Rebuildable):
             yield from ((name, rebuild(part, seed, name, self.device)) for name, part in parts.items())
             return
         whole = rebuild(self, seed, "", "cpu")
-        built = {name: own_class(module) for name, module in whole.named_modules(remove_duplicate=False)}
+        built = {
+            name: unsharded_class(module) for name, module in whole.named_modules(remove_duplicate=False)
+        }
         for name, part in parts.items():
-            if own_class(part) is not built.get(name):  # it was put in by hand afterwards
+            if unsharded_class(part) is not built.get(name):  # it was put in by hand afterwards
                 whole.set_submodule(name, rebuild(part, seed, name, "cpu"))
         yield "", whole
 

@@ -13,7 +13,7 @@ from freetf.devices import device_memory, is_out_of_memory
 from freetf.distributed import on_every_rank
 from freetf.errors import UserError
 from freetf.lightning.module import MicroBatches
-from freetf.lightning.optimizers import choose_trained, is_hidden_matrix
+from freetf.lightning.optimizers import is_hidden_matrix, select_trainable
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.ops import attention as short_attention
@@ -208,7 +208,7 @@ def _four_block_twin(config: FreeTransformerConfig, settings: RunConfig) -> Free
     with torch.device("meta"):
         model = FreeTransformer(config)
     lora = settings.train.lora_rank, settings.train.lora_alpha, settings.train.lora_embeddings
-    choose_trained(model, settings.train.freeze_first_half, *lora, settings.seed)
+    select_trainable(model, settings.train.freeze_first_half, *lora, settings.seed)
     return model
 
 

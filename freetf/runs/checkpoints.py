@@ -26,7 +26,7 @@ from safetensors.torch import save as to_safetensors
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from freetf.advice import NEVER_FINITE, NO_LONGER_FINITE, Course, scored_text
+from freetf.advice import NEVER_FINITE, NO_LONGER_FINITE, TrainingHistory, scored_text
 from freetf.config.schema import TrainConfig
 from freetf.console import note_progress
 from freetf.data.corpus import Corpus
@@ -47,8 +47,7 @@ from freetf.lightning.parallel import assign
 from freetf.model.lora import adapters
 from freetf.model.rng import stream_key
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
-from freetf.weights import checkpoint
-from freetf.weights import tensors as tensor_file
+from freetf.weights import checkpoint, tensors
 from freetf.weights.checkpoint import EXTRAS, Fingerprints, fingerprint_file, list_checkpoints
 from freetf.weights.description import stored_class, write_description
 from freetf.weights.folder import class_name
@@ -98,7 +97,9 @@ class RunCheckpoints(BetweenSteps):
             state.milestones = sorted({*state.milestones, *(step for step in saved if step % every == 0)})
         self.writer, self.first_step = CheckpointWriter(), state.step + 1
         if trainer.is_global_zero:
-            self.warnings.course = Course(module.model.config.vocab_size, self.folder.stream_metrics())
+            self.warnings.history = TrainingHistory(
+                module.model.config.vocab_size, self.folder.stream_metrics()
+            )
         loop = trainer.fit_loop.epoch_loop
         loop.manual_optimization.optim_step_progress.total.ready = state.step
         loop.manual_optimization.optim_step_progress.total.completed = state.step
@@ -106,7 +107,7 @@ class RunCheckpoints(BetweenSteps):
         loop.on_load_checkpoint({"_batches_that_stepped": state.step + 1})  # so loggers count steps from 1
         module.tokens, self.throughput.seconds = state.tokens, state.seconds
         if isinstance(data := getattr(trainer, "datamodule", None), CorpusDataModule):
-            data.corpus.carry_on(state.order)
+            data.corpus.set_source_offsets(state.order)
             if state.samples is not None:
                 data.load_state_dict({"step": state.step, "samples": state.samples})
 
@@ -347,7 +348,7 @@ class Snapshot:
             places = {key: {"saved_offsets": self._offsets[part, key]} for key in copies}
             metadata = {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
             (folder / part).mkdir(parents=True, exist_ok=True)  # rank 0's may not be visible here yet
-            tensor_file.write(folder / name, in_memory(copies), metadata, checksum=False)
+            tensors.write(folder / name, in_memory(copies), metadata, checksum=False)
             sync(folder / name)
             files[name] = fingerprint_file(folder / name)
         return files

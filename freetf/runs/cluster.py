@@ -22,7 +22,7 @@ from freetf.config.schema import DeviceConfig
 from freetf.devices import count_gpus
 from freetf.distributed import LOST_RANK, TIMEOUT, launched_rank
 from freetf.errors import SharedError, UserError
-from freetf.lightning.parallel import OneDevice, Replicated
+from freetf.lightning.parallel import OneDeviceStrategy, ReplicatedStrategy
 from freetf.model.precision import resolve_precision
 
 # gloo raises a plain RuntimeError, and NCCL one type for all of its faults, so only their words tell.
@@ -50,14 +50,14 @@ class Cluster:
 
     def trainer_arguments(self, name: str) -> dict[str, Any]:
         """The arguments of a Lightning Trainer on these devices. `name` is `trainer.strategy`."""
-        strategy: Any = OneDevice("cuda:0" if self.accelerator == "cuda" else "cpu")
+        strategy: Any = OneDeviceStrategy("cuda:0" if self.accelerator == "cuda" else "cpu")
         if name == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
         elif name == "ddp" or self.size > 1:
             # The flag also keeps DDP from reordering its buckets after the first step, which would change
             # the rounding of the first step after a resume.
-            strategy = Replicated(find_unused_parameters=True, gradient_as_bucket_view=True)
-        if not (alone := isinstance(strategy, OneDevice)):
+            strategy = ReplicatedStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
+        if not (alone := isinstance(strategy, OneDeviceStrategy)):
             strategy.cluster_environment = self.environment
         return {
             "accelerator": self.accelerator,

@@ -18,7 +18,7 @@ from freetf.data.corpus import Corpus, has_documents, prepare
 from freetf.devices import explaining_memory
 from freetf.distributed import failing_together, on_first_rank
 from freetf.errors import UserError
-from freetf.inference.likelihood import Metrics, Scorer
+from freetf.inference.likelihood import Metrics, WindowScorer
 from freetf.inference.tasks import TaskSuite
 from freetf.lightning.loggers import open_dashboard, scalars
 from freetf.model.precision import autocast
@@ -192,6 +192,6 @@ def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: Ev
     windows = corpus.validation(cap, settings.stride)
     with counting("Scoring", sum(map(len, windows.values()))) as advance:
         samples = settings.samples if settings.samples > 1 else 0
-        scorer = Scorer(model, settings.batch_size, settings.seed, samples, advance)
+        scorer = WindowScorer(model, settings.batch_size, settings.seed, samples, advance)
         scorer.particles = settings.particles
         return scorer.metrics(windows, corpus.weights)

@@ -11,10 +11,17 @@ from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare, split_sources
 from freetf.data.documents import cached_store
-from freetf.data.permissions import as_private_as
-from freetf.data.split import Sides, format_keys, has_prompts, parse_keys, split_fingerprint, trained_keys
+from freetf.data.permissions import private_cache_files
+from freetf.data.split import (
+    SourceSplit,
+    format_keys,
+    has_prompts,
+    parse_keys,
+    split_fingerprint,
+    trained_keys,
+)
 from freetf.errors import UserError
-from freetf.legacy.data import began_earlier
+from freetf.legacy.data import has_v2_rules
 from freetf.model.config import FreeTransformerConfig
 from freetf.runs.folder import RECORD, RunFolder
 
@@ -71,7 +78,7 @@ def avoiding_trained(
             return dict(fingerprint), False  # at the fork, this split was not compared with the parent's data
         # Earlier versions split each source by itself, and kept only exact copies together.
         doubtful = len(sources) > 1 or any(has_prompts(sides.store) for sides in sources.values())
-        leaked = began_earlier(fingerprint) and doubtful and trained_keys(sources, sources)
+        leaked = has_v2_rules(fingerprint) and doubtful and trained_keys(sources, sources)
         return dict(fingerprint), not leaked
     keys, certain, seen = parse_keys(fingerprint.get("trained", "")), True, set()
     while run.path not in seen:
@@ -89,12 +96,12 @@ def avoiding_trained(
     return dict(fingerprint) | ({"trained": format_keys(keys)} if keys else {}), certain
 
 
-def _split(data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, Sides]:
-    with as_private_as(data):
+def _split(data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, SourceSplit]:
+    with private_cache_files(data):
         return split_sources(data, fingerprint, required=False)
 
 
-def _sources_of(run: RunFolder) -> dict[str, Sides] | None:
+def _sources_of(run: RunFolder) -> dict[str, SourceSplit] | None:
     """The run's split; None if its data is gone, has changed, or would have to be downloaded again."""
     if run.has_own_loader():
         return None

@@ -16,7 +16,7 @@ from freetf.data.corpus import Corpus
 from freetf.data.order import spread
 from freetf.data.windows import IGNORE, Windows
 from freetf.errors import UserError
-from freetf.inference.likelihood import Metrics, Scorer, summarise
+from freetf.inference.likelihood import Metrics, WindowScorer, summarise
 from freetf.io import write_json
 from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
@@ -68,7 +68,7 @@ def add_likelihood(
                 raise UserError("train.val_tokens must be that of the last validation")
             if not header.items() <= stored.items():
                 model = load_model()
-                scorer = Scorer(model, batch_size, particles=config.particles)
+                scorer = WindowScorer(model, batch_size, particles=config.particles)
                 with autocast(model.device, precision):
                     sums = {name: _window_sums(scorer, sources[name], counts[name]) for name in sources}
                 found = header | {"sources": {k: {"weight": corpus.weights[k]} | sums[k] for k in sources}}
@@ -113,10 +113,10 @@ def _windows_to_filter(windows: Windows, targets: int, tokens: int) -> int:
 
 
 @torch.no_grad()
-def _window_sums(scorer: Scorer, windows: Windows, count: int) -> dict[str, list]:
+def _window_sums(scorer: WindowScorer, windows: Windows, count: int) -> dict[str, list]:
     """A source's lists in likelihood.json, with `count` evenly spread windows filtered."""
 
-    def score(scorer: Scorer, title: str, indices: list[int]) -> dict[str, Tensor]:
+    def score(scorer: WindowScorer, title: str, indices: list[int]) -> dict[str, Tensor]:
         parts = [indices[i : i + scorer.batch_size] for i in range(0, len(indices), scorer.batch_size)]
         found = [scorer.score(windows.batch(part), part) for part in track(parts, title)]
         return {name: torch.cat([each[name] for each in found]).cpu() for name in SUMS if name in found[0]}

@@ -22,13 +22,13 @@ from torch.profiler import profile, schedule
 from freetf.config.keys import ramp
 from freetf.config.schema import RunConfig
 from freetf.data.corpus import Corpus
-from freetf.data.inventory import note_run
+from freetf.data.inventory import record_run
 from freetf.distributed import failing_together, on_first_rank
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics
 from freetf.io import replacing
 from freetf.lightning.callbacks import BlockNorms, GracefulStop, ProgressDisplay
-from freetf.lightning.loggers import open_dashboard, tolerated
+from freetf.lightning.loggers import ignore_logger_errors, open_dashboard
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.optimizers import lr_factor
 from freetf.lightning.parallel import free_training_state
@@ -221,7 +221,7 @@ def _begin(job: _Job, lock: ExitStack) -> tuple[Path | None, RunState]:
     lock.enter_context(folder.recording_errors())
     lock.enter_context(explaining_lost_ranks())  # so that the folder records our words, not gloo's
     if not job.components.has_own_loader:
-        note_run(job.settings.data.cache_dir, folder.path, fingerprint)
+        record_run(job.settings.data.cache_dir, folder.path, fingerprint)
     return checkpoint, state
 
 
@@ -250,7 +250,7 @@ def _open_loggers(job: _Job, first_step: int, dashboards: ExitStack) -> Any:
         open_dashboard(job.settings.logger, folder.path, folder.record()["id"], resolved, first_step)
     )
     for logger in job.components.loggers:
-        with tolerated():  # MLflow, for one, refuses a value that has changed since the last job
+        with ignore_logger_errors():  # MLflow, for one, refuses a value that has changed since the last job
             logger.log_hyperparams(resolved)
     return dashboard
 

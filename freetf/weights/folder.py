@@ -16,7 +16,7 @@ from freetf.errors import UserError
 from freetf.io import check_folder, replacing, unique_suffix, write_text, writing
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.lora import adapters
-from freetf.model.rng import own_class, seeded
+from freetf.model.rng import seeded, unsharded_class
 from freetf.model.transformer import FreeTransformer
 from freetf.weights import checkpoint, tensors
 from freetf.weights.description import COMPANIONS, is_ours, read_chat_fields, read_sampling, write_description
@@ -168,7 +168,7 @@ def _metrics_table(metrics: Mapping[str, Any]) -> str:
 
 def class_name(model: FreeTransformer) -> str | None:
     """The name that a folder stores for the model's class, such as "pkg.MyModel"; None if it is stock."""
-    classes = dict.fromkeys(own_class(module) for module in model.modules())
+    classes = dict.fromkeys(unsharded_class(module) for module in model.modules())
     custom = [c for c in classes if issubclass(c, torch.nn.Module) and not c.__module__.startswith("freetf.")]
     names = [f"{c.__module__}.{c.__qualname__}" for c in custom]
     if not custom:

@@ -80,7 +80,9 @@ def stored(load, tmp_path):
 
             pyarrow.feather.write_feather(pa.Table.from_pylist(rows), path)
         else:
-            pytest.importorskip("datasets").Dataset.from_list(rows).save_to_disk(path)
+            import datasets
+
+            datasets.Dataset.from_list(rows).save_to_disk(path)
         return load(path, "all", source="hf" if form == "hf" else "files", **keys)
 
     return stored

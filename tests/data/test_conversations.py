@@ -244,7 +244,7 @@ def test_the_models_template_decides_the_tokens_and_the_fingerprint(jsonl, tmp_p
     assert "the model's own" in own.describe()
     with pytest.raises(UserError, match="would leave out the row's tools"):
         own.chat.encode(CHATS[0], tools=[{"name": "add"}])
-    trained = plain.chat.kept_in(FreeTransformerConfig(eos_id=256))
+    trained = plain.chat.apply_to_config(FreeTransformerConfig(eos_id=256))
     assert prepare(config, model=trained, split="all").fingerprint == plain.fingerprint
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
     with pytest.raises(UserError, match="would leave out the tool calls"):

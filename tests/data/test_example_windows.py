@@ -79,4 +79,4 @@ def test_pairs_go_through_a_chat_models_template(tmp_path, jsonl):
 
     pairs, conversations = corpus("pairs"), corpus("conversations")
     torch.testing.assert_close(*(one.validation()["files"].batch([0, 1]) for one in (pairs, conversations)))
-    assert pairs.kept_in(model).chat_prompts and not conversations.kept_in(model).chat_prompts
+    assert pairs.apply_to_config(model).chat_prompts and not conversations.apply_to_config(model).chat_prompts

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 import freetf
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.diagnostics import describe_bits, latent_reach, redraw_one_latent, token_gains
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from freetf.inference.particles import particle_filter
 from freetf.inference.steering import Steering
 from freetf.io import read_json
@@ -29,7 +29,7 @@ def test_the_bounds_close_in_on_the_enumerated_likelihood(design):
     truth = -enumerated(model, TOKENS, TARGETS)
     batch = {"tokens": TOKENS.expand(rows, -1), "targets": TARGETS.expand(rows, -1)}
     with torch.no_grad():
-        sums = Scorer(model, batch_size=4 * rows, samples=256, particles=16).score(batch, range(rows))
+        sums = WindowScorer(model, batch_size=4 * rows, samples=256, particles=16).score(batch, range(rows))
     sums["prior_pf"] = particle_filter(model, **batch, particles=16, proposal="prior").sum(1)
     assert sums["nll"].mean() > truth + 0.05
     for name in ("iw_nll", "pf_nll", "prior_pf"):  # each is unbiased for the probability
@@ -109,7 +109,8 @@ def test_the_diagnostics_redraw_whole_spans(design):
 
 
 def test_transformers_opens_the_folder_and_its_cache_follows_the_beams(design, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     import freetf.hf
 
     model = designed_model(**design).float()

@@ -17,7 +17,7 @@ from freetf.inference.diagnostics import (
     redraw_one_latent,
     token_gains,
 )
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from freetf.model.latent import BitDistributions
 from freetf.model.transformer import Output
 from tests.tiny import tiny_model
@@ -114,7 +114,7 @@ def test_validations_reach_is_one_trial_a_window_in_any_batches(monkeypatch):
     monkeypatch.setattr(diagnostics, "FAINT_RISE", -math.inf)  # an untrained latent is as likely to harm
     model, rows = tiny_model(), awkward_rows()
     with torch.no_grad():
-        scorer, indices = Scorer(model, reach=True), range(len(rows))
+        scorer, indices = WindowScorer(model, reach=True), range(len(rows))
         together = scorer.score(rows.batch(indices), indices)
         parts = [scorer.score(rows.batch([i]), [i]) for i in indices]
     alone = {name: torch.cat([part[name] for part in parts]) for name in together}
@@ -125,8 +125,8 @@ def test_validations_reach_is_one_trial_a_window_in_any_batches(monkeypatch):
 
     ids = torch.tensor(BYTES.encode(TEXT).ids)
     planted = {"a": Rows(tokens=ids[:-1].view(-1, 64), targets=ids[1:].view(-1, 64))}
-    assert Scorer(Planted(4), reach=True).metrics(planted, {"a": 1})["reach"] == pytest.approx(4)
-    assert "reach" not in Scorer(tiny_model(latent_bits=0), reach=True).metrics({"a": rows}, {"a": 1})
+    assert WindowScorer(Planted(4), reach=True).metrics(planted, {"a": 1})["reach"] == pytest.approx(4)
+    assert "reach" not in WindowScorer(tiny_model(latent_bits=0), reach=True).metrics({"a": rows}, {"a": 1})
 
 
 def test_bits_are_told_apart_by_their_gain_and_not_by_their_kl():

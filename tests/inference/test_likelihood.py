@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from tests.tiny import tiny_model
 
 
@@ -26,7 +26,7 @@ class Rows:
 
 
 def score(model, ids, **options):
-    return Scorer(model, **options).metrics({"a": Rows(ids)}, {"a": 1.0})
+    return WindowScorer(model, **options).metrics({"a": Rows(ids)}, {"a": 1.0})
 
 
 @torch.no_grad()
@@ -97,6 +97,6 @@ def test_a_mixture_counts_sources_by_weight():
         tiny_model(),
         {"a": Rows(torch.randint(40, (9, 5))), "b": Rows(torch.randint(40, (2, 5)))},
     )
-    figures = Scorer(model).metrics(sources, {"a": 0.25, "b": 0.75})
+    figures = WindowScorer(model).metrics(sources, {"a": 0.25, "b": 0.75})
     a, b = (score(model, sources[name].ids)["nll"] for name in "ab")
     assert figures["sources"]["b"]["nll"] == b and figures["nll"] == pytest.approx(0.25 * a + 0.75 * b)

@@ -11,7 +11,7 @@ from freetf import Block, FreeTransformer, load
 from freetf.data.synthetic import LENGTH, SyntheticCorpus
 from freetf.errors import UserError
 from freetf.inference import particles
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from freetf.inference.particles import Particles, particle_filter
 from freetf.inference.probes import task_entropy
 from freetf.model.cache import KVCache
@@ -170,7 +170,7 @@ def test_bf16_agrees_with_the_exact_value():
 @torch.no_grad()
 def test_for_a_baseline_it_is_nll():
     corpus, model = SyntheticCorpus(), tiny_model(latent_bits=0)
-    metrics = Scorer(model, particles=4).metrics(corpus.validation(256), corpus.weights)
+    metrics = WindowScorer(model, particles=4).metrics(corpus.validation(256), corpus.weights)
     assert (metrics["pf_nll"], metrics["pf_bits_per_byte"]) == (metrics["nll"], metrics["bits_per_byte"])
     assert metrics["stderr"]["pf_bits_per_byte"] == metrics["stderr"]["bits_per_byte"]
     assert torch.equal(particle_filter(model, TOKENS, TARGETS), model(TOKENS, TARGETS).ce)
@@ -179,7 +179,7 @@ def test_for_a_baseline_it_is_nll():
 def test_it_never_beats_the_synthetic_tasks_entropy_though_the_latent_leaks():
     """The model is a small experiment=synthetic, after 400 steps of 8 rows at a rate of 0.02."""
     corpus, (model, _) = SyntheticCorpus(), load(Path(__file__).parents[1] / "fixtures/synthetic_model")
-    metrics = Scorer(model, 64, particles=16).metrics(corpus.validation(64 * LENGTH), corpus.weights)
+    metrics = WindowScorer(model, 64, particles=16).metrics(corpus.validation(64 * LENGTH), corpus.weights)
     entropy, errors = task_entropy() / LENGTH, metrics["stderr"]
     assert metrics["ce"] < entropy - 3 * errors["ce"]
     assert entropy - 3 * errors["pf_nll"] < metrics["pf_nll"] < metrics["nll"] - 3 * errors["nll"]

@@ -29,7 +29,7 @@ from freetf import (
     OptimizerConfig,
 )
 from freetf.errors import UserError
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from freetf.lightning import parallel
 from freetf.lightning.callbacks import LatentWarnings, Samples, Throughput
 from tests.hooks import with_backend
@@ -71,7 +71,7 @@ def test_the_readmes_program(text_file):
     )
     fitter.fit(module, datamodule=data)
     (found,) = fitter.validate(module, datamodule=data)
-    expected = Scorer(module.model).metrics(data.corpus.validation(), data.corpus.weights)
+    expected = WindowScorer(module.model).metrics(data.corpus.validation(), data.corpus.weights)
     for name in ("nll", "latent_gain", "bits_per_byte", "scored_tokens"):
         assert found[f"val/{name}"] == pytest.approx(expected[name], abs=1e-6)
     assert fitter.global_step == 8 and best.best_model_score.item() == found["val/nll"]

@@ -17,7 +17,7 @@ from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference.batches import model_inputs
-from freetf.inference.likelihood import Scorer
+from freetf.inference.likelihood import WindowScorer
 from freetf.weights.description import read_chat_fields
 from tests.jobs import train
 
@@ -78,7 +78,7 @@ def test_the_particle_filter_reaches_the_likelihood_of_the_replies(tmp_path):
     batch, model = short_batch(tmp_path), informed_model()
     codes = torch.tensor(list(itertools.product((0, 1), repeat=7)))
     exact = 7 * math.log(2) - (-model(**batch, codes=codes, draws=len(codes)).ce.sum(1)).logsumexp(0)
-    sums = Scorer(model, particles=60_000).score(batch, [0])
+    sums = WindowScorer(model, particles=60_000).score(batch, [0])
     assert float(sums["pf_nll"]) == pytest.approx(float(exact), abs=0.05)
 
 

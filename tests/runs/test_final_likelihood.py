@@ -41,7 +41,7 @@ def test_a_finished_run_reports_what_eval_finds_on_the_same_windows(job, run, tm
         )
 
     with monkeypatch.context() as patch:
-        patch.setattr(likelihood, "Scorer", None)  # it is not computed again
+        patch.setattr(likelihood, "WindowScorer", None)  # it is not computed again
         shutil.rmtree(run / "model")
         assert freetf.train([*job, *SHORT], run).metrics == found == summary(run)
     assert "pf_nll" in (run / "model/README.md").read_text()
@@ -58,7 +58,7 @@ def test_a_baseline_pairs_with_its_model(tiny, tmp_path):
 
 
 def end_when_filtering():
-    likelihood.Scorer = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
+    likelihood.WindowScorer = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_a_kill_or_a_failure_loses_nothing_and_is_made_up(job, run, caplog, monkeypatch):
@@ -70,7 +70,7 @@ def test_a_kill_or_a_failure_loses_nothing_and_is_made_up(job, run, caplog, monk
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(likelihood, "Scorer", fail)
+        patch.setattr(likelihood, "WindowScorer", fail)
         assert freetf.train([*job, *SHORT], run).metrics == before == summary(run)
     assert "has no pf_nll (MemoryError)" in caplog.text
     whole = freetf.train([*job, *SHORT], run).metrics

@@ -5,14 +5,13 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import freetf
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.weights.pretrained import describe_pretrained, from_pretrained
-
-transformers = pytest.importorskip("transformers")
 
 SIZES = {
     "vocab_size": 260,

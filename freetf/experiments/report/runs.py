@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from freetf.advice import Course, is_finite, validation_metrics
+from freetf.advice import TrainingHistory, is_finite, validation_metrics
 from freetf.config.keys import ramp
 from freetf.runs.ranking import Likelihood
 
@@ -58,7 +58,7 @@ class RunMetrics:
     """A run's curves, speed and last validation, from one pass over the lines of metrics.jsonl."""
 
     def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self.step, self.history = 0, Course()
+        self.step, self.history = 0, TrainingHistory()
         self.curves: dict[str, Curve] = defaultdict(Curve)
         last: Mapping[str, Any] = {}
         speeds: list[float] = []

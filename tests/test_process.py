@@ -8,7 +8,7 @@ import pytest
 # Prints how many pages a second round of the same allocations has to fault in.
 PROGRAM = """
 import resource
-from freetf.cli.process import keep_freed_memory
+from freetf.process import keep_freed_memory
 keep_freed_memory()
 for _ in range(2):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
