@@ -76,25 +76,26 @@ def progress(
 
 
 @contextmanager
-def counting(title: str, total: float) -> Iterator[Callable[[float], None]]:
-    """A bar that yields `advance(amount)`."""
-    done = 0.0
+def counting(title: str, total: float, logged: bool = False) -> Iterator[Callable[[float], None]]:
+    """A bar that yields `advance(amount)`. If `logged`, a log file gets the title, and counts at times."""
+    done, last_line, logged = 0.0, time.monotonic(), logged and not sys.stderr.isatty()
 
     def advance(amount: float) -> None:
-        nonlocal done
+        nonlocal done, last_line
         show(done := done + amount)
+        if logged and done < total and time.monotonic() - last_line >= LINE_EVERY:
+            log.info(f"{title}: {done:.0f} of {total}")
+            last_line = time.monotonic()
 
+    if logged:
+        log.info(f"{title}...")
     with progress(title, total) as show:
         yield advance
 
 
 def track(items: Sequence[Item], title: str) -> Iterator[Item]:
-    """The items, under a bar on a terminal. Elsewhere it logs the title, and a count now and then."""
-    logged = None
-    with progress(title, len(items)) as show:
-        for done, item in enumerate(items):
-            show(done)
-            if not sys.stderr.isatty() and (logged is None or time.monotonic() - logged >= LINE_EVERY):
-                log.info(f"{title}: {done} of {len(items)}" if done else f"{title}...")
-                logged = time.monotonic()
+    """The items, under a logged bar."""
+    with counting(title, len(items), logged=True) as advance:
+        for item in items:
             yield item
+            advance(1)

@@ -2,13 +2,14 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from freetf.cli.help import print_eval_help, wants_help
 from freetf.cli.output import print_metrics, print_table, quiet_lightning
-from freetf.cli.paths import check_name
+from freetf.cli.paths import check_data, check_name
 from freetf.config.compose import chooses, compose_eval, key_of, without_dashes
 from freetf.config.schema import EvalConfig, build, drop_alternatives
 from freetf.console import echo
@@ -45,6 +46,7 @@ def run(arguments: list[str]) -> int:
     if output:
         check_output(output, _MARK)
     check_name(settings.checkpoint)
+    _check_data_paths(data_keys)
     with holding(settings.checkpoint) as source:
         results = _evaluate(settings, source, data_keys)
     if not results:
@@ -96,6 +98,14 @@ def _name_checkpoint(arguments: list[str]) -> list[str]:
     if len(bare) > 1:
         raise SharedError(f"{bare[0]!r} and {bare[1]!r} are both not of the form key=value: name one model.")
     return [f"checkpoint={word}" if word == bare[0] else word for word in arguments]
+
+
+def _check_data_paths(data_keys: list[str]) -> None:
+    """Refuses a wrong path before torch loads, or a hub model is downloaded."""
+    data: dict[str, Any] = {"sources": {}}
+    with suppress(UserError):  # the keys may change a source that only the run has
+        data = compose_eval(EvalConfig(), data_keys)["data"]
+    check_data(data)
 
 
 def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:

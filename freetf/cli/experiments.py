@@ -121,7 +121,7 @@ def reproduce(arguments: list[str]) -> int:
         seeds="one run each on the paper's task, and 0 1 2 3 4 on a planning task",
     )
     options = _parse(parser, arguments)
-    from freetf.experiments.planning import draw_benchmark, run_benchmark
+    from freetf.experiments.planning import draw_measures, run_planning_task
     from freetf.experiments.report.plots import MARK
     from freetf.experiments.reproduce import draw_picture, run_synthetic
 
@@ -136,9 +136,9 @@ def reproduce(arguments: list[str]) -> int:
         drawn = draw_picture([run for run in results["runs"] if run["seed"] == results["runs"][0]["seed"]])
     else:
         check_output(path, "task", "overrides", "seeds", "tuning", "models")
-        results = run_benchmark(out, options.overrides, options.seeds or FIVE_SEEDS, options.jobs)
-        _print_benchmark(results)
-        drawn = draw_benchmark(results)
+        results = run_planning_task(out, options.overrides, options.seeds or FIVE_SEEDS, options.jobs)
+        _print_measures(results)
+        drawn = draw_measures(results)
     write_json(path, results)
     check_output(picture, MARK.encode())  # training took a while
     with replacing(picture) as partial:
@@ -277,7 +277,7 @@ def _print_synthetic(results: dict[str, Any]) -> None:
     )
 
 
-def _print_benchmark(results: dict[str, Any]) -> None:
+def _print_measures(results: dict[str, Any]) -> None:
     rows = []
     for model in results["models"]:
         cells = [model["name"], str(model["steps"]), f"{model['lr']:g}"]

@@ -31,7 +31,7 @@ LIKELIHOODS = ("nll", "pf_nll")
 Measures = dict[tuple[str, float | None], float]
 
 
-def run_benchmark(out: Path, overrides: Sequence[str], seeds: Sequence[int], jobs: int) -> dict[str, Any]:
+def run_planning_task(out: Path, overrides: Sequence[str], seeds: Sequence[int], jobs: int) -> dict[str, Any]:
     """Trains whatever `out` lacks, and returns what benchmark.json holds. `overrides` choose the task."""
     experiment = controlled_experiment(out, ["logger=none"], overrides, seeds, jobs)
     spec = experiment.base.spec
@@ -150,8 +150,8 @@ def _beams(folder: Path, task: str, prompts: list[str]) -> list[str]:
     return tokenizer.batch_decode(found)
 
 
-def draw_benchmark(results: Mapping[str, Any]) -> bytes:
-    """A bar chart as PNG, of what `run_benchmark` returns."""
+def draw_measures(results: Mapping[str, Any]) -> bytes:
+    """A bar chart as PNG, of what `run_planning_task` returns."""
     text = results["task"] == TEXT
     left_out = () if text else ("latent_gain", "valid")  # no share; one that counts repeats
     units = ("Nats a token", "Nats") if text else ("Nats a sequence", "Share")

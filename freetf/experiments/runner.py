@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from freetf.config.compose import key_of
 from freetf.console import PROGRESS_FILE
 from freetf.data.corpus import Corpus
 from freetf.distributed import STOP_SIGNALS, launched_rank
@@ -48,7 +49,7 @@ class Experiment:
     def trial(self, name: str, own: Sequence[str]) -> "Trial":
         """Checks a run's settings, and reads no data. Of two overrides of one key, the later holds."""
         words = [*self.shared, *own]
-        keys = list(map(_key, words))
+        keys = list(map(key_of, words))
         overrides = [word for place, word in enumerate(words) if keys[place] not in keys[place + 1 :]]
         with _naming_out():
             trial = Trial(self.out / name, overrides, make_spec(as_settings(overrides)))
@@ -126,13 +127,9 @@ class Trial:
 
 def refuse_keys(overrides: Sequence[str], cures: Mapping[str, str]) -> None:
     """Refuses the keys that an experiment sets itself, and would otherwise replace in silence."""
-    for key in map(_key, overrides):
+    for key in map(key_of, overrides):
         if cure := cures.get(key, REFUSED.get(key)):
             raise UserError(f"this command takes no {key}: {cure}.")
-
-
-def _key(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
 
 
 @contextmanager

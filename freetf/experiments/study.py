@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from freetf.config.compose import chooses
 from freetf.errors import UserError
 from freetf.experiments.controls import best_rate, controlled_experiment, deeper_baseline, time_ratio, tune
 from freetf.experiments.report.runs import Run, without_folders
@@ -69,7 +70,7 @@ def run_study(
         raise UserError(
             f"the corpora would share a folder, as they are named {', '.join(names)}: rename one."
         )
-    own_sizes = any(word.startswith("model=") for word in overrides)
+    own_sizes = chooses(overrides, "model")
     defaults = [word for word in DEFAULTS if not (own_sizes and word.startswith("model."))]
     experiments = {}
     for name, corpus in zip(names, corpora, strict=True):

@@ -26,7 +26,7 @@ Metrics = dict[str, Any]
 
 @dataclass
 class WindowScorer:
-    """A scorer of windows. Under torch.distributed, every rank must make the same calls.
+    """A scorer of windows of held-out text.
 
     A window's noise depends on the seed and its index alone, so no metric depends on the batch size or the
     number of ranks.
@@ -36,27 +36,30 @@ class WindowScorer:
     batch_size: int = 8
     seed: int = 0
     samples: int = 0  # posterior draws for the importance-weighted bound; 0: none
-    on_batch: Callable[[int], object] = lambda windows: None
+    on_batch: Callable[[int], object] = lambda windows: None  # is told how many were just scored
     reach: bool = False  # costs one more forward pass
     particles: int = 0  # of the particle filter; 0: none
 
-    @torch.no_grad()
     def metrics(self, sources: Mapping[str, Windows], weights: Mapping[str, float]) -> Metrics:
-        """Metrics in nats per scored token, unless named otherwise. Sources count by their weights."""
-        return gather_and_summarise(
-            {(name, weights[name]): [*self._own_share(sources[name])] for name in sources}
-        )
+        """Metrics in nats per scored token, unless named otherwise. Sources count by their weights.
 
-    def _own_share(self, windows: Windows) -> Iterator[dict[str, Tensor]]:
-        """This rank's batches, scored and with their `index`."""
+        Under torch.distributed every rank must call this, with a whole model of its own.
+        """
         rank, ranks = rank_and_size()
-        for start in range(0, len(windows), self.batch_size * ranks):
-            stop = min(start + self.batch_size * ranks, len(windows))
-            mine = range(start + rank, stop, ranks)
-            # A rank with nothing left still runs the model, as the others need its shards.
-            sums = self.score(windows.batch(mine or [0]), mine or [0]) | {"index": torch.tensor(mine or [-1])}
+        scored = {
+            (name, weights[name]): list(self.score_windows(windows, range(rank, len(windows), ranks)))
+            for name, windows in sources.items()
+        }
+        return gather_and_summarise(scored)
+
+    @torch.no_grad()
+    def score_windows(self, windows: Windows, indices: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        """The sums of `score` for each batch of these windows, on the CPU and with their `index`."""
+        for start in range(0, len(indices), self.batch_size):
+            batch = indices[start : start + self.batch_size]
+            sums = self.score(windows.batch(batch), batch) | {"index": torch.tensor(batch)}
             yield {name: value.cpu() for name, value in sums.items()}
-            self.on_batch(stop - start)
+            self.on_batch(len(batch))
 
     def score(self, batch: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Tensor]:
         """Each quantity's sum in each row, (B,) or (B, H), for the windows with these indices."""

@@ -42,10 +42,8 @@ class RankPool:
             try:
                 outcome = program()
             except Exception as error:  # a task is a program, and may raise anything
-                if (
-                    not self._others_wait
-                ):  # they have raised it too, or wait in mid-pass for this rank's shards
-                    raise
+                if not self._others_wait:
+                    raise  # they have raised it too, or wait in mid-pass for this rank's shards
                 failure = f"a task failed ({reason(error)}): check its file."
                 outcome = SharedError(str(error) if isinstance(error, UserError) else failure)
             self._others_wait = False

@@ -28,10 +28,7 @@ from freetf.model.transformer import FreeTransformer
 
 log = logging.getLogger(__name__)
 
-
 PRESETS = {"paper": ("humaneval_plus", "mbpp", "gsm8k", "mmlu", "commonsense_qa")}
-
-
 HARNESS_SEED = 1234  # so that seed 0 picks the few-shot examples that the harness picks by default
 BOOTSTRAP_SAMPLES = 1000
 
@@ -56,7 +53,7 @@ class TaskSuite:
     _: KW_ONLY
     num_fewshot: int | None = None  # examples before each question; None: each task's own
     limit: int | float | None = None  # rows of each task, or their share if below 1
-    include_path: str | None = None  # a folder of task files
+    include_path: str | None = None  # a folder of task files: the harness's name for the key `task_dir`
     draws: int | None = None  # latent draws to average, in place of the particle filter
     particles: int = 0  # of the particle filter; 0: 16
     batch_size: int = 8  # rows in one pass

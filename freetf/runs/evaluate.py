@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from freetf.console import counting
 from freetf.data.config import VALIDATION_KEYS, DataConfig, SourceConfig
 from freetf.data.corpus import Corpus, has_documents, prepare
 from freetf.devices import explaining_memory
-from freetf.distributed import failing_together, on_first_rank
+from freetf.distributed import failing_together, on_first_rank, rank_and_size
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics, WindowScorer
 from freetf.inference.tasks import TaskSuite
@@ -44,8 +43,8 @@ class _Text(NamedTuple):
     """The text to score."""
 
     corpus: Corpus
-    cap: int | None  # on each source's tokens
-    split: str
+    max_tokens: int | None  # of each source
+    split: str  # val or all
     held_out: bool  # whether the model is known not to have been trained on it
 
 
@@ -56,17 +55,18 @@ class Evaluation:
         source = resolve(name)
         self.config, self.tokenizer = (read_description if is_ours(source) else describe_pretrained)(source)
         self.run = RunFolder(folder) if (folder := find_run(source)) else None
-        self.sources = [source]
+        self.model_folders = [source]
         self.has_data = self.run is not None and not self.run.has_own_loader()
+        self.longest_window = min(self.config.max_seq_len, _LONGEST_WINDOW)
         if all_checkpoints:
             if self.run is None or not (found := list_checkpoints(self.run.path)):
                 raise UserError(f"{name} is not part of a run with checkpoints: leave out all_checkpoints.")
-            self.sources = list(found.values())
+            self.model_folders = list(found.values())
 
     def default_data(self, other: bool = False) -> DataConfig:
         """The run's data; or, for `other` data, no more than its windows and cache."""
         if self.run is None or not self.has_data:
-            return DataConfig(seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
+            return DataConfig(seq_len=self.longest_window)
         own = stored_data(self.run)
         shared = DataConfig(seq_len=own.seq_len, mask_documents=own.mask_documents, cache_dir=own.cache_dir)
         # Its validation source comes back in `_as_runs_own`, unless the overrides lead to other data.
@@ -91,19 +91,19 @@ class Evaluation:
                 )
                 dashboard = stack.enter_context(opened)
             # Ranks start seconds apart, and a live run may have saved in between.
-            for source in on_first_rank(lambda: self.sources):
+            for source in on_first_rank(lambda: self.model_folders):
                 try:
                     with failing_together(), explaining_memory(_MODEL_CURE):
                         model, tokenizer = load_for_scoring(source, model_class, device, cluster.precision)
                 except UserError as error:
-                    if len(self.sources) == 1:
+                    if len(self.model_folders) == 1:
                         raise
                     log.warning(f"left out: {error}")
                     continue
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
                 cure = _TASK_CURE if suite else _TEXT_CURE
                 with autocast(device, cluster.precision, cache=False), explaining_memory(cure):
-                    metrics = _score(model, text.corpus, text.cap, settings) if text else {}
+                    metrics = _score(model, text, settings) if text else {}
                     tasks = {"tasks": suite.run(model, tokenizer)} if suite else {}
                 del model  # before the next one is loaded
                 if dashboard:
@@ -115,7 +115,7 @@ class Evaluation:
 
     def _choose_text(self, settings: EvalConfig) -> _Text:
         """Prepares the run's own data as training split it, or other data without what the run trained on."""
-        data, split, cap = settings.data, settings.split, settings.max_tokens
+        data, split, max_tokens = settings.data, settings.split, settings.max_tokens
         if data.seq_len > self.config.max_seq_len:
             raise UserError(
                 f"data.seq_len ({data.seq_len}) exceeds the model's {self.config.max_seq_len}: lower it."
@@ -124,15 +124,15 @@ class Evaluation:
         if run and (own := _as_runs_own(data, run)):
             data, fingerprint = own, run.record()["fingerprint"]
             if split == "auto":
-                split, cap = "val", cap or run.settings()["train"]["val_tokens"]
+                split, max_tokens = "val", max_tokens or run.settings()["train"]["val_tokens"]
         else:
             if split == "auto":
                 meant_for_testing = data.source == "files" or data.hub_split not in (None, "train")
                 split = "all" if meant_for_testing and not (data.val_path or data.val_split) else "val"
             if run and split == "val":
-                data = next(filter(None, map(partial(_with_split, data), _sources_at(data, run))), data)
+                data = _as_runs_source(data, run) or data
             if data.max_seq_len is None and data.seq_len == self.default_data().seq_len:
-                data = replace(data, max_seq_len=min(self.config.max_seq_len, _LONGEST_WINDOW))
+                data = replace(data, max_seq_len=self.longest_window)
         held_out = False
         if run and split == "val":
             fingerprint, held_out = avoiding_trained(run, data, fingerprint)
@@ -145,7 +145,7 @@ class Evaluation:
             model=self.config,
             stored_fingerprint=fingerprint,
         )
-        return _Text(corpus, cap, split, held_out)
+        return _Text(corpus, max_tokens, split, held_out)
 
 
 def _as_runs_own(data: DataConfig, run: RunFolder) -> DataConfig | None:
@@ -158,9 +158,12 @@ def _as_runs_own(data: DataConfig, run: RunFolder) -> DataConfig | None:
     return split if same_places(own, split) or has_documents(split, run.record()["fingerprint"]) else None
 
 
-def _sources_at(data: DataConfig, run: RunFolder) -> list[SourceConfig]:
-    """The sources of the run's mixture that lie where `data` does."""
-    return [source for source in stored_data(run).sources.values() if source.place == data.place]
+def _as_runs_source(data: DataConfig, run: RunFolder) -> DataConfig | None:
+    """`data` with the run's split of it, if it is a source of the run's mixture."""
+    for source in stored_data(run).sources.values():
+        if source.place == data.place and (split := _with_split(data, source)):
+            return split
+    return None
 
 
 def _with_split(data: DataConfig, own: SourceConfig) -> DataConfig | None:
@@ -188,10 +191,11 @@ def _launch(cluster: Cluster) -> torch.device:
     return fabric.device
 
 
-def _score(model: FreeTransformer, corpus: Corpus, cap: int | None, settings: EvalConfig) -> Metrics:
-    windows = corpus.validation(cap, settings.stride)
-    with counting("Scoring", sum(map(len, windows.values()))) as advance:
-        samples = settings.samples if settings.samples > 1 else 0
-        scorer = WindowScorer(model, settings.batch_size, settings.seed, samples, advance)
-        scorer.particles = settings.particles
-        return scorer.metrics(windows, corpus.weights)
+def _score(model: FreeTransformer, text: _Text, settings: EvalConfig) -> Metrics:
+    windows = text.corpus.validation(text.max_tokens, settings.stride)
+    samples = settings.samples if settings.samples > 1 else 0  # one draw would only repeat `nll`
+    with counting("Scoring", sum(map(len, windows.values())) / rank_and_size()[1]) as advance:
+        scorer = WindowScorer(
+            model, settings.batch_size, settings.seed, samples, advance, particles=settings.particles
+        )
+        return scorer.metrics(windows, text.corpus.weights)

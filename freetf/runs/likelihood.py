@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from freetf.config.schema import TrainConfig
-from freetf.console import track
+from freetf.console import counting
 from freetf.data.corpus import Corpus
 from freetf.data.order import spread
 from freetf.data.windows import IGNORE, Windows
@@ -63,10 +63,10 @@ def add_likelihood(
                 "text": text,
                 "filtered": counts,
             }
-            found = stored = read_likelihood(folder.path, summary["step"]) or {}
+            found = read_likelihood(folder.path, summary["step"]) or {}
             if sum(targets.values()) != summary["scored_tokens"]:
                 raise UserError("train.val_tokens must be that of the last validation")
-            if not header.items() <= stored.items():
+            if outdated := not header.items() <= found.items():
                 model = load_model()
                 scorer = WindowScorer(model, batch_size, particles=config.particles)
                 with autocast(model.device, precision):
@@ -74,10 +74,10 @@ def add_likelihood(
                 found = header | {"sources": {k: {"weight": corpus.weights[k]} | sums[k] for k in sources}}
             result = _with_estimate(summary, _metrics(found)) | {"particles": config.particles}
             card = folder.path / MODEL / CARD
-            if found is not stored or (card.exists() and b"pf_nll" not in card.read_bytes()):
+            if outdated or (card.exists() and b"pf_nll" not in card.read_bytes()):
                 described, parameters = read_description(card.parent)[0], folder.record()["parameters"]
                 write_card(card.parent, described, parameters, result, stored_class(card.parent))
-            if found is not stored:  # after the card, since this marks the work as done
+            if outdated:  # after the card, since this marks the work as done
                 write_json(folder.path / LIKELIHOOD, {"format_version": FORMAT_VERSION} | finite(found))
             folder.write_summary(result)
     except Exception as error:  # such as no memory for the particles, or a user's block that takes no cache
@@ -112,22 +112,20 @@ def _windows_to_filter(windows: Windows, targets: int, tokens: int) -> int:
     return min(len(windows), max(fewest, tokens // length))
 
 
-@torch.no_grad()
 def _window_sums(scorer: WindowScorer, windows: Windows, count: int) -> dict[str, list]:
     """A source's lists in likelihood.json, with `count` evenly spread windows filtered."""
 
-    def score(scorer: WindowScorer, title: str, indices: list[int]) -> dict[str, Tensor]:
-        parts = [indices[i : i + scorer.batch_size] for i in range(0, len(indices), scorer.batch_size)]
-        found = [scorer.score(windows.batch(part), part) for part in track(parts, title)]
-        return {name: torch.cat([each[name] for each in found]).cpu() for name in SUMS if name in found[0]}
+    def score(title: str, indices: Sequence[int], particles: int) -> dict[str, Tensor]:
+        with counting(title, len(indices), logged=True) as advance:
+            found = [*replace(scorer, particles=particles, on_batch=advance).score_windows(windows, indices)]
+        return {name: torch.cat([batch[name] for batch in found]) for name in found[0]}
 
-    latent = scorer.model.config.latent_bits
-    if not latent or count == len(windows):
-        sums = score(scorer, "Estimating the likelihood", list(range(len(windows))))
+    if not scorer.model.config.latent_bits or count == len(windows):
+        sums = score("Estimating the likelihood", range(len(windows)), scorer.particles)
     else:
-        sums = score(replace(scorer, particles=0), "Scoring the held-out text", list(range(len(windows))))
+        sums = score("Scoring the held-out text", range(len(windows)), 0)
         chosen = spread(len(windows), count).tolist()
-        filtered = score(scorer, "Estimating the likelihood", chosen)["pf_nll"]
+        filtered = score("Estimating the likelihood", chosen, scorer.particles)["pf_nll"]
         sums["pf_nll"] = extend_to_all_windows(sums["nll"], sums["targets"].double(), chosen, filtered)
     if not sums["pf_nll"].isfinite().all():
         raise UserError("it is not finite")

@@ -210,7 +210,7 @@ def test_eval_holds_one_model_at_a_time_with_weights_in_its_precision(folder, mo
 
     monkeypatch.setattr(evaluate, "load_for_scoring", spy)
     job, device = evaluate.Evaluation(str(folder / "model")), DeviceConfig("cpu", precision="bf16")
-    job.sources *= 2
+    job.model_folders *= 2
     settings = EvalConfig(tasks=["complete", "write"], task_dir=str(folder), trainer=device)
     gc.disable()  # a cycle would keep the weights until the collector happens to run
     try:
