@@ -19,6 +19,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from freetf.console import note_progress, progress
+from freetf.data.permissions import restrict, withholding
 from freetf.distributed import is_first_rank
 from freetf.errors import UserError
 from freetf.io import WriteError, parse_json, replacing
@@ -44,7 +45,7 @@ def digest(*parts: object) -> str:
 
 @contextmanager
 def recording_entries() -> Iterator[set[str]]:
-    """Collects the entries that the block passes to `mark_used`, as KIND/KEY."""
+    """Collects the entries that the block passes to `using_entry`, as KIND/KEY."""
     token = _used_entries.set(entries := set[str]())
     try:
         yield entries
@@ -52,8 +53,13 @@ def recording_entries() -> Iterator[set[str]]:
         _used_entries.reset(token)
 
 
-def mark_used(entry: Path) -> None:
+@contextmanager
+def using_entry(entry: Path, withheld: int) -> Iterator[None]:
+    """A block that opens or builds an entry, which is recorded as used, and loses the `withheld` modes."""
     _used_entries.get(set()).add(f"{entry.parent.name}/{entry.stem}")
+    restrict([entry], withheld)
+    with withholding(withheld, entry.parents[1]):
+        yield
 
 
 def write_note(path: Path, content: object, is_progress: bool = True) -> None:
@@ -79,10 +85,10 @@ def note_once(path: Path, make: Callable[[], object]) -> Any:
     return read_note(path)
 
 
-def cached_note(entry: Path, make: Callable[[], object]) -> Any:
+def cached_note(entry: Path, withheld: int, make: Callable[[], object]) -> Any:
     """As `note_once`, for a note that is an entry of its own."""
-    mark_used(entry)
-    return read_note(entry) or read_v1_note(v1_path(entry)) or note_once(entry, make)
+    with using_entry(entry, withheld):
+        return read_note(entry) or read_v1_note(v1_path(entry)) or note_once(entry, make)
 
 
 def lock_for(target: Path) -> FileLock:

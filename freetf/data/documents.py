@@ -25,15 +25,18 @@ from freetf.data.cache import (
     CheckedFile,
     cached_note,
     digest,
-    mark_used,
     note_once,
     read_note,
     set_aside_all_damaged,
+    using_entry,
     writing_checked,
 )
 from freetf.data.config import SourceConfig
-from freetf.data.readers import Source, open_source, pin_revision
+from freetf.data.permissions import modes_to_withhold, withholding
+from freetf.data.readers import Source, open_source
+from freetf.data.readers.arrow import pin_revision
 from freetf.data.readers.fields import Fields
+from freetf.data.readers.files import find_files
 from freetf.data.readers.records import Section, Skip
 from freetf.data.sharing import Note, Show, own_cores, run_shared
 from freetf.errors import UserError
@@ -64,8 +67,8 @@ def load_store(name: str, config: SourceConfig, root: Path) -> "TextStore":
     """The source's documents, which are read unless the cache has them from the same files."""
     source = open_source(config, root)
     origin = Origin.of(name, config, root)
-    mark_used(note := origin.note(source.signature))
-    return TextStore.from_note(origin, read_note(note) or origin.read(source))
+    with using_entry(note := origin.note(source.signature), origin.withheld):
+        return TextStore.from_note(origin, read_note(note) or origin.read(source))
 
 
 def cached_store(name: str, config: SourceConfig, root: Path) -> "TextStore | None":
@@ -118,7 +121,8 @@ class TextStore:
         if self._is_whole():
             return Text(self.segments)
         try:
-            return Text(self._read_again())
+            with withholding(self.origin.withheld, self.origin.root):
+                return Text(self._read_again())
         except UserError as error:
             raise UserError(
                 f"The text of {self.origin.name} in {self.origin.root.parent} is missing or damaged, "
@@ -159,6 +163,12 @@ class Origin:
         """The most bytes of text to read."""
         return self.config.max_tokens and self.config.max_tokens * BYTES_PER_BUDGET_TOKEN
 
+    @cached_property
+    def withheld(self) -> int:
+        """The permission bits that the cache's copies of this source must not have."""
+        path = self.config.path
+        return modes_to_withhold(find_files(path, self.root)[0], self.root) if path else 0
+
     def note(self, signature: object) -> Path:
         """The path of the source's note, for files with this signature."""
         return self.root / "sources" / f"{digest(signature, self.limit)}.json"
@@ -167,7 +177,7 @@ class Origin:
         """Reads the segments that the cache lacks, and returns the source's note."""
         path, revision = self.note(source.signature), None
         if has_commits(self.config.hub_name):
-            revision = cached_note(path.with_suffix(".revision"), lambda: pin_revision(self.config))
+            revision = cached_note(path.with_suffix(".revision"), 0, lambda: pin_revision(self.config))
         with self.tasks(source, revision) as tasks:
             notes = self.run(tasks, source)
         segments = [Segment.from_note(task.folder, note) for task, note in zip(tasks, notes, strict=False)]

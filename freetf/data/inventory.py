@@ -10,7 +10,7 @@ import shutil
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from freetf.data.cache import (
 )
 from freetf.data.config import DataConfig
 from freetf.data.documents import TextStore, can_be_read_again
-from freetf.data.permissions import private_cache_files
+from freetf.data.permissions import restrict
 from freetf.errors import UserError
 from freetf.legacy.cache import read_v1_note
 
@@ -59,7 +59,7 @@ def _close(descriptors: list[int]) -> None:
 
 @contextmanager
 def using_cache(config: DataConfig) -> Iterator[Callable[[Mapping[str, str], Sequence[TextStore]], Lease]]:
-    """A block that prepares data. Nothing is removed during it, and its files are as private as the data.
+    """A block that prepares data. Nothing is removed during it.
 
     It yields a function that records the corpus with a fingerprint and stores as the user of all entries
     that the block has opened, and returns the lease that keeps them.
@@ -68,10 +68,8 @@ def using_cache(config: DataConfig) -> Iterator[Callable[[Mapping[str, str], Seq
     title = " + ".join(source.title for source in config.absolute().parts().values())
 
     def record(fingerprint: Mapping[str, str], stores: Sequence[TextStore]) -> Lease:
-        # The entries may be from a time when the files were more widely readable.
-        restrict(segment.folder for store in stores for segment in store.segments)
-        restrict(root / f"{entry}{suffix}" for entry in entries for suffix in ("", ".json"))
-        private.close()  # Every user's `freetf cache` must see the record.
+        for store in stores:
+            restrict((segment.folder for segment in store.segments), store.origin.withheld)
         path = root / "uses" / f"{digest(fingerprint, sorted(entries))}.json"
         _record(
             path, {"title": title, "fingerprint": dict(fingerprint), "entries": sorted(entries)}, once=True
@@ -80,8 +78,7 @@ def using_cache(config: DataConfig) -> Iterator[Callable[[Mapping[str, str], Seq
 
     preparing = Lease(root / "uses" / "preparing.lease")
     try:
-        with recording_entries() as entries, ExitStack() as private:
-            restrict = private.enter_context(private_cache_files(config))
+        with recording_entries() as entries:
             yield record
     finally:
         preparing.release()

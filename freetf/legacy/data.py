@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from freetf.data.cache import cache_root, digest, mark_used, read_note
+from freetf.data.cache import cache_root, digest, read_note, using_entry
 from freetf.data.config import BUILT_IN_TOKENIZERS, DataConfig, SourceConfig
 from freetf.data.documents import (
     CHANGED,
@@ -230,20 +230,18 @@ def _load_with_usual_field(name: str, config: SourceConfig, root: Path) -> TextS
 def _v2_store(name: str, config: SourceConfig, root: Path) -> TextStore | None:
     """What the readers of version 2 made of the same files, if the cache has it."""
     origin = Origin.of(name, config, root)
-    mark_used(note := origin.note(open_source(config, root, _V2_READERS).signature))
-    return (facts := read_note(note)) and _V2Store.from_note(origin, facts)
+    note = origin.note(open_source(config, root, _V2_READERS).signature)
+    with using_entry(note, origin.withheld):
+        return (facts := read_note(note)) and _V2Store.from_note(origin, facts)
 
 
 def _v1_store(name: str, config: SourceConfig, root: Path) -> TextStore | None:
     """What the readers of version 1 made of the same files, if the cache has it."""
     origin, stdlib = Origin.of(name, config, root), config.source == "stdlib"
-    mark_used(
-        note := origin.note(
-            open_source(config, root).signature if stdlib else earlier_signature(config, root)
-        )
-    )
-    if not (facts := read_v1_note(v1_path(note))):
-        return None
+    signature = open_source(config, root).signature if stdlib else earlier_signature(config, root)
+    with using_entry(note := origin.note(signature), origin.withheld):
+        if not (facts := read_v1_note(v1_path(note))):
+            return None
     whole = _V1Segment.from_note(v1_path(root / "text" / facts["digest"]), facts)
     kind = "pair" if config.pairs else "text"
     return _V1Store(origin, [whole], whole.digest, whole.documents, whole.size, facts["skips"], kind=kind)

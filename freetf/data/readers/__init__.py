@@ -19,7 +19,6 @@ from typing import NamedTuple
 from freetf.data.cache import digest
 from freetf.data.config import SourceConfig
 from freetf.data.readers.arrow import dataset_sections, read_arrow, read_parquet
-from freetf.data.readers.arrow import pin_revision as pin_revision
 from freetf.data.readers.delimited import read_delimited
 from freetf.data.readers.files import (
     TABLE_FORMATS,
