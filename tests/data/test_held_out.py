@@ -123,6 +123,8 @@ def test_two_sources_of_one_long_document_hold_out_its_longer_tail(load, jsonl):
         (["data.jsonl", "latest.jsonl"], ["data_val.jsonl", "test/part0.jsonl"]),
         (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
         (["emma.txt", "the-test.txt"], ["test.txt"]),
+        (["train.en", "train.de", "the-test.en"], ["test.en", "test.de", "valid.en"]),
+        (["ptb.train", "training_data/train.de-en.en"], ["ptb.test", "training_data/dev.de-en.en"]),
         (["train.py", "test.py", "tests/test_a.py"], []),
         (["train.py", "docs/dev-guide.md"], []),
         (["books/emma.txt", "dev/notes.txt"], ["validation/persuasion.txt"]),

@@ -27,7 +27,10 @@ _ZSTD = (".zst", ".zstd")
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _BINARY_STARTS = (b"%PDF-", b"\xff\xd8\xff", b"\x89PNG")
 _HEAD_BYTES = 1 << 10
-_SPLIT_SUFFIXES = {*TABLE_FORMATS, ".txt", ".md", ".raw", ".tokens", ""}  # Source code has tests of its own.
+_SPLIT_SUFFIXES = {*TABLE_FORMATS, ".txt", ".md", ".raw", ".tokens", ""}
+# Source code has tests of its own. Not .cs, .pl and the like, which are also the codes of languages.
+_CODE_SUFFIXES = {".py", ".pyi", ".ipynb", ".sh", ".bat", ".r", ".m", ".jl", ".lua", ".js", ".ts", ".go"}
+_CODE_SUFFIXES |= {".rs", ".rb", ".java", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".yaml", ".yml", ".toml"}
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set|data)?(?![a-z])")
 _TRAIN_NAME = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])")
 
@@ -117,7 +120,20 @@ def held_out_files(files: Sequence[Path]) -> list[Path]:
         )
     }
     others = {format_suffix(file) for file in files if file not in found}
-    return sorted(file for file in found if training or format_suffix(file) in others)
+    found = {file for file in found if training or format_suffix(file) in others}
+    return sorted(found | _twins_of_training_files(files, base))
+
+
+def _twins_of_training_files(files: Sequence[Path], base: str) -> set[Path]:
+    """Files of other suffixes that are named as a training file is, but for the split: test.en, ptb.valid."""
+    known = _SPLIT_SUFFIXES | _CODE_SUFFIXES
+    names = {f: str(f.relative_to(base)).lower() for f in files if format_suffix(f) not in known}
+
+    def patterns(split: re.Pattern[str], name: str) -> set[tuple[str, str]]:
+        return {(name[: word.start()], name[word.end() :]) for word in split.finditer(name)}
+
+    training = {pattern for name in names.values() for pattern in patterns(_TRAIN_NAME, name)}
+    return {file for file, name in names.items() if training & patterns(_HELD_OUT_NAME, name)}
 
 
 def without_other_splits(files: Sequence[Path]) -> tuple[list[Path], int]:
