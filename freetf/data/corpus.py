@@ -1,12 +1,15 @@
 """From a data config to batches. `prepare` runs the stages, each of which keeps its result in the cache:
 
-documents.py  reads each source into one text with an index
+readers/      finds a source's files, and turns their rows into documents
+documents.py  stores each source's documents as one text with an index
 split.py      chooses the documents that are held out
 tokenizer.py  loads or trains the tokenizer
-encoding.py   adds the markers, the chat template and the loss mask
+encoding.py   adds the markers, the chat template (chat.py) and the loss mask
 shards.py     stores each side of each source as a stream of token ids
 windows.py    cuts a stream into windows, and stacks windows into a batch
 order.py      says which window of which source is sample i
+
+The cache itself is cache.py (entries), sharing.py (work across processes) and inventory.py (their users).
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -115,14 +118,14 @@ def prepare(
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
     stored, model = stored_fingerprint or {}, model or FreeTransformerConfig()
-    earlier = legacy.has_v2_rules(stored)
+    is_v2 = legacy.has_v2_rules(stored)
     if config.source == "synthetic":
-        return SyntheticCorpus(tokenizer, config.task, earlier)
+        return SyntheticCorpus(tokenizer, config.task, is_v2)
     with using_cache(config) as record_corpus:
         splits = whole_sources(config) if split == "all" else split_sources(config, stored, training)
 
         samples = [train or held_out for train, held_out in splits.values()]
-        if tokenizer is None and earlier:
+        if tokenizer is None and is_v2:
             tokenizer = legacy.stored_tokenizer(config, stored)
         if tokenizer is None:
             tokenizer = choose_tokenizer(config, samples)
@@ -132,7 +135,7 @@ def prepare(
             raise UserError(f"The end-of-text id {eos_id} is not in the tokenizer's vocabulary.")
 
         kinds = {name: sides.store.kind for name, sides in splits.items()}
-        if earlier:
+        if is_v2:
             encoding = legacy.choose_encoding(config, kinds, tokenizer, eos_id, model, stored)
         else:
             encoding = choose_encoding(config, kinds, tokenizer, eos_id, model)
@@ -143,7 +146,7 @@ def prepare(
             for name, source in config.parts().items()
         }
 
-        corpus = (_V2Corpus if earlier else TextCorpus)(config, sources, encoding, key.digest)
+        corpus = (_V2Corpus if is_v2 else TextCorpus)(config, sources, encoding, key.digest)
         if "trained" in stored:
             corpus.fingerprint["trained"] = stored["trained"]
         stores = [part.store for sides in splits.values() for part in sides if part]
@@ -234,7 +237,9 @@ class TextCorpus:
         if most is None:
             return least
         streams = [one for source in self._sources.values() for one in (source.train, source.validation)]
-        longest = max((longest_example(stream) for stream in streams if stream and stream.pairs), default=0)
+        longest = max(
+            (longest_example(stream) for stream in streams if stream and stream.has_loss_mask), default=0
+        )
         if longest <= least:
             return least
         return max(least, min(-(-longest // _WINDOW_STEP) * _WINDOW_STEP, most))
@@ -268,8 +273,8 @@ class TextCorpus:
             windows = cut_windows(source.validation, seq_len, stride)
             chosen = None
             if max_tokens is not None and max_tokens < len(source.validation) - 1:
-                step = seq_len if windows.stream.pairs else stride or seq_len
-                least = self.min_example_windows if windows.stream.pairs else 1
+                step = seq_len if windows.stream.has_loss_mask else stride or seq_len
+                least = self.min_example_windows if windows.stream.has_loss_mask else 1
                 chosen = spread(len(windows), max(least, max_tokens // step))
             batches[name] = WindowBatches(windows, self._collate, chosen)
         return batches
@@ -287,7 +292,7 @@ class TextCorpus:
     def require_batch(self, batch_size: int) -> None:
         seq_len = self.seq_len
         count = sum(
-            len(windows) if windows.stream.pairs or len(windows.stream) > seq_len else 0
+            len(windows) if windows.stream.has_loss_mask or len(windows.stream) > seq_len else 0
             for windows in self._train
         )
         if count < batch_size:

@@ -148,7 +148,7 @@ class TextStore:
 
 @dataclass(frozen=True)
 class Origin:
-    """Reads the source `name` into the cache at `root`."""
+    """Where a store comes from: the source `name`, which this reads into the cache at `root`."""
 
     name: str
     config: SourceConfig
@@ -185,6 +185,7 @@ class Origin:
 
     @contextmanager
     def tasks(self, source: Source, revision: str | None) -> Iterator[list["SegmentTask"]]:
+        """A task for each of the source's sections."""
         # Where a limit ends a segment depends on all that comes before it.
         context = self.limit and digest(source.signature, self.limit)
         with source.sections(revision) as sections:

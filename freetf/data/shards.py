@@ -71,7 +71,7 @@ class TokenStream:
             raise UserError(f"{folder} holds no complete shards of format 1 or {FORMAT_VERSION}. Delete it.")
         self.folder = folder
         self.derived = derived or folder  # the folder for tables that are computed from the tokens
-        self.pairs: bool = manifest["pairs"]  # whether it has a loss mask
+        self.has_loss_mask: bool = manifest["pairs"]  # true of pairs, conversations and labelled ids
         self.marked: bool = manifest.get("marked", False)
         self.eos_id: int = manifest["eos_id"]
         self.start_id: int | None = manifest.get("start_id")
@@ -90,9 +90,9 @@ class TokenStream:
         """(end - start,) token ids."""
         return self._read(0, self._dtype, start, end)
 
-    def is_prompt(self, start: int, end: int) -> np.ndarray:
+    def unscored(self, start: int, end: int) -> np.ndarray:
         """(end - start,) bool, True on tokens that are not scored."""
-        return self._flag(UNSCORED, start, end) if self.pairs else np.zeros(end - start, dtype=bool)
+        return self._flag(UNSCORED, start, end) if self.has_loss_mask else np.zeros(end - start, dtype=bool)
 
     def opens(self, start: int, end: int) -> np.ndarray:
         """(end - start,) bool, True on each document's first token. Only for a marked stream."""
@@ -101,7 +101,7 @@ class TokenStream:
     def first_document(self) -> tuple[list[int], list[int]]:
         """The first document's ids, and the positions at which scoring goes on and off in turn."""
         stop = min(len(self), _SAMPLE_TOKENS)
-        ids, scored = self.ids(0, stop), ~self.is_prompt(0, stop)
+        ids, scored = self.ids(0, stop), ~self.unscored(0, stop)
         scored[0] = False
         ends = np.flatnonzero((self.opens(0, stop) if self.marked else ids == self.eos_id)[1:])
         end = int(ends[0]) + (1 if self.marked else 2) if len(ends) else stop

@@ -41,7 +41,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """One side of a split: the `held_out` ranges if `is_validation`, and otherwise all the rest."""
+    """One side of a split: the `held_out` ranges if `is_validation`, and otherwise all the rest.
+
+    A training part's `held_out` also covers the documents that resemble validation data.
+    """
 
     store: TextStore
     held_out: list[list[int]]  # sorted [start, end) ranges: whole documents, or a document's tail

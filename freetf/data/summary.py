@@ -11,7 +11,7 @@ from freetf.data.encoding import Encoder
 from freetf.data.readers.fields import listed
 from freetf.data.shards import TokenStream
 from freetf.data.split import SourceSplit, has_prompts
-from freetf.data.windows import PairWindows, WindowIndex
+from freetf.data.windows import ExampleWindows, WindowIndex
 
 _SEARCHED_TOKENS = 1 << 16
 _SAMPLE_PARTS = 6
@@ -44,7 +44,7 @@ def describe_source(
         likeness = "a prompt or their text" if has_prompts(store) else "their text"
         lines.append(f"left out of training: {copies:,} {noun}s that share {likeness} with held-out data")
     both = [validation] if train is None else [train, validation]
-    if long := sum(windows.long_pairs for windows in both if isinstance(windows, PairWindows)):
+    if long := sum(windows.long_examples for windows in both if isinstance(windows, ExampleWindows)):
         part = "reply" if store.kind == "chat" else "completion"
         lines.append(
             f"{noun}s longer than data.seq_len={seq_len}: {long:,}; "

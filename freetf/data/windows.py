@@ -65,8 +65,8 @@ class Window(NamedTuple):
 
 
 @dataclass
-class PackedWindows:
-    """Windows every `stride` tokens, across documents."""
+class TextWindows:
+    """Windows of plain text, every `stride` tokens, across documents."""
 
     stream: TokenStream
     seq_len: int
@@ -83,10 +83,10 @@ class PackedWindows:
         return Window(start if self.pad else max(0, end - self.seq_len), first, end)
 
 
-class PairWindows:
-    """As many whole pairs to a window as fit, so that a completion is scored after its prompt.
+class ExampleWindows:
+    """As many whole examples to a window as fit, so that a completion is scored after its prompt.
 
-    A conversation is a pair with several completions. A pair longer than a window gets windows of its own,
+    An example is a pair, a conversation or a row of labelled ids. A longer one gets windows of its own,
     which advance by `stride` through its completions. The table of windows is kept beside the shards.
     """
 
@@ -101,7 +101,7 @@ class PairWindows:
                 path, lambda: bool(_find_table(path)), lambda: _write_table(path, stream, seq_len, stride)
             )
             found = _find_table(path)
-        self._table, self.long_pairs = found
+        self._table, self.long_examples = found
 
     def __len__(self) -> int:
         return self._table.size // _WINDOW_BYTES
@@ -111,16 +111,16 @@ class PairWindows:
         return Window(*np.frombuffer(stored, "<i8").tolist())
 
 
-WindowIndex = PackedWindows | PairWindows
+WindowIndex = TextWindows | ExampleWindows
 
 
 def cut_windows(
     stream: TokenStream, seq_len: int, stride: int | None = None, pad: bool = True
 ) -> WindowIndex:
     """The stream's windows: whole examples if it has a loss mask, and otherwise packed text."""
-    if stream.pairs:
-        return PairWindows(stream, seq_len, stride or max(1, seq_len // 2))
-    return PackedWindows(stream, seq_len, stride or seq_len, pad)
+    if stream.has_loss_mask:
+        return ExampleWindows(stream, seq_len, stride or max(1, seq_len // 2))
+    return TextWindows(stream, seq_len, stride or seq_len, pad)
 
 
 def read_row(windows: WindowIndex, index: int) -> Row:
@@ -128,17 +128,17 @@ def read_row(windows: WindowIndex, index: int) -> Row:
     if not 0 <= index < len(windows):
         raise IndexError(f"window {index} of {len(windows)}")
     start, first, end = windows.window(index)
-    scored = ~windows.stream.is_prompt(start + 1, end + 1)
+    scored = ~windows.stream.unscored(start + 1, end + 1)
     scored[: first - start] = False
     ids = windows.stream.ids(start, end + 1)
     if windows.stream.start_id is not None:
         scored &= ids[1:] != windows.stream.start_id
     opens = windows.stream.opens(start, end) if windows.stream.marked else None
-    return Row(ids, scored, opens, windows.stream.pairs)
+    return Row(ids, scored, opens, windows.stream.has_loss_mask)
 
 
 def _find_table(path: Path) -> tuple[CacheFile, int] | None:
-    """A table of windows, and the count of pairs that are longer than a window."""
+    """A table of windows, and the count of examples that are longer than a window."""
     if (facts := read_note(path.with_suffix(".json"))) is None:
         return None
     table = CheckedFile(path, facts["windows"] * _WINDOW_BYTES)
@@ -148,7 +148,7 @@ def _find_table(path: Path) -> tuple[CacheFile, int] | None:
 def _write_table(path: Path, stream: TokenStream, seq_len: int, stride: int) -> None:
     facts = {"windows": 0, "long_pairs": 0}
     with writing_checked(path) as file:
-        for group, long in _pack_pairs(stream, seq_len, stride):
+        for group, long in _pack_examples(stream, seq_len, stride):
             file.write(np.array(group, dtype="<i8").tobytes())
             facts["windows"] += len(group)
             facts["long_pairs"] += long
@@ -156,7 +156,7 @@ def _write_table(path: Path, stream: TokenStream, seq_len: int, stride: int) -> 
 
 
 def longest_example(stream: TokenStream) -> int:
-    """The positions that a window needs for the stream's longest pair. It is noted beside the shards."""
+    """The positions that a window needs for the stream's longest example. It is noted beside the shards."""
 
     def longest() -> int:
         gap = _gap(stream)
@@ -167,7 +167,7 @@ def longest_example(stream: TokenStream) -> int:
 
 
 def _gap(stream: TokenStream) -> int:
-    """1 if a pair begins at a marker of its own, and 0 if at the last one's end."""
+    """1 if an example begins at a marker of its own, and 0 if at the last one's end."""
     return int(stream.marked or stream.start_id is not None)
 
 
@@ -178,14 +178,14 @@ def _document_ends(stream: TokenStream) -> Iterator[int]:
         if stream.marked:
             yield from (at - 1 + np.flatnonzero(stream.opens(at, stop))).tolist()
         else:
-            closes = (stream.ids(at, stop) == stream.eos_id) & ~stream.is_prompt(at, stop)
+            closes = (stream.ids(at, stop) == stream.eos_id) & ~stream.unscored(at, stop)
             yield from (at + np.flatnonzero(closes)).tolist()
     if stream.marked:
         yield len(stream) - 1
 
 
-def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tuple[list[Window], bool]]:
-    """One window of whole pairs (False), or all windows of one long pair (True), at a time."""
+def _pack_examples(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tuple[list[Window], bool]]:
+    """One window of whole examples (False), or all windows of one long example (True), at a time."""
     gap = _gap(stream)
     opened = start = 0
     for end in _document_ends(stream):
@@ -194,7 +194,7 @@ def _pack_pairs(stream: TokenStream, seq_len: int, stride: int) -> Iterator[tupl
             opened = start
         if end - start > seq_len:
             group = []
-            scoring = start + np.flatnonzero(~stream.is_prompt(start + 1, end + 1))
+            scoring = start + np.flatnonzero(~stream.unscored(start + 1, end + 1))
             while len(scoring):
                 first = int(scoring[0])
                 count = int(np.searchsorted(scoring, max(start + seq_len, first + stride)))

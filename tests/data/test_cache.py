@@ -122,7 +122,7 @@ def test_a_full_disk_names_the_cache(load, jsonl, texts, monkeypatch):
 def test_stored_shards_are_read_and_written_alike(load, jsonl, tmp_path):
     stream = TokenStream(FIXTURE)
     assert stream.ids(0, len(stream)).tolist() == [256, *b"2+2=4", 256, *"é?oui".encode(), 256]
-    assert stream.is_prompt(0, len(stream)).nonzero()[0].tolist() == [1, 2, 3, 4, 7, 8, 9]
+    assert stream.unscored(0, len(stream)).nonzero()[0].tolist() == [1, 2, 3, 4, 7, 8, 9]
     load(
         jsonl([{"q": "2+2=", "a": "4"}, {"q": "é?", "a": "oui"}]),
         "all",

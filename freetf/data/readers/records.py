@@ -63,7 +63,7 @@ Record = Document | Skip | Fields
 
 
 class Section(NamedTuple):
-    """Some consecutive files of a source. It pickles, so that any process can read it."""
+    """Some consecutive files of a source, which become one segment. Any process can read it: it pickles."""
 
     signature: object  # JSON-like; differs whenever the records may
     read: Callable[[], Iterator[Record]]
