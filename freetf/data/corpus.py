@@ -26,7 +26,7 @@ from freetf.data.documents import load_store
 from freetf.data.encoding import RULES_VERSION, Encoder, Encoding, choose_encoding
 from freetf.data.inventory import Lease, using_cache
 from freetf.data.order import SampleOrder, spread
-from freetf.data.shards import TokenizerKey, TokenStream, load_stream
+from freetf.data.shards import TokenStream, load_stream
 from freetf.data.split import (
     SourceSplit,
     documents_digest,
@@ -34,7 +34,6 @@ from freetf.data.split import (
     split_corpus,
     split_fingerprint,
     whole_sources,
-    withheld_by_any,
 )
 from freetf.data.summary import describe_source
 from freetf.data.synthetic import SyntheticCorpus
@@ -124,11 +123,10 @@ def prepare(
     with using_cache(config) as record_corpus:
         splits = whole_sources(config) if split == "all" else split_sources(config, stored, training)
 
-        samples = [train or held_out for train, held_out in splits.values()]
         if tokenizer is None and is_v2:
             tokenizer = legacy.stored_tokenizer(config, stored)
         if tokenizer is None:
-            tokenizer = choose_tokenizer(config, samples)
+            tokenizer = choose_tokenizer(config, [train or held_out for train, held_out in splits.values()])
         if eos_id is None:
             eos_id = find_eos(tokenizer, config.eos_token)
         elif eos_id < 0 or tokenizer.id_to_token(eos_id) is None:
@@ -139,14 +137,13 @@ def prepare(
             encoding = legacy.choose_encoding(config, kinds, tokenizer, eos_id, model, stored)
         else:
             encoding = choose_encoding(config, kinds, tokenizer, eos_id, model)
-        withheld = withheld_by_any(samples) if config.tokenizer == "bpe" else 0
-        key = TokenizerKey(tokenizer_digest(tokenizer, eos_id), withheld)
+        tokenizer_key = tokenizer_digest(tokenizer, eos_id)
         sources = {
-            name: _tokenize(name, source, splits[name], encoding.encoders[name], key, training)
+            name: _tokenize(name, source, splits[name], encoding.encoders[name], tokenizer_key, training)
             for name, source in config.parts().items()
         }
 
-        corpus = (_V2Corpus if is_v2 else TextCorpus)(config, sources, encoding, key.digest)
+        corpus = (_V2Corpus if is_v2 else TextCorpus)(config, sources, encoding, tokenizer_key)
         if "trained" in stored:
             corpus.fingerprint["trained"] = stored["trained"]
         stores = [part.store for sides in splits.values() for part in sides if part]
@@ -188,13 +185,13 @@ class _Source(NamedTuple):
 
 
 def _tokenize(
-    name: str, config: SourceConfig, sides: SourceSplit, encoder: Encoder, key: TokenizerKey, training: bool
+    name: str, config: SourceConfig, sides: SourceSplit, encoder: Encoder, tokenizer_key: str, training: bool
 ) -> _Source:
     train = None
     if sides.train and training:
-        train = load_stream(sides.train, encoder, key, config.max_tokens, f"Tokenizing {name}")
+        train = load_stream(sides.train, encoder, tokenizer_key, config.max_tokens, f"Tokenizing {name}")
     budget = None if sides.train else config.max_tokens
-    validation = load_stream(sides.validation, encoder, key, budget, f"Tokenizing {name}, held out")
+    validation = load_stream(sides.validation, encoder, tokenizer_key, budget, f"Tokenizing {name}, held out")
     return _Source(config, sides, encoder, train, validation)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -37,20 +37,13 @@ MAX_SHARDS = 4096
 _SAMPLE_TOKENS = 1 << 16
 
 
-class TokenizerKey(NamedTuple):
-    """What the cache needs to know of a tokenizer."""
-
-    digest: str
-    withheld: int  # the permission bits that its ids must not have, if it has learnt from private text
-
-
 def load_stream(
-    part: Part, encoder: Encoder, tokenizer: TokenizerKey, budget: int | None, title: str
+    part: Part, encoder: Encoder, tokenizer_key: str, budget: int | None, title: str
 ) -> "TokenStream":
     """The part's tokens, or about the first `budget`. Shards that the cache lacks are written first."""
-    key = digest(part.digest, tokenizer.digest, encoder.kind == "pair", budget, *encoder.settings())
+    key = digest(part.digest, tokenizer_key, encoder.kind == "pair", budget, *encoder.settings())
     folder = part.store.origin.root / "shards" / key
-    with using_entry(folder, part.store.origin.withheld | tokenizer.withheld):
+    with using_entry(folder, part.store.origin.withheld):
         if not _is_complete(folder):
             if v1_shards_are_usable(v1_path(folder), max(encoder.tokenizer.get_vocab().values())):
                 return TokenStream(v1_path(folder), derived=folder)

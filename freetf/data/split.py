@@ -9,11 +9,10 @@ import bisect
 import hashlib
 import json
 import math
-import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -186,11 +185,6 @@ def leave_out(name: str, sides: SourceSplit, ranges: list[list[int]]) -> SourceS
 def cached_ranges(store: TextStore, key: str, find: Callable[[], list[list[int]]]) -> list[list[int]]:
     """Byte ranges of the store, which the cache keeps under `key`."""
     return cached_note(store.origin.root / "splits" / f"{key}.json", store.origin.withheld, find)
-
-
-def withheld_by_any(parts: Iterable[Part]) -> int:
-    """The permission bits that an entry must not have if it is made from all of these parts."""
-    return reduce(operator.or_, (part.store.origin.withheld for part in parts))
 
 
 def split_fingerprint(config: DataConfig, sources: Mapping[str, SourceSplit]) -> dict[str, str]:

@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import IO
 
@@ -15,7 +17,7 @@ from freetf.data.cache import cache_root, cached_note, digest
 from freetf.data.config import DataConfig
 from freetf.data.order import spread
 from freetf.data.readers.conversations import plain_text
-from freetf.data.split import Part, withheld_by_any
+from freetf.data.split import Part
 from freetf.errors import UserError
 from freetf.hub import as_in_transformers, download_file
 
@@ -45,8 +47,9 @@ def choose_tokenizer(config: DataConfig, parts: Sequence[Part]) -> Tokenizer:
             texts = itertools.chain(*map(_sample, parts, files, sizes))
             return json.loads(train_bpe(texts, config.vocab_size).to_str())
 
+    withheld = reduce(operator.or_, (part.store.origin.withheld for part in parts))
     entry = cache_root(config.cache_dir) / "tokenizers" / f"{key}.json"
-    return Tokenizer.from_str(json.dumps(cached_note(entry, withheld_by_any(parts), train)))
+    return Tokenizer.from_str(json.dumps(cached_note(entry, withheld, train)))
 
 
 def encode_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:

@@ -10,7 +10,6 @@ import pytest
 
 import freetf
 from freetf.cli import evaluation
-from freetf.data.inventory import CONTENTS
 from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from freetf.runs.held_out import run_corpus
@@ -168,28 +167,24 @@ def test_the_cache_is_no_more_widely_readable_than_the_data(
     assert {stat.S_IMODE(entry.stat().st_mode) for entry in tmp_path.glob("cache/v2/shards/*/")} == {0o700}
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes", "bpe"])
-def test_a_private_source_closes_only_what_is_made_from_it(load, jsonl, texts, tmp_path, tokenizer):
-    def modes():
-        files = [file for kind in CONTENTS for file in tmp_path.glob(f"cache/v2/{kind}/**/*")]
-        files += tmp_path.glob("cache/v2/text/**/*")
+def test_a_private_source_closes_only_what_is_made_from_it(load, jsonl, texts, tmp_path):
+    def modes(*kinds):
+        files = [file for kind in kinds for file in tmp_path.glob(f"cache/v2/{kind}/**/*")]
         return {file: stat.S_IMODE(file.stat().st_mode) & 0o77 for file in files}
 
     (public := jsonl(texts[:100], "public.jsonl")).chmod(0o644)
     (private := jsonl(texts[100:], "private.jsonl")).chmod(0o600)
-    keys, usual = {"tokenizer": tokenizer, "vocab_size": 260}, os.umask(0o022)
-    load(public, **keys)
-    alone = modes()
-    sources = {"a": {"path": str(public)}, "b": {"path": str(private)}}
-    for _ in range(2):  # Once with the public entries there, and once making them.
-        load(source="mixture", sources=sources, **keys)
-        load(public, **keys)
-        found = modes()
-        assert all(alone.values()) and alone.items() <= found.items()
-        copies = {file for file in found.keys() - alone.keys() if "splits" not in file.parts}
-        assert copies and not any(found[file] for file in copies)
+    mixture = {"source": "mixture", "sources": {"a": {"path": str(public)}, "b": {"path": str(private)}}}
+    copies, usual = ("sources", "text", "shards"), os.umask(0o022)
+    load(public)
+    alone = modes(*copies)
+    for _ in range(2):  # with the public entries there, and then making them
+        load(**mixture)
+        found = modes(*copies)
+        assert {file: mode for file, mode in found.items() if mode} == alone and len(found) > len(alone)
         shutil.rmtree(tmp_path / "cache")
-    os.umask(usual)
+    load(**mixture, tokenizer="bpe", vocab_size=260)
+    assert os.umask(usual) == 0o022 and set(modes("tokenizers").values()) == {0}
 
 
 TINY = [
