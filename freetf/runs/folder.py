@@ -200,7 +200,9 @@ class RunFolder:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in _LOCK_TAKEN:
-                    raise self._busy_error() from None
+                    raise UserError(
+                        f"another job is running in {self.path}: stop it, or choose another run_dir."
+                    ) from None
                 log.warning(
                     f"{self.path} cannot be locked ({error.strerror}): see that no other job uses it."
                 )
@@ -214,13 +216,6 @@ class RunFolder:
             except OSError as error:
                 return error.errno in _LOCK_TAKEN
         return False
-
-    def refuse_if_locked(self) -> None:
-        if self.is_locked():
-            raise self._busy_error()
-
-    def _busy_error(self) -> UserError:
-        return UserError(f"another job is running in {self.path}: stop it, or choose another run_dir.")
 
     # Starting a job
 

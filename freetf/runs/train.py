@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -89,20 +89,30 @@ def train(
     stop = GracefulStop(requested.train.stop_at, requested.train.max_minutes)
     dashboard = None
 
+    @cache
+    def take_lock() -> None:  # once, however often it is called
+        lock.enter_context(folder.locked())
+
     with ExitStack() as signals, process_group(cluster), ExitStack() as lock, ExitStack() as dashboards:
         # 1. Refuse all that can be refused without the data, which may take hours to prepare.
         parent = on_first_rank(partial(find_parent, requested, folder))
         with failing_together():
             components = RunComponents(requested, model, module, data, callbacks, loggers)
             draft = _check(components.override(requested), components, folder, parent, cluster)
+            # A second job is turned away before it reads any data. A new run has no folder until step 3.
+            if cluster.rank == 0 and folder.path.exists():
+                take_lock()
 
         # 2. Prepare the data, which settles the settings, and build the module.
         with failing_together():
             job = _prepare(draft, components, folder, parent, cluster)
         steps = job.settings.train.steps
 
-        # 3. Rank 0 locks the folder, and finds the checkpoint from which all ranks go on.
-        checkpoint, state = on_first_rank(partial(_begin, job, lock))
+        # 3. Rank 0 readies the folder, and finds the checkpoint from which all ranks go on.
+        checkpoint, state = on_first_rank(partial(_begin, job, take_lock))
+        if cluster.rank == 0:
+            lock.enter_context(folder.recording_errors())
+            lock.enter_context(explaining_lost_ranks())  # so that the folder records our words, not gloo's
         _check_nodes_agree(job)
 
         # 4. Train. From here on a signal saves and stops; until here it ended the job at once.
@@ -165,7 +175,6 @@ def _check(
         parent.refuse_if_unfit(folder.path, components.resolved(draft))
     if cluster.rank == 0:
         folder.refuse_if_different(components.resolved(draft))
-        folder.refuse_if_locked()
     if latest and folder.has_own_loader() and not components.has_own_loader:
         raise UserError(
             f"the run in {folder.path} has a loader of your own, and the kind of loader cannot change: "
@@ -193,8 +202,8 @@ def _prepare(
     return _Job(spec, components, folder, parent, cluster, data, corpus, module)
 
 
-def _begin(job: _Job, lock: ExitStack) -> tuple[Path | None, RunState]:
-    """Readies the folder, which `lock` then holds. Returns the checkpoint to resume from, and its state."""
+def _begin(job: _Job, take_lock: Callable[[], None]) -> tuple[Path | None, RunState]:
+    """Locks and readies the folder. Returns the checkpoint to resume from, and its state."""
     folder = job.folder
     if job.cluster.rank != 0:
         # Lightning has started this rank, which has yet to meet rank 0. If that was for a script's second
@@ -204,7 +213,7 @@ def _begin(job: _Job, lock: ExitStack) -> tuple[Path | None, RunState]:
 
     resolved, fingerprint = job.components.resolved(job.spec), job.corpus.fingerprint
     parameters = _count_exported_parameters(job.module.model)
-    lock.enter_context(folder.locked())
+    take_lock()
     if job.parent and not folder.has_steps():
         job.parent.copy_checkpoint_to(folder, resolved, fingerprint, parameters)
     folder.refuse_if_different(resolved, fingerprint)
@@ -218,8 +227,6 @@ def _begin(job: _Job, lock: ExitStack) -> tuple[Path | None, RunState]:
         _announce_resume(job, checkpoint, state.step)
 
     folder.begin(resolved, fingerprint, parameters, state)
-    lock.enter_context(folder.recording_errors())
-    lock.enter_context(explaining_lost_ranks())  # so that the folder records our words, not gloo's
     if not job.components.has_own_loader:
         record_run(job.settings.data.cache_dir, folder.path, fingerprint)
     return checkpoint, state

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from freetf.errors import UserError
+from freetf.lightning.datamodule import CorpusDataModule
 from freetf.runs.folder import RunFolder
 from tests import hooks
 from tests.jobs import (
@@ -135,6 +136,20 @@ def test_init_from_starts_a_new_run_that_outlives_its_origin(job, run, unbroken,
     assert column(run, "step") == [1, 2]
     assert column(run, "val/nll") == pytest.approx(column(unbroken().run, "val/nll")[-1:], abs=1e-6)
     assert RunFolder(run).record()["id"] != RunFolder(unbroken().run).record()["id"]
+
+
+def test_a_resume_holds_the_folder_while_it_prepares_its_data(job, run, monkeypatch):
+    train(*job, "train.stop_at=1")
+    setup, errors = CorpusDataModule.setup, []
+
+    def start_a_second_job(self, stage):
+        monkeypatch.setattr(CorpusDataModule, "setup", setup)
+        errors.append(launch([*job, "train.stop_at=2"]).error())
+        setup(self, stage)
+
+    monkeypatch.setattr(CorpusDataModule, "setup", start_a_second_job)
+    train(*job, "train.stop_at=2")
+    assert "another job is running" in errors[0]
 
 
 def test_a_live_job_holds_the_folder_and_a_dead_one_does_not(job, run, unbroken, tmp_path):
