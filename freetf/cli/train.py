@@ -17,7 +17,7 @@ from freetf.distributed import STOP_SIGNALS, exit_status, has_peers, is_first_ra
 from freetf.errors import SharedError, UserError
 from freetf.io import check_folder
 from freetf.process import heavy_imports, keep_freed_memory
-from freetf.runs.folder import RunFolder
+from freetf.runs.folder import MODEL, RunFolder
 from freetf.runs.settings import read_command
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.locating import BEST
@@ -75,7 +75,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)
     if outcome.sample:
         echo(f"Sample:\n\n{outcome.sample}\n")
-    echo(f"Model: {run_dir / 'model'}")
+    echo(f"Model: {run_dir / MODEL}")
     echo(f"Best checkpoint: {checkpoint_path(run_dir, outcome.best_step or outcome.step)}")
     setback = TrainingHistory(lines=RunFolder(run_dir).stream_metrics()).setback()
     if setback:
@@ -85,7 +85,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
     flag = ["--chat"] if outcome.chat else flag
     custom = [settings.model[TARGET]] if TARGET in settings.model else []
-    steps = [
+    commands = [
         command_line("generate", str(chosen), *flag, *(f"--model-class={name}" for name in custom)),
         command_line("eval", f"checkpoint={chosen}", *(f"model_class={name}" for name in custom)),
         command_line("report", str(run_dir)),
@@ -94,7 +94,7 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     if outcome.dashboard_url:
         echo(f"Dashboard: {outcome.dashboard_url}")
     elif settings.logger.name == "wandb":
-        steps.append(tool_line("wandb", "leet", str(Path(os.environ.get("WANDB_DIR") or run_dir, "wandb"))))
+        commands.append(tool_line("wandb", "leet", str(Path(os.getenv("WANDB_DIR") or run_dir, "wandb"))))
     elif settings.logger.name == "tensorboard":
-        steps.append(tool_line("tensorboard", "--logdir", str(run_dir)))
-    echo("\nNext:", *steps, sep="\n  ")
+        commands.append(tool_line("tensorboard", "--logdir", str(run_dir)))
+    echo("\nNext:", *commands, sep="\n  ")

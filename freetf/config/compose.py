@@ -191,7 +191,7 @@ def _compose(
             OmegaConf.update(composed, key, value, force_add=True)
         tree: Any = OmegaConf.to_container(composed)
         presets = tree.pop("hydra")["runtime"]["choices"]
-        _keep_prices(tree["data"])
+        _escape_template_dollars(tree["data"])
         # Merging once more catches the unknown keys that a leading + gets past Hydra.
         tree = OmegaConf.to_container(OmegaConf.merge(schema, tree), resolve=True)
     if "model" in tree:
@@ -201,14 +201,14 @@ def _compose(
     return tree, presets
 
 
-def _keep_prices(source: Any) -> None:
+def _escape_template_dollars(source: Any) -> None:
     """In a prompt template, `${price}` is a dollar sign before a field, and no interpolation."""
     if not isinstance(source, dict):
         return
     if isinstance(template := source.get("prompt_template"), str):
         source["prompt_template"] = re.sub(r"(?<!\\)\$(?=\{\w+\})", r"\\$", template)
     for part in source.get("sources", {}).values():
-        _keep_prices(part)
+        _escape_template_dollars(part)
 
 
 def _rate(usual: float | None, others: Mapping[str, float], *, _root_: DictConfig) -> float | None:

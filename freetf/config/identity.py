@@ -10,6 +10,7 @@ from typing import Any
 
 from freetf.config.keys import Role, flatten
 from freetf.config.schema import TARGET, RunConfig, has_role
+from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 
 _FROM_DATA = ("model.vocab_size", "model.eos_id")
@@ -31,10 +32,10 @@ _FINGERPRINT_CAUSES = {
 }
 
 
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], with_vocabulary: bool) -> list[str]:
-    """The changes that a resume refuses. Until the data is prepared, `new` lacks what that decides."""
+def resume_conflicts(old: Mapping[str, Any], new: Mapping[str, Any], settled: bool) -> list[str]:
+    """The changes that a resume refuses. Until it is `settled`, `new` lacks what the data decides."""
     unsettled = (*_FROM_DATA, *_WINDOW) if new["data"].get("max_seq_len") else _FROM_DATA
-    return _described(old, new, Role.RESULT, () if with_vocabulary else unsettled)
+    return _described(old, new, Role.RESULT, () if settled else unsettled)
 
 
 def fork_conflicts(parent: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -52,7 +53,7 @@ def _described(
     ]
 
 
-def code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+def code_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The stored keys that name code, with the arguments of its classes."""
     flat = flatten(
         {part: settings.get(part) for part in ("module", "callbacks", "loggers", "model", "tasks")}
@@ -66,18 +67,19 @@ def code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def missing_classes(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether `new` lacks a class of the model or the module that `old` was started with."""
-    lacking = code_in(old).keys() - flatten(new).keys()
-    return any(key.startswith(("model.", "module.")) and key.endswith(TARGET) for key in lacking)
+def require_classes(run: Path, stored: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Refuses `new` settings that lack a class of the model or the module that the run was started with."""
+    lacking = code_keys(stored).keys() - flatten(new).keys()
+    if any(key.startswith(("model.", "module.")) and key.endswith(TARGET) for key in lacking):
+        raise UserError(custom_classes_message(run, stored))
 
 
-def repeat_error(run: Path, stored: Mapping[str, Any]) -> str:
+def custom_classes_message(run: Path, stored: Mapping[str, Any]) -> str:
     """The message that lists the arguments by which a run's custom classes are named again."""
     arguments = [
         f"{'' if key.startswith('tasks.') else '+'}{key}="
         + (value if key.endswith((TARGET, "task_dir")) else json.dumps(value, ensure_ascii=False))
-        for key, value in code_in(stored).items()
+        for key, value in code_keys(stored).items()
     ]
     return (
         f"the run in {run} has custom classes, which a folder never imports. "
@@ -85,19 +87,15 @@ def repeat_error(run: Path, stored: Mapping[str, Any]) -> str:
     )
 
 
-def changed_data(
-    old: Mapping[str, Any], new: Mapping[str, Any], stored: Mapping[str, str], fingerprint: Mapping[str, str]
-) -> list[str]:
-    """A line on how `fingerprint` differs from the `stored` one, with the keys that may be the cause."""
-    causes = [
-        _FINGERPRINT_CAUSES.get(key, key)
-        for key in {**fingerprint, **stored}
-        if stored.get(key) != fingerprint.get(key)
-    ]
-    keys = [key for key in changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
-    if not causes:
-        return []
-    return [f"data: {', '.join(causes)} changed" + (f" (see {', '.join(keys)})" if keys else "")]
+def changed_data(stored: Mapping[str, str], fingerprint: Mapping[str, str]) -> str | None:
+    """A line on how `fingerprint` differs from the `stored` one; None if they are equal."""
+    parts = [key for key in {**fingerprint, **stored} if stored.get(key) != fingerprint.get(key)]
+    return f"data: {', '.join(_FINGERPRINT_CAUSES.get(key, key) for key in parts)} changed" if parts else None
+
+
+def changed_data_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The keys that differ and may select other data."""
+    return [key for key in changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -113,7 +113,7 @@ def drop_derived(values: Tree, custom_model: bool = False) -> None:
         drop(model, "max_seq_len")
 
 
-def give_way(values: Tree, groups: Collection[str], preset: Tree) -> None:
+def drop_replaced(values: Tree, groups: Collection[str], preset: Tree) -> None:
     """Takes from `values` what the presets of these `groups`, which set the keys in `preset`, replace.
 
     Only an experiment reaches beyond its own section: a model's preset leaves the optimizer as it is.

@@ -55,7 +55,7 @@ class LatentWarnings(Callback):
         step, steps = trainer.global_step, trainer.estimated_stepping_batches
         self.history.add({"step": step} | scalars("val", module.val_metrics))
         judge_latent = bool(module.model.config.latent_bits) and step >= LATENT_GRACE * steps
-        delayed = module.hparams["latent_delay"] > 0 and step <= module.hparams["latent_delay_steps"]
+        delayed = module.options.latent_delay > 0 and step <= module.options.latent_delay_steps
         found = self.history.problems(judge_latent, delayed)
         for kind, warning in found.items():
             if kind not in self.warned or step == steps:
@@ -222,7 +222,7 @@ class GracefulStop(Callback):
     def listening(self) -> Iterator[None]:
         """A block in which a signal only sets a flag, however often torchrun or SLURM repeats it.
 
-        They are blocked until training starts, for the sake of ranks and workers that have no handler yet.
+        Signals are blocked until training starts, for the sake of ranks and workers with no handler yet.
         """
         previous = self._listen()
         try:

@@ -107,8 +107,7 @@ class FreeTransformerModule(LightningModule):
         self.scheduler, self.clip, self.seed = scheduler, clip, seed
         self._check_arguments()
         self.save_hyperparameters(self._arguments())
-        lora = self.options.lora_rank, self.options.lora_alpha, self.options.lora_embeddings
-        select_trainable(self.model, self.options.freeze_first_half, *lora, seed)
+        select_trainable(self.model, self.options, seed)
         size: Any = self.options.micro_batch_size
         self.micro_batches = MicroBatches(None if size == "auto" else size, automatic=size == "auto")
         self.tokens = 0  # trained on so far, over all ranks
@@ -308,9 +307,8 @@ class FreeTransformerModule(LightningModule):
             arguments["delay"] = options.latent_delay
         for name, final in (("free_bits", options.final_free_bits), ("kl_floor", options.final_kl_floor)):
             if final is not None:
-                arguments[name] = ramp(
-                    getattr(config, name), final, self.global_step + 1, self._total_steps()
-                )
+                first = getattr(config, name)
+                arguments[name] = ramp(first, final, self.global_step + 1, self._total_steps())
         return arguments
 
     @property

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from freetf.config.schema import OptimizerConfig
+from freetf.config.schema import ModuleOptions, OptimizerConfig
 from freetf.data.corpus import Corpus
 from freetf.distributed import rank_and_size
 from freetf.errors import SharedError
@@ -75,28 +75,16 @@ def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.final_lr + (1 - config.final_lr) * left
 
 
-def select_trainable(
-    model: FreeTransformer,
-    freeze_first_half: bool,
-    lora_rank: int | None,
-    lora_alpha: float | None,
-    lora_embeddings: bool,
-    seed: int,
-) -> None:
-    """Freezes what is not to train. With LoRA, a frozen first half gets no adapters."""
-    first_block = model.config.first_half_layers if freeze_first_half else 0
-    add_adapters(model, lora_rank, lora_alpha, seed, first_block)
-    if freeze_first_half:
-        freeze_lower_half(model)
-    if lora_embeddings:
+def select_trainable(model: FreeTransformer, options: ModuleOptions, seed: int) -> None:
+    """Adds LoRA's adapters, and freezes what is not to train. A frozen first half gets no adapters."""
+    frozen_blocks = model.config.first_half_layers if options.freeze_first_half else 0
+    add_adapters(model, options.lora_rank, options.lora_alpha, seed, frozen_blocks)
+    if options.freeze_first_half:
+        model.embedding.requires_grad_(False)  # and so a head that is tied to it
+        model.blocks[:frozen_blocks].requires_grad_(False)
+    if options.lora_embeddings:
         for part in filter(None, (model.embedding, model.head)):
             part.requires_grad_(True)
-
-
-def freeze_lower_half(model: FreeTransformer) -> None:
-    """Freezes the embedding, with a head tied to it, and the blocks before the injection."""
-    for module in (model.embedding, model.blocks[: model.config.first_half_layers]):
-        module.requires_grad_(False)
 
 
 @torch.no_grad()

@@ -51,9 +51,8 @@ class Capacity:
 
     @classmethod
     def on(cls, cluster: Cluster, spec: RunSpec) -> "Capacity":
-        gpu = cluster.accelerator == "cuda"
-        memory = device_memory(cluster.accelerator) / (1 if gpu else cluster.devices)
-        return cls(spec.model, spec.settings, cluster.devices, cluster.nodes, gpu, memory)
+        memory = device_memory(cluster.accelerator) / (1 if cluster.gpu else cluster.devices)
+        return cls(spec.model, spec.settings, cluster.devices, cluster.nodes, cluster.gpu, memory)
 
     @property
     def share(self) -> int:
@@ -207,8 +206,7 @@ def _four_block_twin(config: FreeTransformerConfig, settings: RunConfig) -> Free
         config = replace(config, n_layers=4, nope_layers=None, latent_layer=None)
     with torch.device("meta"):
         model = FreeTransformer(config)
-    lora = settings.train.lora_rank, settings.train.lora_alpha, settings.train.lora_embeddings
-    select_trainable(model, settings.train.freeze_first_half, *lora, settings.seed)
+    select_trainable(model, settings.train, settings.seed)
     return model
 
 

@@ -27,26 +27,21 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from freetf.advice import NEVER_FINITE, NO_LONGER_FINITE, TrainingHistory, scored_text
-from freetf.config.schema import TrainConfig
 from freetf.console import note_progress
 from freetf.data.corpus import Corpus
 from freetf.distributed import TIMEOUT, failing_together, on_every_rank, on_first_rank, rank_and_size
 from freetf.errors import SharedError, UserError
 from freetf.io import partial_path, replacing, sync, writing
-from freetf.lightning.callbacks import (
-    BetweenSteps,
-    GracefulStop,
-    LatentWarnings,
-    Samples,
-    Throughput,
-)
+from freetf.lightning.callbacks import BetweenSteps, GracefulStop, LatentWarnings, Samples, Throughput
 from freetf.lightning.datamodule import CorpusDataModule
 from freetf.lightning.loggers import MetricsLogger
 from freetf.lightning.optimizers import PEAK_LR
 from freetf.lightning.parallel import assign
 from freetf.model.lora import adapters
 from freetf.model.rng import stream_key
+from freetf.runs.components import starting_weights
 from freetf.runs.folder import RunFolder, RunState, finite, read_state
+from freetf.runs.spec import RunSpec
 from freetf.weights import checkpoint, tensors
 from freetf.weights.checkpoint import EXTRAS, Fingerprints, fingerprint_file, list_checkpoints
 from freetf.weights.description import stored_class, write_description
@@ -61,30 +56,22 @@ Parts = Mapping[str, Mapping[str, Tensor]]  # a checkpoint's subfolders; all ran
 
 
 class RunCheckpoints(BetweenSteps):
-    """The callback that keeps a run: it restores a checkpoint, logs each step, and saves when that is due.
+    """The callback that fills the run folder: it logs each step, and saves a checkpoint when one is due.
 
-    The Trainer needs its `logger`, and its `throughput`, `stop`, `samples` and `warnings` before it.
+    A fit begins with the checkpoint `resume_from`, or else with the weights of `init_from`. The Trainer
+    needs this callback's `logger`, and its `throughput`, `stop`, `samples` and `warnings` before it.
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        config: TrainConfig,
-        seed: int,
-        corpus: Corpus,
-        stop: GracefulStop,
-        resume_from: Path | None,
-        starting_weights: Callable[[Any, Path], tuple[Weights, dict[str, Any] | None]] | None,
-        upload_samples: bool,
+        self, folder: RunFolder, spec: RunSpec, corpus: Corpus, stop: GracefulStop, resume_from: Path | None
     ) -> None:
-        self.folder, self.config, self.seed, self.tokenizer = folder, config, seed, corpus.tokenizer
-        self.stop, length, prompt = stop, config.sample_tokens, corpus.sample_ids or corpus.sample_prompt
-        self.samples = (
-            Samples(corpus.tokenizer, prompt, length, upload_samples) if length and prompt else None
-        )
-        self.resume_from, self.starting_weights = resume_from, starting_weights
-        self.logger, self.throughput, self.state = MetricsLogger(folder.path), Throughput(), RunState()
-        self.warnings = LatentWarnings()
+        self.folder, self.spec, self.stop, self.resume_from = folder, spec, stop, resume_from
+        self.config, self.tokenizer = spec.settings.train, corpus.tokenizer
+        self.logger, self.throughput = MetricsLogger(folder.path), Throughput()
+        self.warnings, self.state = LatentWarnings(), RunState()
+        length, prompt = self.config.sample_tokens, corpus.sample_ids or corpus.sample_prompt
+        upload = spec.settings.logger.samples
+        self.samples = Samples(self.tokenizer, prompt, length, upload) if length and prompt else None
         self.log_error: UserError | None = None
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
@@ -116,8 +103,8 @@ class RunCheckpoints(BetweenSteps):
         with failing_together():
             if self.resume_from is not None:
                 restore(self.resume_from, trainer)
-            elif self.starting_weights is not None:
-                weights, base = self.starting_weights(module.model, self.folder.path)
+            elif self.spec.settings.init_from:
+                weights, base = starting_weights(self.spec, module.model, self.folder.path)
                 assign_weights(module.model, weights)
         if found := adapters(module.model):
             self.state.lora = {"scale": found[0].scale, "base": base}
@@ -125,7 +112,7 @@ class RunCheckpoints(BetweenSteps):
     def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
         super().on_train_batch_start(trainer, module)
         # A layer of the user's may draw random numbers, which a resumed run must draw again.
-        torch.manual_seed(stream_key(self.seed, "step", trainer.global_step, trainer.global_rank))
+        torch.manual_seed(stream_key(self.spec.settings.seed, "step", module.global_step, module.global_rank))
         self.throughput.started = time.perf_counter()  # a save is no part of the step
 
     def after_step(self, trainer: Trainer, module: Any, last: bool) -> None:
@@ -471,6 +458,7 @@ def _training_tensors(trainer: Trainer) -> dict[str, Tensor]:
 
 
 def _stateful(trainer: Trainer) -> dict[str, Any]:
+    """The callbacks and schedulers, by their names in extras.safetensors."""
     callbacks = {f"callback {callback.state_key}": callback for callback in trainer.callbacks}  # type: ignore[attr-defined]
     return callbacks | {f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)}
 

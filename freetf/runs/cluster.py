@@ -48,9 +48,13 @@ class Cluster:
     def size(self) -> int:
         return self.devices * self.nodes
 
+    @property
+    def gpu(self) -> bool:
+        return self.accelerator == "cuda"
+
     def trainer_arguments(self, name: str) -> dict[str, Any]:
         """The arguments of a Lightning Trainer on these devices. `name` is `trainer.strategy`."""
-        strategy: Any = OneDeviceStrategy("cuda:0" if self.accelerator == "cuda" else "cpu")
+        strategy: Any = OneDeviceStrategy("cuda:0" if self.gpu else "cpu")
         if name == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
         elif name == "ddp" or self.size > 1:
@@ -69,7 +73,7 @@ class Cluster:
         }
 
     def __str__(self) -> str:
-        one, many = ("GPU", "GPUs") if self.accelerator == "cuda" else ("CPU process", "CPU processes")
+        one, many = ("GPU", "GPUs") if self.gpu else ("CPU process", "CPU processes")
         nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
         return f"{self.size} {many if self.size > 1 else one}{nodes}, {self.precision}"
 
@@ -125,10 +129,9 @@ def process_group(cluster: Cluster) -> Iterator[None]:
     environment = cluster.environment
     if cluster.size > 1 and not isinstance(environment, LightningEnvironment) and not dist.is_initialized():
         os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
-        on_gpu = cluster.accelerator == "cuda"
-        if on_gpu:
+        if cluster.gpu:
             torch.cuda.set_device(environment.local_rank())
-        backend = "nccl" if on_gpu else "gloo"
+        backend = "nccl" if cluster.gpu else "gloo"
         try:
             dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
         except (dist.DistNetworkError, dist.DistStoreError) as error:

@@ -19,7 +19,7 @@ from typing import Any
 
 import yaml
 
-from freetf.config.identity import changed_data, changed_settings, changes, missing_classes, repeat_error
+from freetf.config.identity import changed_data, changed_data_keys, require_classes, resume_conflicts
 from freetf.errors import UserError
 from freetf.io import (
     NewerFormatError,
@@ -226,12 +226,12 @@ class RunFolder:
         if not self.has_steps():
             return
         record, stored = self.record(), self.settings()
-        if missing_classes(stored, settings):
-            raise UserError(repeat_error(self.path, stored))
-        found = changed_settings(stored, settings, with_vocabulary=fingerprint is not None)
-        other_settings = found or any(key.startswith("data.") for key in changes(stored, settings))
-        if fingerprint is not None:
-            found += changed_data(stored, settings, record["fingerprint"], fingerprint)
+        require_classes(self.path, stored, settings)
+        found = resume_conflicts(stored, settings, settled=fingerprint is not None)
+        data_keys = changed_data_keys(stored, settings)
+        other_settings = bool(found or data_keys)
+        if fingerprint is not None and (change := changed_data(record["fingerprint"], fingerprint)):
+            found.append(f"{change} (see {', '.join(data_keys)})" if data_keys else change)
         if found:
             resume = f"\nTo go on with its stored settings, give only {resume_argument(self.path)}"
             raise UserError(

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from freetf.config.identity import changed_data, changes, fork_conflicts, missing_classes, repeat_error
+from freetf.config.identity import changed_data, changed_data_keys, changes, fork_conflicts, require_classes
 from freetf.config.keys import ramp
 from freetf.config.schema import RunConfig
 from freetf.config.stored import relocated
@@ -42,7 +42,7 @@ class Parent:
     def at(cls, name: str | Path) -> Self:
         """The parent at a checkpoint, at a run's newest one, or at the one of a model folder's step."""
         path = Path(name).expanduser()
-        run = run_around(path) or (path.exists() and find_run(path.resolve()))
+        run = enclosing_run(path) or (path.exists() and find_run(path.resolve()))
         if not run:
             if not path.exists():
                 raise UserError(f"fork={name} does not exist: give a checkpoint or a run folder.")
@@ -68,16 +68,14 @@ class Parent:
         """Refuses resolved settings with which a run cannot go on from the checkpoint."""
         if run_dir.resolve().is_relative_to(self.folder.path.resolve()):
             raise UserError(f"a fork leaves {self.folder.path} as it is: choose a run_dir outside it.")
-        if missing_classes(self.settings, settings):
-            raise UserError(repeat_error(self.folder.path, self.settings))
-        changed, train = changes(self._moved(), settings), settings["train"]
-        if refused := fork_conflicts(self._moved(), settings):
+        require_classes(self.folder.path, self.settings, settings)
+        if refused := fork_conflicts(self._relocated_settings(), settings):
             raise UserError(
                 f"a fork keeps its parent's model, tokenizer and kind of optimizer: {'; '.join(refused)}. "
                 "Leave that out, or start from the weights alone with init_from."
             )
-        other_data = any(key.startswith("data.") and key != "data.cache_dir" for key in changed)
-        if (train["epochs"] and other_data) or (train["tokens"] and "data.seq_len" in changed):
+        data_keys, train = changed_data_keys(self._relocated_settings(), settings), settings["train"]
+        if (train["epochs"] and data_keys) or (train["tokens"] and "data.seq_len" in data_keys):
             raise UserError(
                 "train.epochs and train.tokens count from the parent's first step, which read other windows: "
                 "give train.steps."
@@ -96,7 +94,7 @@ class Parent:
 
         if self.folder.has_own_loader():
             return {}
-        kept = self.record["fingerprint"] if same_places(data, self._data()) else {}
+        kept = self.record["fingerprint"] if same_places(data, self._relocated_data()) else {}
         fingerprint, self.held_out = avoiding_trained(self.folder, data, kept)
         if not self.held_out and is_first_rank():
             log.warning(f"the fork's validation text may include text that {self.folder.path} trained on.")
@@ -123,9 +121,11 @@ class Parent:
         """A line on what the fork changes."""
         listed = [
             f"{key} ({_short(before)}, now {_short(after)})" if key != "data.sources" else key
-            for key, (before, after) in changes(self._moved(), settings).items()
+            for key, (before, after) in changes(self._relocated_settings(), settings).items()
             if key not in ("fork", "cooldown", "run_dir", "train.stop_at")
-        ] + changed_data(settings, settings, self.record["fingerprint"], fingerprint)
+        ]
+        if change := changed_data(self.record["fingerprint"], fingerprint):
+            listed.append(change)
         return f"Forking {self.checkpoint}, with " + ("; ".join(listed) or "nothing changed")
 
     def learning_rate(self) -> float | None:
@@ -145,12 +145,12 @@ class Parent:
                 "steps count from the parent's start, so raise train.steps, or give cooldown=STEPS."
             )
 
-    def _data(self) -> DataConfig:
+    def _relocated_data(self) -> DataConfig:
+        """The parent's data keys, with the places that its files have now."""
         return relocated(DataConfig(**self.settings["data"]), self.folder.path)
 
-    def _moved(self) -> dict[str, Any]:
-        """The parent's settings, with the places that its files have now."""
-        return self.settings | {"data": asdict(self._data())}
+    def _relocated_settings(self) -> dict[str, Any]:
+        return self.settings | {"data": asdict(self._relocated_data())}
 
     def _source_offsets(self, data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, list[int]]:
         """Each source's shuffle and offset: it goes on where the parent left it, a new one at its start."""
@@ -159,7 +159,7 @@ class Parent:
             return self.state.order
         if "weights" not in fingerprint:  # endless data, or the caller's own
             return {}
-        old, new = self._data().parts() if "weights" in before else {}, data.parts()
+        old, new = self._relocated_data().parts() if "weights" in before else {}, data.parts()
         reached = {}
         for number, (name, supplied) in enumerate(_supplied(old, samples).items()):
             shuffle, offset = self.state.order.get(name, (number, 0))
@@ -179,7 +179,7 @@ def find_parent(settings: RunConfig, folder: RunFolder) -> Parent | None:
     return Parent.at(settings.fork) if settings.fork and not folder.has_steps() else None
 
 
-def run_around(path: Path) -> Path | None:
+def enclosing_run(path: Path) -> Path | None:
     """The run that `path` is, or would be a checkpoint of. The checkpoint itself may be gone."""
     path = path.absolute()
     near = (path, path.parent, path.parent.parent if path.parent.name == "checkpoints" else path)

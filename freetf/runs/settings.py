@@ -29,16 +29,16 @@ from freetf.config.compose import (
     preset_values,
     split_arguments,
 )
-from freetf.config.identity import code_in, repeat_error, settings_hash
+from freetf.config.identity import code_keys, custom_classes_message, settings_hash
 from freetf.config.keys import Tree, drop, flatten, merged
 from freetf.config.schema import RunConfig, build, drop_alternatives
-from freetf.config.stored import drop_derived, give_way, is_run_config, read_config_file, relocated
+from freetf.config.stored import drop_derived, drop_replaced, is_run_config, read_config_file, relocated
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
 from freetf.legacy.default_folders import earlier_runs
 from freetf.model.config import FreeTransformerConfig
 from freetf.runs.folder import RECORD, RunFolder, resume_argument
-from freetf.runs.fork import Parent, cooldown_settings, forked_checkpoint, run_around
+from freetf.runs.fork import Parent, cooldown_settings, enclosing_run, forked_checkpoint
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.locating import RUN_CONFIG
 
@@ -204,14 +204,14 @@ def _inherit(
         else:
             starting = {key: inherited.values.get(key) for key in _STARTING_KEYS} | starting
         if presets:
-            give_way(inherited.values, presets, preset_values(presets, search_path))
+            drop_replaced(inherited.values, presets, preset_values(presets, search_path))
         inherited.file_keys = list(flatten(inherited.values))
 
     if starting.get("resume") or starting.get("fork"):
         run, stored = _stored_run(starting, [*inherited.file_keys, *keys])
         if presets := inherited.presets | presets:
             tokenizer = {key: stored["data"][key] for key in ("tokenizer", "vocab_size")}
-            give_way(stored, presets, preset_values(presets, search_path))
+            drop_replaced(stored, presets, preset_values(presets, search_path))
             stored["data"] |= tokenizer  # the weights know no other
         inherited.name = f"{run.absolute().name}-fork"
         inherited.values = merged(escaped(stored), inherited.values)
@@ -253,7 +253,9 @@ def _stored_run(starting: Mapping[str, Any], keys: list[str]) -> tuple[Path, Tre
             raise UserError("resume goes on in a run's own folder, and fork in a new one: give one of them.")
         if not (resume / RECORD).is_file():
             fault = "is not a run folder" if resume.exists() else "does not exist"
-            cure = "fork= starts from a checkpoint" if run_around(resume) else "`freetf runs` lists the runs"
+            cure = (
+                "fork= starts from a checkpoint" if enclosing_run(resume) else "`freetf runs` lists the runs"
+            )
             raise UserError(f"resume={resume} {fault}: {cure}.")
         return resume, _stored_settings(resume, keys) | {"run_dir": str(resume)}
     assert fork
@@ -264,7 +266,7 @@ def _stored_run(starting: Mapping[str, Any], keys: list[str]) -> tuple[Path, Tre
         and RunFolder(run_dir).settings().get("fork") == str(fork.absolute())
     ):
         return run_dir, _stored_settings(run_dir, keys)
-    run = run_around(fork) or Parent.at(fork).folder.path
+    run = enclosing_run(fork) or Parent.at(fork).folder.path
     stored = _stored_settings(run, keys)
     drop(stored, "fork", "cooldown", "logger.run_name", "logger.notes")
     if cooldown is None:
@@ -277,12 +279,12 @@ def _stored_run(starting: Mapping[str, Any], keys: list[str]) -> tuple[Path, Tre
 def _stored_settings(run: Path, keys: list[str]) -> Tree:
     """A run's settings without any that name code, which a folder is never trusted with."""
     stored = RunFolder(run).settings()
-    values, code = deepcopy(stored), code_in(stored)
+    values, code = deepcopy(stored), code_keys(stored)
     sections = {key.partition(".")[0] for key in code}
     # The model and the module are checked later, as freetf.train may be handed them.
     if lacking := sorted(sections - {"model", "module"} - {key.partition(".")[0] for key in keys}):
         without = " ".join("tasks.names=[]" if name == "tasks" else f"{name}={{}}" for name in lacking)
-        raise UserError(f"{repeat_error(run, stored)}\nTo do without them, give: {without}")
+        raise UserError(f"{custom_classes_message(run, stored)}\nTo do without them, give: {without}")
     drop(values, *code, *sections - {"model", "tasks"})
     drop_derived(values, custom_model="model" in sections)
     try:

@@ -37,7 +37,7 @@ from freetf.model.transformer import FreeTransformer
 from freetf.runs.capacity import Capacity, within_memory
 from freetf.runs.checkpoints import RunCheckpoints, assign_weights
 from freetf.runs.cluster import Cluster, explaining_lost_ranks, find_cluster, process_group
-from freetf.runs.components import RunComponents, refuse_checkpoint_hooks, resumable, starting_weights
+from freetf.runs.components import RunComponents, refuse_checkpoint_hooks, resumable
 from freetf.runs.export import export
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.fork import Parent, find_parent
@@ -109,10 +109,7 @@ def train(
         steps = job.settings.train.steps
 
         # 3. Rank 0 readies the folder, and finds the checkpoint from which all ranks go on.
-        checkpoint, state = on_first_rank(partial(_begin, job, take_lock))
-        if cluster.rank == 0:
-            lock.enter_context(folder.recording_errors())
-            lock.enter_context(explaining_lost_ranks())  # so that the folder records our words, not gloo's
+        checkpoint, state = on_first_rank(partial(_begin, job, take_lock, lock))
         _check_nodes_agree(job)
 
         # 4. Train. From here on a signal saves and stops; until here it ended the job at once.
@@ -124,7 +121,7 @@ def train(
             assign_weights(components.model, open_checkpoint(checkpoint_path(folder.path, steps)))
 
         # 5. Export model/.
-        if state.step == steps:
+        if state.step == steps:  # a rank that Lightning started may not have met rank 0: see _begin
             on_first_rank(lambda: export(folder, state) if cluster.rank == 0 else None)
         complete = state.step == steps and not stop.signal
         still_open = dashboards.pop_all() if complete else ExitStack()  # a sweep reads the likelihood there
@@ -191,19 +188,21 @@ def _prepare(
     draft: RunSpec, components: RunComponents, folder: RunFolder, parent: Parent | None, cluster: Cluster
 ) -> _Job:
     """Prepares the data, and then builds the module, whose vocabulary and steps depend on it."""
-    gpu = cluster.accelerator == "cuda"
     fingerprint = parent.compare_data(draft.settings.data) if parent else folder.stored_fingerprint()
-    data, corpus = components.build_data(draft, gpu, fingerprint)
+    data, corpus = components.build_data(draft, cluster.gpu, fingerprint)
     spec = draft.settled(corpus)
-    module = components.build_module(spec, gpu)
+    module = components.build_module(spec, cluster.gpu)
     refuse_checkpoint_hooks(module, components.callbacks)
     if components.tasks:
         components.tasks.tokenizer = corpus.tokenizer
     return _Job(spec, components, folder, parent, cluster, data, corpus, module)
 
 
-def _begin(job: _Job, take_lock: Callable[[], None]) -> tuple[Path | None, RunState]:
-    """Locks and readies the folder. Returns the checkpoint to resume from, and its state."""
+def _begin(job: _Job, take_lock: Callable[[], None], lock: ExitStack) -> tuple[Path | None, RunState]:
+    """Readies the folder. Returns the checkpoint to resume from, and its state.
+
+    Until `lock` closes, the folder is locked, and an error is recorded in it.
+    """
     folder = job.folder
     if job.cluster.rank != 0:
         # Lightning has started this rank, which has yet to meet rank 0. If that was for a script's second
@@ -227,6 +226,8 @@ def _begin(job: _Job, take_lock: Callable[[], None]) -> tuple[Path | None, RunSt
         _announce_resume(job, checkpoint, state.step)
 
     folder.begin(resolved, fingerprint, parameters, state)
+    lock.enter_context(folder.recording_errors())
+    lock.enter_context(explaining_lost_ranks())  # so that the folder records our words, not gloo's
     if not job.components.has_own_loader:
         record_run(job.settings.data.cache_dir, folder.path, fingerprint)
     return checkpoint, state
@@ -265,16 +266,7 @@ def _open_loggers(job: _Job, first_step: int, dashboards: ExitStack) -> Any:
 def _fit(job: _Job, checkpoint: Path | None, step: int, stop: GracefulStop, dashboard: Any) -> RunState:
     """Trains from `checkpoint`, which is at `step`, until the end or a stop. Returns the state then."""
     settings, module = job.settings, job.module
-    saver = RunCheckpoints(
-        job.folder,
-        settings.train,
-        settings.seed,
-        job.corpus,
-        stop,
-        checkpoint,
-        partial(starting_weights, job.spec) if settings.init_from else None,
-        settings.logger.samples,
-    )
+    saver = RunCheckpoints(job.folder, job.spec, job.corpus, stop, checkpoint)
     capacity = None if job.components.has_own_loader else Capacity.on(job.cluster, job.spec)
     with _isolated():
         trainer = _build_trainer(job, step, saver, dashboard)

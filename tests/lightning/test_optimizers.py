@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from freetf.config.schema import OptimizerConfig
+from freetf.config.schema import ModuleOptions, OptimizerConfig
 from freetf.lightning import optimizers as muon
-from freetf.lightning.optimizers import build_optimizer, freeze_lower_half, lr_factor
+from freetf.lightning.optimizers import build_optimizer, lr_factor, select_trainable
 from tests.tiny import tiny_model
 
 
@@ -30,7 +30,7 @@ def test_norms_biases_and_tables_do_not_decay(name):
 
 def test_the_latent_has_its_own_rate_and_frozen_weights_have_none():
     model = tiny_model(n_layers=4)
-    freeze_lower_half(model)
+    select_trainable(model, ModuleOptions(freeze_first_half=True), seed=0)
     rates = {name: group["lr"] for name, group in groups_by_name(model, lr=1.0, latent_lr=2.0).items()}
     assert not any(name.startswith(("embedding", "blocks.0", "blocks.1")) for name in rates)
     assert rates["table.weight"] == rates["blocks.2.attention.key_focus"] == rates["encoder.query"] == 2
