@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import subprocess
 import time
 from datetime import timedelta
 from functools import partial, wraps
@@ -118,7 +119,9 @@ def record_reductions(path, step):
 @hook
 def send_signal(number, step, ranks=None):
     """To the rank's process group, which holds its loader workers and any ranks that it started."""
-    _in_step(step, lambda: os.killpg(0, number), ranks)
+    # From another process, as a scheduler's is: loader workers obey their own parent.
+    command = ["sh", "-c", f"kill -{int(number)} 0"]
+    _in_step(step, lambda: subprocess.run(command, check=False), ranks)
 
 
 @hook

@@ -1,6 +1,9 @@
 """The LightningDataModule: a corpus as batches, shared out among the ranks."""
 
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -214,3 +217,14 @@ def _ignore_stop_signals(worker: int) -> None:
     """Ctrl-C and SLURM signal the workers too, and a worker's death would end the step before its save."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
+
+
+def _exit_when_parent_asks() -> None:
+    """A Python that exits sends SIGTERM to the workers that are left, and waits for their end."""
+    parent = multiprocessing.parent_process()
+    while parent and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+        pass
+    os._exit(0)

@@ -2,7 +2,9 @@
 
 import errno
 import json
+import multiprocessing
 import shutil
+import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -129,6 +131,20 @@ def test_damage_in_mid_training_stops_in_one_line_and_the_next_job_rebuilds(fold
     read = batches(folder, cache, workers)
     shutil.rmtree(folder)  # It was rebuilt before the first step.
     assert torch.equal(read(), expected)
+
+
+def test_workers_end_only_when_their_parent_terminates_them(folder, tmp_path):
+    config = DataConfig("files", str(folder), text_field="a", seq_len=32, cache_dir=str(tmp_path / "cache"))
+    others = set(multiprocessing.active_children())
+    loader = iter(CorpusDataModule(config, workers=1).train_dataloader())
+    next(loader)
+    (worker,) = set(multiprocessing.active_children()) - others
+    subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}"], check=True)  # as a scheduler does
+    worker.join(0.5)
+    assert worker.is_alive()
+    worker.terminate()  # as Python does when it exits, also after an error in a loader
+    worker.join(10)
+    assert worker.exitcode == 0
 
 
 def test_damage_in_a_read_only_cache_is_named(load, folder, tmp_path, monkeypatch):
