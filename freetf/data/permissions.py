@@ -50,9 +50,3 @@ def restrict(paths: Iterable[Path], modes: int) -> None:
         with suppress(OSError):  # It is gone, or another user's.
             if (mode := stat.S_IMODE(path.stat().st_mode)) & modes:
                 path.chmod(mode & ~modes)
-
-
-@contextmanager
-def private_cache_files(config: object) -> Iterator[None]:
-    """Does nothing: each entry of the cache now has the permissions of its own source."""
-    yield

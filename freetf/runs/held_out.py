@@ -11,7 +11,6 @@ from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
 from freetf.data.corpus import Corpus, prepare, split_sources
 from freetf.data.documents import cached_store
-from freetf.data.permissions import private_cache_files
 from freetf.data.split import (
     SourceSplit,
     format_keys,
@@ -72,7 +71,7 @@ def avoiding_trained(
     """
     if data.source == "synthetic":
         return dict(fingerprint), True
-    sources, record = _split(data, fingerprint), run.record()
+    sources, record = split_sources(data, fingerprint, required=False), run.record()
     if same_split(split_fingerprint(data, sources), record["fingerprint"]):
         if record.get("parent") and not record["parent"].get("held_out"):
             return dict(fingerprint), False  # at the fork, this split was not compared with the parent's data
@@ -96,11 +95,6 @@ def avoiding_trained(
     return dict(fingerprint) | ({"trained": format_keys(keys)} if keys else {}), certain
 
 
-def _split(data: DataConfig, fingerprint: Mapping[str, str]) -> dict[str, SourceSplit]:
-    with private_cache_files(data):
-        return split_sources(data, fingerprint, required=False)
-
-
 def _sources_of(run: RunFolder) -> dict[str, SourceSplit] | None:
     """The run's split; None if its data is gone, has changed, or would have to be downloaded again."""
     if run.has_own_loader():
@@ -114,7 +108,7 @@ def _sources_of(run: RunFolder) -> dict[str, SourceSplit] | None:
             source.hub_name and not cached_store(name, source, root) for name, source in data.parts().items()
         ):
             return None
-        sources = _split(data, fingerprint)
+        sources = split_sources(data, fingerprint, required=False)
     except UserError:
         return None
     return sources if same_split(split_fingerprint(data, sources), fingerprint) else None
