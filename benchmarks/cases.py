@@ -24,14 +24,14 @@ from benchmarks.workloads import WORKLOADS, Workload
 from freetf.config.schema import NO_KEYS, RunConfig, TrainConfig
 from freetf.data.config import DataConfig
 from freetf.devices import is_out_of_memory
-from freetf.inference.generation import Decoder, Sampler
+from freetf.inference.decoding import Decoder, Sampler
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.cost import flops_per_token, peak_flops
 from freetf.model.latent import BinaryMapper, LatentTable
 from freetf.model.ops import linear_cross_entropy
 from freetf.model.precision import autocast, resolve_precision
 from freetf.model.transformer import FreeTransformer
-from freetf.runs.capacity import estimate_memory
+from freetf.runs.memory import estimate_memory
 
 GROUPED = replace(SMALL, latent_groups=4)
 LARGE = WORKLOADS["1.5B"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measure import CUDA, peak_tensor_memory
 from freetf.cli.output import print_table, quiet_lightning
-from freetf.runs.capacity import estimate_memory
+from freetf.runs.memory import estimate_memory
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 from freetf.runs.train import train

@@ -9,7 +9,8 @@ from freetf.data.corpus import prepare
 from freetf.data.tokenizer import byte_tokenizer, load_tokenizer
 from freetf.devices import count_gpus, device_memory
 from freetf.model.cost import count_parameters, flops_per_token
-from freetf.runs.capacity import Capacity, estimate_host_memory
+from freetf.runs.capacity import Capacity
+from freetf.runs.memory import estimate_host_memory
 from freetf.runs.spec import RunSpec, make_spec
 
 log = logging.getLogger(__name__)

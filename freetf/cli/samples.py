@@ -18,7 +18,8 @@ from freetf.console import echo
 from freetf.data.prompts import PromptEncoder
 from freetf.devices import count_gpus, explaining_memory
 from freetf.errors import UserError
-from freetf.inference.generation import Completion, Generator, Sampler
+from freetf.inference.decoding import Sampler
+from freetf.inference.generation import Completion, Generator
 from freetf.inference.steering import (
     Codes,
     Steering,

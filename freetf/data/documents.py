@@ -313,7 +313,7 @@ class FieldUse:
     def add(self, table: Fields | None) -> None:
         """Takes in a table whose rows have been read."""
         if table is not None:
-            table.require_most_text()
+            table.check_guess()
             self.update(FieldUse([table.describe()], sorted(table.unread), table.unused_keys()))
 
     def update(self, other: "FieldUse") -> None:

@@ -19,7 +19,8 @@ from freetf.data.tokenizer import split_at_join
 from freetf.distributed import is_first_rank
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
-from freetf.inference.generation import Generator, Sampler
+from freetf.inference.decoding import Sampler
+from freetf.inference.generation import Generator
 from freetf.inference.task_ranks import RankPool
 from freetf.model.rng import stream_key
 from freetf.model.transformer import FreeTransformer

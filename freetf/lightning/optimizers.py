@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from freetf.config.schema import ModuleOptions, OptimizerConfig
-from freetf.data.corpus import Corpus
 from freetf.distributed import rank_and_size
 from freetf.errors import SharedError
 from freetf.lightning.parallel import gather, local, shard_like
@@ -19,6 +18,9 @@ from freetf.model.layers import FEDEmbedding
 from freetf.model.lora import adapted, add_adapters
 from freetf.model.ops import baddbmm, matmul
 from freetf.model.transformer import FreeTransformer, is_latent
+
+if TYPE_CHECKING:  # the benchmarks need torch alone
+    from freetf.data.corpus import Corpus
 
 # Adapters start at zero, and need a higher rate than what trains in full.
 LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)
@@ -88,7 +90,7 @@ def select_trainable(model: FreeTransformer, options: ModuleOptions, seed: int) 
 
 
 @torch.no_grad()
-def refuse_untrained_marker(model: FreeTransformer, corpus: Corpus, lora: bool) -> None:
+def refuse_untrained_marker(model: FreeTransformer, corpus: "Corpus", lora: bool) -> None:
     """Refuses a frozen head that has never learnt an end marker. All ranks call this.
 
     Such a head gives equal rows equal logits, whatever the blocks learn.
@@ -118,7 +120,7 @@ def _distances(rows: Tensor, row: Tensor) -> Tensor:
     return torch.cdist(rows, row[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0]
 
 
-def _end_markers(model: FreeTransformer, corpus: Corpus) -> set[int]:
+def _end_markers(model: FreeTransformer, corpus: "Corpus") -> set[int]:
     """The end markers that training scores. A model may list more, which its template never writes."""
     if corpus.chat is None:
         return {model.config.eos_id} - {None}  # type: ignore[return-value]

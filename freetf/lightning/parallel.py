@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -140,30 +138,3 @@ def gather(tensor: Tensor) -> Tensor:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-class _StaysOnDevice(Strategy):
-    """A strategy that leaves the model and its optimizer on their device when a fit ends."""
-
-    def teardown(self) -> None:
-        """Lightning's would copy 16 bytes a parameter from every device to the host, even after an error."""
-        assert self.accelerator is not None
-        self.precision_plugin.teardown()
-        self.accelerator.teardown()
-        self.checkpoint_io.teardown()
-
-
-# As the second base, it replaces only the last of the chain of `teardown` methods.
-class OneDeviceStrategy(SingleDeviceStrategy, _StaysOnDevice):
-    """The strategy for one process."""
-
-
-class ReplicatedStrategy(DDPStrategy, _StaysOnDevice):
-    """The strategy for DDP."""
-
-
-def free_training_state(trainer: Trainer) -> None:
-    """Drops the gradients and the optimizer's state of a fit that is over, and leaves the weights."""
-    trainer.lightning_module.zero_grad()
-    for optimizer in trainer.optimizers:
-        optimizer.state.clear()

@@ -22,7 +22,7 @@ from freetf.config.schema import DeviceConfig
 from freetf.devices import count_gpus
 from freetf.distributed import LOST_RANK, TIMEOUT, launched_rank
 from freetf.errors import SharedError, UserError
-from freetf.lightning.parallel import OneDeviceStrategy, ReplicatedStrategy
+from freetf.lightning.strategies import OneDeviceStrategy, ReplicatedStrategy
 from freetf.model.precision import resolve_precision
 
 # gloo raises a plain RuntimeError, and NCCL one type for all of its faults, so only their words tell.

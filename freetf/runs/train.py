@@ -31,7 +31,7 @@ from freetf.lightning.callbacks import BlockNorms, GracefulStop, ProgressDisplay
 from freetf.lightning.loggers import ignore_logger_errors, open_dashboard
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.optimizers import lr_factor
-from freetf.lightning.parallel import free_training_state
+from freetf.lightning.strategies import free_training_state
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.capacity import Capacity, within_memory

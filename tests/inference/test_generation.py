@@ -4,7 +4,7 @@ import torch
 from freetf import generate
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
-from freetf.inference.generation import Decoder, Sampler
+from freetf.inference.decoding import Decoder, Sampler
 from freetf.inference.steering import Steering, encode_latents, load_latents, save_latents
 from freetf.model.latent import unpack_bits
 from tests.tiny import tiny_model

@@ -4,7 +4,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from freetf import generate
-from freetf.inference.generation import Sampler, TextStream
+from freetf.inference.decoding import Sampler
+from freetf.inference.generation import TextStream
 from tests.tiny import tiny_model
 
 SPACE, WORD = 256, 257

@@ -13,7 +13,7 @@ from freetf.config.schema import RunConfig, TrainConfig
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.model.transformer import is_latent
-from freetf.runs.capacity import estimate_host_memory, estimate_memory
+from freetf.runs.memory import estimate_host_memory, estimate_memory
 from freetf.weights.checkpoint import checkpoint_path
 from freetf.weights.tensors import in_shards, stored_tensors
 from tests.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train

@@ -82,13 +82,13 @@ def test_moved_data_resumes_and_edited_data_does_not(job, run, text_file, tmp_pa
     assert contents(run) == before
 
 
-def test_a_resume_says_once_that_it_mends_the_cache(job, tmp_path):
+def test_a_resume_stops_at_a_damaged_cache_and_the_same_command_rebuilds_it(job, tmp_path):
     job = [*job, f"data.cache_dir={tmp_path}/cache"]
     train(*job, "train.stop_at=1")
     shard = max(tmp_path.glob("cache/*/shards/*/*.tokens"), key=lambda path: path.stat().st_size)
     shard.write_bytes(bytes(shard.stat().st_size))
-    shard.with_suffix(".damaged").touch()  # as a job leaves it that ends while it rebuilds the shard
-    assert launch([*job, "train.stop_at=2"]).succeeded().count("Rebuilding it") == 1
+    assert "Run the same command again" in launch([*job, "train.stop_at=2"]).error()
+    assert "Stopped at step 2" in launch([*job, "train.stop_at=2"]).succeeded()
 
 
 def test_a_folder_of_other_files_is_left_alone(job, run):

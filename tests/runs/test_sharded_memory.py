@@ -13,8 +13,8 @@ from freetf.inference.batches import split_rows
 from freetf.lightning import parallel
 from freetf.model import latent
 from freetf.model.ops import cross_entropy
-from freetf.runs.capacity import estimate_memory
 from freetf.runs.components import RunComponents
+from freetf.runs.memory import estimate_memory
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 

@@ -144,6 +144,9 @@ def test_a_run_goes_on_with_the_tokenizer_that_it_began_with(tmp_path):
     settings += ["train.particles=0", "train.sample_tokens=0", "trainer.accelerator=cpu"]
     (folder / "tokenizer_config.json").rename(tmp_path / "aside")  # so that the file is taken as it stands
     freetf.train([*settings, "train.stop_at=1"], tmp_path / "run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["fingerprint"]["rules"]  # as the releases wrote it that took the file as it stands
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
     (tmp_path / "aside").rename(folder / "tokenizer_config.json")
     assert load_tokenizer(str(folder)).encode("</s>a").ids != as_stored
     assert freetf.train(settings, tmp_path / "run").step == 2

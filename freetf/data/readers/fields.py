@@ -58,7 +58,7 @@ class Fields:
     filled: set[str] = field(default_factory=set)  # the fields that are read, once some row has filled them
     read: int = 0  # characters
     unread: Counter[str] = field(default_factory=Counter)  # the characters of text in each other field
-    unread_values: dict[str, Any] = field(default_factory=dict)  # one of each, for a message's hint
+    rivals: dict[str, Any] = field(default_factory=dict)  # a value of each field that may refute the guess
     keys: set[str] = field(default_factory=set)  # of the rows that have a reply, and unknown ones of turns
     flags: set[str] = field(default_factory=set)  # those of `keys` that have said whether to train on a row
 
@@ -83,31 +83,33 @@ class Fields:
             self.keys.update(names)
 
     def note_row(self, row: Iterable[tuple[str, Any]]) -> None:
-        """Notes which fields a row fills. Raises GuessError if the row refutes `_is_only_string`."""
+        """Notes which fields a row fills."""
         for name, value in row:
             if name in self.names:
                 if value:
                     self.filled.add(name)
                     self.read += len(value) if isinstance(value, str) else _text_size(value)
-            elif self._is_only_string and _has_strings(value):
-                problem = f"could have its text in any of {listed([self.text, name])}"
-                raise _ask_for_key(self.where, problem, [{name: value}])
             else:
                 self.note_unread(name, value)
+                if self._is_only_string and len(self.rivals) < _MAX_NAMES and _has_strings(value):
+                    self.rivals[name] = value
 
     def note_unread(self, name: str, value: Any) -> None:
         if size := _text_size(value):
             name = name if name in self.unread or len(self.unread) < _MAX_NAMES else "..."
             self.unread[name] += size
-            self.unread_values[name] = value
+            self.rivals[name] = value
 
-    def require_most_text(self) -> None:
-        """Raises GuessError if the rows so far have most of their text outside the guessed fields."""
+    def check_guess(self) -> None:
+        """Raises GuessError if, in the rows so far, another field outweighs or rivals the guessed one."""
         if self.guessed and self.unread.total() > self.read and self.kind not in ("ids", "labelled"):
             problem = f"has most of its text in {listed(self.unread)}, and not in {listed([self.text])}"
-            error = _ask_for_key(self.where, problem, [self.unread_values])
+            error = _ask_for_key(self.where, problem, [self.rivals])
             error.usual_name = self.text if fold(self.text) in TEXT_NAMES else None
             raise error
+        if self._is_only_string and (rivals := [name for name, x in self.rivals.items() if _has_strings(x)]):
+            problem = f"could have its text in any of {listed([self.text, *rivals])}"
+            raise _ask_for_key(self.where, problem, [self.rivals])
 
     def require_plain(self, row: Row) -> None:
         """Raises a ValueError if the first rows passed for plain pairs, and this one is a conversation."""
