@@ -14,6 +14,8 @@ from tests.jobs import Job, column, finish, history, rank_environments, train
 from tests.surface import DOCUMENTED
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 

@@ -26,6 +26,8 @@ from lm_eval.api.instance import Instance
 import freetf.hf
 from freetf.inference.harness import HarnessModel
 
+pytestmark = pytest.mark.slow
+
 START, TURN = "<s>", "<|turn|>"
 TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{{ eos_token }}"

@@ -26,6 +26,8 @@ from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 from tests.benchmarks.parts import reaches
 
+pytestmark = pytest.mark.slow
+
 OURS = ["decode toy, batch 16", "freetf toy", "baseline toy"]
 PEERS = ["Llama toy, compiled", "Llama decode toy, batch 16"]
 AMPLE = 3600  # seconds

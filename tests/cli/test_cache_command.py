@@ -12,6 +12,8 @@ from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from tests.jobs import train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def command(tmp_path, capsys):

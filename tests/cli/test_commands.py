@@ -17,6 +17,8 @@ from freetf.model.cost import count_parameters
 from freetf.runs.settings import Command, as_settings
 from freetf.runs.spec import make_spec
 
+pytestmark = pytest.mark.slow
+
 TEXT = "".join(f"Line {i} says that {i} times two is {2 * i}.\n" for i in range(400))
 
 

@@ -22,6 +22,8 @@ from freetf.inference.generation import Generator
 from tests.cli.test_commands import call
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{{ 'a:' if add_generation_prompt }}"

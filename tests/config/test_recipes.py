@@ -18,6 +18,8 @@ from freetf.runs.settings import as_settings, read_command
 from freetf.runs.spec import make_spec
 from tests.surface import help_text
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 OLD = ROOT / "tests/fixtures/unfinished_run_v1"
 

@@ -17,6 +17,8 @@ from freetf.runs.settings import as_settings, read_command
 from tests.jobs import train
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 OLD = Path(__file__).parents[1] / "fixtures/unfinished_run_v1"
 PRESETS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("[me]*/*.yaml"))]
 TINY = """

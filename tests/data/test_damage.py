@@ -19,6 +19,8 @@ from freetf.data.config import DataConfig
 from freetf.data.corpus import prepare
 from freetf.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PAIRS = {"prompt_field": "q", "completion_field": "a"}
 

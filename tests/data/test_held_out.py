@@ -14,6 +14,8 @@ from freetf.errors import UserError
 from freetf.runs.folder import RunFolder
 from freetf.runs.held_out import run_corpus
 
+pytestmark = pytest.mark.slow
+
 END = 256
 
 

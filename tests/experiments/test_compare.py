@@ -7,6 +7,8 @@ import yaml
 from freetf.cli.experiments import compare
 from freetf.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 TINY = [
     "data=synthetic", "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2",
     "model.d_ff=32", "model.latent_bits=4", "train.steps=2", "train.batch_size=2", "train.val_tokens=520",

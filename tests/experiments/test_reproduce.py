@@ -5,6 +5,8 @@ import pytest
 from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 TINY = [
     "model.d_model=16", "model.n_layers=2", "model.n_heads=2", "model.d_ff=32", "model.latent_bits=4",
     "train.steps=2", "train.batch_size=2", "train.val_tokens=128", "train.sample_tokens=0", "logger=none",

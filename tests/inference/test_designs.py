@@ -18,7 +18,7 @@ from freetf.io import read_json
 from freetf.model.positions import settled_positions
 from tests.designs import DESIGNS, designed_model, enumerated, span_starts
 
-pytestmark = pytest.mark.parametrize("design", DESIGNS, ids=str)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("design", DESIGNS, ids=str)]
 LETTERS = Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2}, []))
 IDS = torch.tensor([[0, 2, 1, 1, 0, 2]])
 TOKENS, TARGETS = IDS[:, :-1], IDS[:, 1:]

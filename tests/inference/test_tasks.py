@@ -23,6 +23,8 @@ from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.tasks import PRESETS, TaskSuite, pass_rates, run_tasks
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 lm_eval = pytest.importorskip("lm_eval")
 
 ROWS = [{"question": f"{n} + 1 =", "choices": [str(n + 1), "no", "ten"], "gold": n % 3} for n in range(7)]

@@ -21,6 +21,8 @@ from freetf.weights.checkpoint import checkpoint_path
 from tests.jobs import assert_identical, column, launch, train
 from tests.lightning.wandb_server import WandbServer
 
+pytestmark = pytest.mark.slow
+
 KEY = "0" * 40
 
 

@@ -10,6 +10,8 @@ from freetf.lightning import parallel
 from freetf.lightning.parallel import compile_block, wrap_blocks
 from tests.tiny import gradients, tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_blocks_compile_once_for_each_kind_and_keep_their_gradients(recompute):

@@ -35,6 +35,8 @@ from freetf.lightning.callbacks import LatentWarnings, Samples, Throughput
 from tests.hooks import with_backend
 from tests.jobs import Job, finish, rank_environments
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 257, "d_model": 16, "n_layers": 2, "n_heads": 2, "d_ff": 32, "latent_bits": 4}
 MUON = OptimizerConfig(name="muon", lr=5e-3)
 

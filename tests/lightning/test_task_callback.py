@@ -18,6 +18,8 @@ from tests.inference.test_tasks import ROWS, TASKS, write_task
 from tests.jobs import Job, assert_same_weights, column, finish, history, rank_environments, train
 from tests.lightning.test_stock_trainer import assert_equal, corpus, fresh, trainer
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["complete", "read", "write"]
 # Both layouts in one job, since each process takes seconds to import the harness.
 BOTH_LAYOUTS = """

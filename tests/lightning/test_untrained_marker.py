@@ -13,6 +13,8 @@ from freetf.weights.checkpoint import checkpoint_path
 from tests.jobs import assert_agrees, column, launch, train
 from tests.weights.test_pretrained import write
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
 END, SPARE = 257, [258, 259]
 SETTINGS = """

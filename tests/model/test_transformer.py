@@ -48,6 +48,7 @@ def test_bit_logits_see_later_tokens_and_differ_by_position(init):
     assert torch.pdist(logits).min() > 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("residual", [False, True])
 def test_the_injection_block_follows_the_paper_unless_told(residual):
     model, seen = tiny_model(n_layers=5, latent_residual=residual), {}
@@ -115,6 +116,7 @@ def test_every_parameter_gets_a_gradient(variant):
     assert [name for name, gradient in gradients(model, out.loss).items() if not gradient.any()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [VARIANTS[0], VARIANTS[3]])
 def test_the_model_compiles_as_one_graph_and_equals_the_hand_written_gradients(variant):
     model, tokens = tiny_model(**variant), torch.randint(40, (2, 9))
@@ -127,6 +129,7 @@ def test_the_model_compiles_as_one_graph_and_equals_the_hand_written_gradients(v
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_forward_and_backward_read_no_value(variant):
     """Meta tensors have none, so anything that would stall a GPU fails here."""
@@ -144,6 +147,7 @@ def test_bf16_keeps_positions_256_and_257_apart(monkeypatch):
     assert (seen[0][0, :, 256] - seen[0][0, :, 257]).abs().max() > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -217,6 +221,7 @@ def test_impossible_configs_name_every_fault(sizes, words):
         FreeTransformerConfig(**sizes)
 
 
+@pytest.mark.slow
 def test_using_the_model_loads_no_training_library():
     code = (
         "import sys, freetf; assert 'torch' not in sys.modules; freetf.load, freetf.generate;"

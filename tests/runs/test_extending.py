@@ -34,6 +34,8 @@ from tests.jobs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 RIPPLE, BALANCED = "examples.own_block.RippleTransformer", "examples.extra_loss.BalancedBits"
 SHORT = [
     "train.steps=6",

@@ -25,6 +25,8 @@ from tests.jobs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["train.particles=0", "train.sample_tokens=0"]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

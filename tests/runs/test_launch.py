@@ -32,6 +32,8 @@ from tests.jobs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 HYBRID = ["trainer=fsdp", "trainer.shard_within_node=true"]
 SBATCH = Path(__file__).parents[2] / "scripts" / "train.sbatch"
 

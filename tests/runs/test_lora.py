@@ -19,6 +19,8 @@ from freetf.weights.tensors import in_shards, stored_tensors
 from tests.jobs import assert_agrees, assert_identical, assert_same_weights, column, launch, train
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 LORA = ["train.lora_rank=2", "train.lora_alpha=6", "train.steps=4", "train.val_every=2", "train.particles=2"]
 

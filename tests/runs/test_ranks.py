@@ -26,6 +26,8 @@ from tests.jobs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 DDP, FSDP, MUON = ("trainer=ddp",), ("trainer=fsdp",), ("optimizer.name=muon",)
 RECOMPUTE = ("trainer.activation_checkpointing=true",)
 SHARDED_GRADIENTS = (*FSDP, "trainer.reduce_each_micro_batch=true")

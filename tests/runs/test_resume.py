@@ -22,6 +22,8 @@ from tests.jobs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_resumed_run_is_the_unbroken_one(job, run, unbroken, tmp_path, workers):

@@ -28,6 +28,8 @@ from tests.jobs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)

@@ -18,6 +18,8 @@ from freetf.runs.memory import estimate_memory
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
 
+pytestmark = pytest.mark.slow
+
 NODES, DEVICES = 4, 8
 
 

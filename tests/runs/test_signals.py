@@ -5,6 +5,8 @@ import pytest
 from tests import hooks
 from tests.jobs import assert_identical, column, launch, saved_steps, train
 
+pytestmark = pytest.mark.slow
+
 
 def assert_stopped(ending, run, number, step):
     assert ending.status == 128 + number and "Traceback" not in ending.output, ending.output

@@ -16,6 +16,8 @@ from freetf.data.tokenizer import load_tokenizer
 from tests.data.mock_hub import NAME, MockHub
 from tests.weights.test_pretrained import write
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token + '[a] ' + m.content + ' [b]' }}"
     "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"

@@ -13,6 +13,8 @@ from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.weights.pretrained import describe_pretrained, from_pretrained
 
+pytestmark = pytest.mark.slow
+
 SIZES = {
     "vocab_size": 260,
     "hidden_size": 32,

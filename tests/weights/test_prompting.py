@@ -20,6 +20,8 @@ from tests.jobs import edit_json
 from tests.tiny import tiny_model
 from tests.weights.test_pretrained import write
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 END, START = 256, 257
 
