@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 LATENT_GRACE = 0.3  # share of the run that the latent gets to come alive before any warning
+RISING_GRACE = 0.5  # the same under a rising KL budget, which wakes the latent late on purpose
 # A scheduler sends its warning to all of a job's processes, such as Inductor's compile workers, which would
 # die of it. So those stay blocked between votes, and whatever starts in a fit inherits that.
 _SCHEDULER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
@@ -54,7 +55,9 @@ class LatentWarnings(Callback):
             return
         step, steps = trainer.global_step, trainer.estimated_stepping_batches
         self.history.add({"step": step} | scalars("val", module.val_metrics))
-        judge_latent = bool(module.model.config.latent_bits) and step >= LATENT_GRACE * steps
+        config = module.model.config
+        rising = (module.options.final_free_bits or 0) > config.free_bits
+        judge_latent = bool(config.latent_bits) and step >= (RISING_GRACE if rising else LATENT_GRACE) * steps
         delayed = module.options.latent_delay > 0 and step <= module.options.latent_delay_steps
         found = self.history.problems(judge_latent, delayed)
         for kind, warning in found.items():

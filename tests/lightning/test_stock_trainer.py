@@ -388,3 +388,17 @@ def test_the_stock_module_opens_the_checkpoint_of_a_subclass(text_file):
     (fitter := trainer(max_steps=1)).fit(module, corpus(text_file))
     fitter.save_checkpoint("a.ckpt")
     assert_equal(FreeTransformerModule.load_from_checkpoint("a.ckpt"), module)
+
+
+@pytest.mark.parametrize(("final", "first_warned"), [(None, 4), (2.0, 8)])
+def test_a_rising_budget_gives_the_latent_longer_to_wake(text_file, final, first_warned):
+    warnings, warned = LatentWarnings(), []
+
+    class Spy(L.Callback):
+        def on_validation_end(self, trainer, module):
+            warned.extend(trainer.global_step for _ in warnings.warned)
+
+    model = FreeTransformer(FreeTransformerConfig(**SIZES | {"latent_init": "gated"}))
+    module = FreeTransformerModule(model, final_free_bits=final)
+    trainer(max_steps=10, val_check_interval=4, callbacks=[warnings, Spy()]).fit(module, corpus(text_file))
+    assert warned[0] == first_warned
