@@ -23,6 +23,8 @@ from freetf.model.precision import autocast
 from freetf.weights.loading import load_for_scoring
 from tests.tiny import gradients, tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 def padded_documents(length):
     tokens = torch.randint(40, (2, length))

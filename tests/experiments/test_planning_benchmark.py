@@ -6,6 +6,8 @@ from freetf.cli.experiments import reproduce
 from freetf.errors import UserError
 from freetf.experiments import controls, planning
 
+pytestmark = pytest.mark.slow
+
 TOY = ["model.d_model=8", "model.d_ff=8", "train.steps=1", "train.batch_size=2"]
 TOY += ["train.val_tokens=48", "train.particles=2"]
 

@@ -16,6 +16,8 @@ from freetf.experiments import run_reader
 from freetf.experiments.run_reader import examine
 from freetf.runs.listing import find_runs
 
+pytestmark = pytest.mark.slow
+
 LINE = "<b>5 € &amp; 猫</b>\n"
 TINY = [
     "model=free_tiny", "model.d_model=16", "model.n_layers=2", "model.n_heads=2", "model.d_ff=32",

@@ -10,6 +10,8 @@ from freetf.errors import UserError
 from freetf.experiments import controls, study
 from freetf.experiments.runner import Experiment
 
+pytestmark = pytest.mark.slow
+
 TOY = """
 model.d_model=8 model.n_layers=2 model.d_ff=8 model.latent_bits=2 model.latent_groups=1 data.tokenizer=bytes
 data.seq_len=4 train.steps=1 train.batch_size=2 train.val_tokens=16 train.particles=2 train.particle_tokens=16

@@ -18,6 +18,8 @@ from lm_eval.models.huggingface import HFLM
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.harness import HarnessModel
 
+pytestmark = pytest.mark.slow
+
 TEXT = "the cat sat on the mat, and then the other cat sat there too. "
 END = "<|endoftext|>"
 

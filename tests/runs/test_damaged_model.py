@@ -12,6 +12,8 @@ from freetf.errors import UserError
 from freetf.weights.checkpoint import checkpoint_path
 from tests.jobs import assert_same_weights, column, contents, edit_json
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = "model.safetensors"
 
 

@@ -14,6 +14,8 @@ from freetf.cli.output import quiet_lightning
 from tests import hooks
 from tests.jobs import Job, assert_agrees, finish, launch, rank_environments, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("layout", "dead"), [("trainer=ddp", 0), ("trainer=fsdp", 1)])
 def test_a_dead_rank_ends_the_other_with_one_line(job, run, unbroken, layout, dead):

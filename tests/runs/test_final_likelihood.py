@@ -18,6 +18,8 @@ from freetf.runs import likelihood
 from freetf.runs.ranking import estimate, read_likelihood
 from tests.jobs import launch
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHORT = ["train.steps=2", "train.sample_tokens=0", "train.particles=4"]
 

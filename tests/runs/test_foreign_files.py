@@ -6,6 +6,8 @@ import freetf
 from freetf.errors import UserError
 from tests.jobs import contents, train
 
+pytestmark = pytest.mark.slow
+
 WRITTEN = "run.json config.yaml metrics.jsonl summary.json likelihood.json error.txt model/README.md".split()  # noqa: SIM905
 
 

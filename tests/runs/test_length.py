@@ -12,6 +12,8 @@ from freetf.runs.settings import as_settings, read_command
 from freetf.runs.spec import count_steps, make_spec
 from tests.jobs import assert_identical, saved_steps, train
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["train.particles=0", "train.sample_tokens=0"]
 
 

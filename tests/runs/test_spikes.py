@@ -11,6 +11,8 @@ from freetf.errors import UserError
 from freetf.model import ops
 from tests.jobs import column, history, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("path", ["fused", "compiled", "func"])
 def test_the_z_loss_and_its_gradient_equal_the_formula(path, monkeypatch):

@@ -20,6 +20,8 @@ from freetf.io import write_json
 from tests.jobs import contents, edit_json
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
