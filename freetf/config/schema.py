@@ -81,6 +81,8 @@ class ModuleOptions(Section):
     # positions at the start of each span that at first do not get its latent
     latent_delay: int = setting(0, NOT_NEGATIVE, RESULT, LATENT)
     latent_delay_steps: int = setting(300, POSITIVE, RESULT, LATENT)  # steps for which that holds
+    # with modes, the share of the steps in which only the codes' vectors train
+    codes_first: float = setting(0.0, SHARE, RESULT, LATENT)
 
     # freeze the embedding and the blocks before the injection
     freeze_first_half: bool = setting(False, RESULT, STATE)
@@ -153,7 +155,7 @@ class OptimizerConfig(Section):
     muon_lr: float | None = setting(None, POSITIVE)  # the rate of the hidden matrices under Muon; None: lr
     # the rate of all that the latent adds; None: as the rest
     latent_lr: float | None = setting(None, POSITIVE, LATENT)
-    # the rate of the latent table and its gate; None: as the latent's
+    # the rate of the latent table and its gate, or of the modes' vectors; None: as the latent's
     table_lr: float | None = setting(None, POSITIVE, LATENT)
     # never applied to norms, biases, embeddings or the latent table
     weight_decay: float = setting(0.1, NOT_NEGATIVE)

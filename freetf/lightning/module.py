@@ -39,6 +39,7 @@ from freetf.lightning.optimizers import (
 )
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import IGNORE
+from freetf.model.modes import N_SUMS
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.weights.folder import class_name
@@ -293,6 +294,8 @@ class FreeTransformerModule(LightningModule):
             problems.append("scheduler must be a function of the optimizer")
         if self.clip not in (None, math.inf) and not POSITIVE.allows(self.clip):
             problems.append(f"clip must be positive, not {self.clip}")
+        if self.options.codes_first and (self.scheduler or not isinstance(self.optimizer, OptimizerConfig)):
+            problems.append("codes_first sets the rates: leave it out with your own optimizer or scheduler")
         problems += self.options.problems()
         problems += self.model.config.delay_problems("latent_delay", self.options.latent_delay)
         if problems:
@@ -342,7 +345,12 @@ class FreeTransformerModule(LightningModule):
             if self._is_scheduled(group):
                 steps = self._total_steps()
                 self._lr_factor = lr_factor(self.optimizer, min(self.global_step + 1, steps), steps)
-                group["lr"] = group[PEAK_LR] * self._lr_factor
+                group["lr"] = 0.0 if self._waits(group, steps) else group[PEAK_LR] * self._lr_factor
+
+    def _waits(self, group: dict[str, Any], steps: int) -> bool:
+        """Whether the group stands still in the next step, while the modes' vectors train alone."""
+        early = self.model.config.has_modes and self.global_step < round(self.options.codes_first * steps)
+        return early and group["params"][0] is not self.model.modes.weight
 
     def _compute_gradient(self, batch: dict[str, Any], optimizer: Optimizer) -> dict[str, float]:
         """Leaves the clipped gradient of the mean loss over all ranks' targets; none if not finite."""
@@ -351,7 +359,8 @@ class FreeTransformerModule(LightningModule):
         real = scored.any(1, keepdim=True) & batch.get("mask", torch.ones_like(scored))
         counts = parallel.sum_over_ranks(torch.stack([scored.sum(), real.sum()]).double())
         total = counts[0].clamp(min=1)
-        sums = self.micro_batches.run(partial(self._accumulate, optimizer, total), batch, self._sharded)
+        work = partial(self._accumulate, optimizer, total)
+        sums, code_sums = self.micro_batches.run(work, batch, self._sharded)
 
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
         norm = parallel.gather(torch.nn.utils.get_total_norm(gradients, foreach=self.device.type == "cuda"))
@@ -366,7 +375,8 @@ class FreeTransformerModule(LightningModule):
             with torch.no_grad():
                 torch._foreach_mul_([parallel.local(gradient) for gradient in gradients], clip / grad_norm)
         lr = group["base_lr"] * self._lr_factor if self._is_scheduled(group) else float(group["lr"])
-        return {
+        codes = self._update_modes(code_sums) if finite and self.model.config.has_modes else {}
+        return codes | {
             "tokens": tokens,
             "train/loss": mean_loss,
             "train/ce": ce,
@@ -376,11 +386,23 @@ class FreeTransformerModule(LightningModule):
             "train/skipped": int(not finite),
         }
 
-    def _accumulate(self, optimizer: Optimizer, total: Tensor, parts: list[dict[str, Any]]) -> Tensor:
-        """Backpropagates each part by its share of `total` targets. Returns the sums of loss, ce and KL."""
+    def _update_modes(self, sums: Tensor) -> dict[str, float]:
+        """Moves the modes' running means by all ranks' sums. Returns their shares, and the bits they hold."""
+        modes = self.model.modes
+        modes.update(parallel.sum_over_ranks(sums))
+        *shares, bits = torch.cat([modes.shares, modes.information(sums) / LN2]).tolist()
+        return {"train/code_bits": bits} | {f"train/code_share/{k}": share for k, share in enumerate(shares)}
+
+    def _accumulate(
+        self, optimizer: Optimizer, total: Tensor, parts: list[dict[str, Any]]
+    ) -> tuple[Tensor, Tensor]:
+        """Backpropagates each part by its share of `total` targets.
+
+        Returns the sums of loss, ce and KL, and those for `Modes.update`.
+        """
         # DDP's gradients are views of its buckets; new ones would take the memory twice.
         optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
-        sums = total.new_zeros(3)
+        sums, code_sums = total.new_zeros(3), total.new_zeros(N_SUMS, self.model.config.n_codes)
         passes = len(parts)
         if self._sharded and "sample_index" not in parts[0]:
             # Each pass needs every rank, and another loader may have given this one fewer rows.
@@ -400,8 +422,9 @@ class FreeTransformerModule(LightningModule):
                     # Times the ranks, since their gradients are averaged.
                     self.manual_backward(loss * (targets * self.trainer.world_size / total))
                 sums += torch.stack([loss.detach().double() * targets, *_ce_and_kl(outputs, sums)]) * counted
+                code_sums += sum(out.code_sums * counted for out in outputs if out.code_sums is not None)
                 outputs.clear()
-        return sums
+        return sums, code_sums
 
     @contextmanager
     def _gradient_sync(self, wanted: bool) -> Iterator[None]:

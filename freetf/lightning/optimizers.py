@@ -47,13 +47,14 @@ def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerCon
         # The adapters' rate would wreck a pretrained embedding.
         if is_latent(name) or (lora and name.startswith(("embedding.", "head."))):
             lr = config.latent_lr or lr
-        if name.startswith("table."):
+        if name.startswith(("table.", "modes.")):
             lr = config.table_lr or lr
-        decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table."))
-        alike[muon, lr, config.weight_decay if decays else 0.0].append(parameter)
+        decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table.", "modes."))
+        # The modes' vectors have a group of their own, as they may train before the rest.
+        alike[muon, lr, config.weight_decay if decays else 0.0, name.startswith("modes.")].append(parameter)
     groups = [
         {"params": members, "muon": muon, "weight_decay": decay, "lr": lr, PEAK_LR: lr, "base_lr": config.lr}
-        for (muon, lr, decay), members in alike.items()
+        for (muon, lr, decay, _), members in alike.items()
     ]
     adamw = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
     return MuonWithAdamW(adamw, config.momentum) if config.name == "muon" else adamw

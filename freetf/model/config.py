@@ -14,6 +14,7 @@ ROPE_SCALINGS = {
 }
 MAX_BITS = 62  # a code is one int64
 MAX_GROUP_BITS = 20
+MAX_EXACT_BITS = 4  # each code costs a pass of the second half
 MAX_ENCODER_LAYERS = 32
 # Beyond these, a tensor's size or a position overflows, or merely counting the weights takes minutes.
 MAX_NUMBER = 10**15
@@ -27,6 +28,7 @@ _POSITIVE = (
     "embedding_rank", "norm_eps", "rope_theta",
 )  # fmt: skip
 _CHOICES = {
+    "latent_posterior": ("encoder", "exact"),
     "latent_init": ("live", "plain", "gated"),
     "latent_prior": ("uniform", "learned"),
     "free_bits_scope": ("token", "sequence"),
@@ -64,6 +66,7 @@ class FreeTransformerConfig:
 
     # The latent
     latent_bits: int = 16  # bits of the latent at each position; 0: the plain decoder
+    latent_posterior: str = "encoder"  # or exact: modes, a few codes of which a whole example has one
     latent_groups: int = 1  # groups of bits, each with a table of its own
     latent_span: int = 1  # positions that share one latent; 0: a sequence, or a masked document
     latent_prior: str = "uniform"  # or learned, which reads the first half's output
@@ -107,6 +110,20 @@ class FreeTransformerConfig:
         return self.head_dim or self.d_model // self.n_heads
 
     @property
+    def has_modes(self) -> bool:
+        """Whether the latent is one of a few codes for a whole example, with an exact posterior."""
+        return self.latent_bits > 0 and self.latent_posterior == "exact"
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.latent_bits > 0 and not self.has_modes
+
+    @property
+    def n_codes(self) -> int:
+        """How many modes there are; 0 for any other model."""
+        return 2**self.latent_bits if self.has_modes else 0
+
+    @property
     def injection_layer(self) -> int | None:
         """Index, from 0, of the block that receives the latent; None for the plain decoder."""
         return self.first_half_layers if self.latent_bits else None
@@ -119,7 +136,8 @@ class FreeTransformerConfig:
     @property
     def has_independent_latents(self) -> bool:
         """Whether the prior is the paper's: a uniform draw at each position, whatever came before."""
-        return not self.latent_bits or (self.latent_span == 1 and self.latent_prior == "uniform")
+        independent = self.has_encoder and self.latent_span == 1 and self.latent_prior == "uniform"
+        return independent or not self.latent_bits
 
     @property
     def end_ids(self) -> list[int]:
@@ -176,7 +194,9 @@ class FreeTransformerConfig:
         bits, groups = self.latent_bits, self.latent_groups
         if bits == 0:
             return
-        if not 0 < bits <= MAX_BITS:
+        if self.has_modes and bits > MAX_EXACT_BITS:
+            yield f"latent_posterior=exact tries every code: set latent_bits from 1 to {MAX_EXACT_BITS}"
+        elif not 0 < bits <= MAX_BITS:
             yield f"latent_bits must be from 0 to {MAX_BITS}, not {bits}"
         elif groups < 1 or bits % groups:
             yield f"latent_groups ({groups}) must be a positive divisor of latent_bits ({bits})"

@@ -41,6 +41,10 @@ def flops_per_token(config: FreeTransformerConfig, seq_len: int) -> int:
     products = c.n_layers * (block + attention // 2) + rank * d + head
     if not c.latent_bits:
         return 6 * products
+    if c.has_modes:  # every code gets a forward pass of the second half
+        return 6 * products + 2 * c.n_codes * (
+            (c.n_layers - c.first_half_layers) * (block + attention // 2) + head
+        )
     encoder = block - d * width + attention + d * c.latent_bits  # its one query is projected once
     encoder += (c.encoder_layers - 1) * (block + attention)
     encoder += d * c.latent_bits if c.latent_prior == "learned" else 0

@@ -75,7 +75,7 @@ class Attention(nn.Module):
                 HeadNorm(c, GAIN if layer == ENCODER else 1.0) for _ in range(2)
             )
         self.query_focus = self.key_focus = None
-        if layer in (ENCODER, c.injection_layer) and c.latent_init != "plain":
+        if c.has_encoder and layer in (ENCODER, c.injection_layer) and c.latent_init != "plain":
             ahead = [1 + c.latent_look_ahead * head if layer == ENCODER else 0 for head in range(c.n_heads)]
             length = 0.0 if c.latent_init == "gated" and layer != ENCODER else c.latent_focus
             self.query_focus, self.key_focus = _focus(c, length, ahead), _focus(c, length, [0] * c.kv_heads)

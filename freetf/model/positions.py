@@ -47,8 +47,9 @@ class Positions:
             positions = torch.arange(x.shape[1], device=x.device).unsqueeze(0)
         self.cos, self.sin = rotation(config, positions, x.dtype)
         self.spans: Spans | None = None  # None if each position has a latent of its own
-        if config.latent_bits and config.latent_span != 1:
-            self.spans = find_spans(config.latent_span, positions.expand(x.shape[:2]), mask, documents)
+        span = 0 if config.has_modes else config.latent_span
+        if config.latent_bits and span != 1:
+            self.spans = find_spans(span, positions.expand(x.shape[:2]), mask, documents)
 
     def decoder(self, draws: int = 1) -> AttentionContext:
         """The context of the causal blocks, with every row repeated `draws` times."""

@@ -31,6 +31,7 @@ from freetf.model.layers import (
     tied_head_scale,
     token_embedding,
 )
+from freetf.model.modes import Modes, Trial
 from freetf.model.positions import AttentionContext, Positions, Spans, repeat_rows
 from freetf.model.precision import compute_dtype, widen
 from freetf.model.rng import Rebuildable, build, model_seed, rebuild, unsharded_class
@@ -49,9 +50,11 @@ class Output:
     loss: Tensor | None = None  # the objective, in nats per scored target
     ce: Tensor | None = None  # (B, T), nats; zero where there is no target; has no gradient
     charged: Tensor | None = None  # (B, T), the positions whose KL counts
-    distributions: BitDistributions | None = (
-        None  # the posterior that the codes were drawn from, and the prior
-    )
+    distributions: BitDistributions | None = None  # the posterior that gave the codes, and the prior
+    # With modes and targets, but no given codes. `ce` is then the posterior's mean, and ce + kl is exact.
+    code_ce: Tensor | None = None  # (B, T, K), each code's cross-entropy
+    code_probs: Tensor | None = None  # (B, T, K), the posterior of the position's example
+    code_sums: Tensor | None = None  # for `Modes.update`
 
 
 class FreeTransformer(Rebuildable):
@@ -75,7 +78,9 @@ class FreeTransformer(Rebuildable):
         self.head = (
             None if c.tie_embeddings else build(seed, "head", Linear, "head", c.d_model, c.vocab_size, False)
         )
-        if c.latent_bits:
+        if c.has_modes:
+            self.modes = build(seed, "modes", Modes, c)
+        if c.has_encoder:
             self.encoder = build(seed, "encoder", Encoder, c)
             self.mapper = build(seed, "mapper", binary_mapper, c)
             self.table = build(seed, "table", LatentTable, c)
@@ -99,6 +104,7 @@ class FreeTransformer(Rebuildable):
         draw_from: Source = "encoder",
         kl_floor: float | None = None,
         delay: int = 0,
+        strength: float = 1.0,
     ) -> Output:
         """Runs tokens (B, T) through the model.
 
@@ -118,15 +124,22 @@ class FreeTransformer(Rebuildable):
             draw_from: where latents come from, without `codes`. "prior" runs no encoder. "prompt" is for
                 a text that goes on: the encoder, but the prior for a last span that is unfinished.
             delay: so many positions at the start of each span do not get its latent.
+            strength: with modes, scales each code's distance from the mean of the codes.
         """
         self._check(tokens, targets, codes, cache, draws, draw_from)
         c, mask = self.config, None if mask is None else mask.bool()
+        if targets is not None and mask is not None:
+            targets = torch.where(mask, targets, IGNORE)
         x = self.embed(tokens)
         positions = Positions(c, x, mask, documents, cache)
         context, bits, bit_logits = positions.decoder(), None, None
         x = self.first_half(x, context)
+        if c.has_modes and codes is None and targets is not None and draw_from != "prior":
+            return self._best_codes(x, positions, targets, z_loss, strength)
         if c.latent_bits:
-            if codes is None:  # the encoder gives each bit a logit, and the binary mapper draws the bits
+            if codes is None and c.has_modes:
+                codes = self._prior_modes(positions, noise, draws)
+            elif codes is None:  # the encoder gives each bit a logit, and the binary mapper draws the bits
                 bits = self.distributions(x, positions, draw_from).repeat(draws)
                 bit_logits = bits.posterior
                 codes = self.mapper.draw(bit_logits, noise)
@@ -136,7 +149,7 @@ class FreeTransformer(Rebuildable):
                 cache.keep_codes(codes)
             if draws > 1:
                 x, context = repeat_rows(x, draws), positions.decoder(draws)
-            x = self.second_half(x, codes, context, bit_logits, positions.spans, delay)
+            x = self.second_half(x, codes, context, bit_logits, positions.spans, delay, strength)
 
         kl = x.new_zeros(x.shape[:2], dtype=torch.float32) if bits is None else bits.kl()
         kl = kl if mask is None else torch.where(repeat_rows(mask, draws), kl, 0)
@@ -145,7 +158,7 @@ class FreeTransformer(Rebuildable):
             out.logits = ops.linear(*self.head_factors(x if last is None else x[:, -last:]))
             return out
 
-        targets = repeat_rows(targets if mask is None else torch.where(mask, targets, IGNORE), draws)
+        targets = repeat_rows(targets, draws)
         segments = repeat_rows(positions.segments, draws)
         total, out.ce = ops.linear_cross_entropy(*self.head_factors(x), targets, self.fuse_loss, z_loss)
         out.charged = charged_positions(targets, segments)
@@ -194,18 +207,59 @@ class FreeTransformer(Rebuildable):
         bit_logits: Tensor | None = None,
         spans: Spans | None = None,
         delay: int = 0,
+        strength: float = 1.0,
     ) -> Tensor:
         """Injects the codes (B, T) and runs the other blocks. Given `bit_logits`, those get a gradient."""
-        rows = self.table(codes, bit_logits)
-        if spans is not None:
-            spans = spans.repeat(len(rows) // len(spans.starts))
-            rows = spans.turn(rows * (spans.offsets >= delay).unsqueeze(2) if delay else rows)
+        if self.config.has_modes:
+            rows = self.modes(codes, strength)
+        else:
+            rows = self.table(codes, bit_logits)
+            if spans is not None:
+                spans = spans.repeat(len(rows) // len(spans.starts))
+                rows = spans.turn(rows * (spans.offsets >= delay).unsqueeze(2) if delay else rows)
         source = x + rows.to(x.dtype)
-        if self.config.latent_residual:
+        if self.config.latent_residual or self.config.has_modes:
             x, source = source, None
         for block in islice(self.blocks, self.config.injection_layer, None):
             x, source = block(x, context, source), None
         return x
+
+    def _best_codes(
+        self, x: Tensor, positions: Positions, targets: Tensor, z_loss: float, strength: float
+    ) -> Output:
+        """Tries every mode on the first half's output. The loss is that of each example's chosen one."""
+        k, scored = self.config.n_codes, targets != IGNORE
+
+        def score(codes: Tensor) -> tuple[Tensor, Tensor]:
+            draws = len(codes) // len(x)
+            y = self.second_half(repeat_rows(x, draws), codes, positions.decoder(draws), strength=strength)
+            wanted = repeat_rows(targets, draws)
+            return ops.linear_cross_entropy(*self.head_factors(y), wanted, self.fuse_loss, z_loss)
+
+        with torch.no_grad():
+            _, ce = score(torch.arange(k, device=x.device).repeat(len(x)).unsqueeze(1).expand(-1, x.shape[1]))
+        torch.clear_autocast_cache()  # its copies of the weights would pass no gradient on
+        trial = Trial.of(ce.unflatten(0, (-1, k)).mT, scored, positions.segments)
+        probs, kl = self.modes.posterior(trial)
+        codes = self.modes.choose(trial) if self.training else probs.argmax(2)
+        total = score(codes)[0] if torch.is_grad_enabled() else trial.ce.gather(2, codes.unsqueeze(2)).sum()
+        return Output(
+            codes,
+            kl=(kl * trial.weight.squeeze(2)).to(ce),
+            loss=total / scored.sum().clamp(min=1),
+            ce=(probs * trial.ce).sum(2).to(ce),
+            charged=scored,
+            code_ce=trial.ce,
+            code_probs=probs.to(ce),
+            code_sums=self.modes.sums(trial, codes, x),
+        )
+
+    def _prior_modes(self, positions: Positions, noise: Tensor | None, draws: int) -> Tensor:
+        """A mode (B * draws, T) from the prior for each example. One begun in the cache keeps its own."""
+        assert positions.spans is not None
+        spans, cache = positions.spans.repeat(draws), positions.cache
+        uniform = torch.rand(spans.starts.shape, device=self.device) if noise is None else noise[..., 0]
+        return spans.hold(self.modes.draw(uniform), None if cache is None else cache.codes)
 
     def head_factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Features and a (vocab, width) matrix whose product is the logits."""
@@ -283,11 +337,14 @@ class FreeTransformer(Rebuildable):
             )
         if draws > 1 and not self.config.latent_bits:
             raise UserError("a model with latent_bits=0 has nothing to draw: pass draws=1")
+        tries_modes = self.config.has_modes and codes is None and targets is not None and source != "prior"
+        if tries_modes and (draws > 1 or cache is not None):
+            raise UserError("with targets, every mode is tried: pass no draws and no cache, or pass codes")
         if codes is not None and (not isinstance(codes, Tensor) or codes.is_floating_point()):
             raise UserError("codes must be a tensor of integers: pass torch.as_tensor(codes).long()")
         if codes is not None and codes.shape != (rows * draws, length):
             raise UserError(f"codes must have the shape {(rows * draws, length)}, not {tuple(codes.shape)}")
-        if codes is None and source != "prior" and self.config.latent_bits and cache and cache.length:
+        if codes is None and source != "prior" and self.config.has_encoder and cache and cache.length:
             raise UserError(
                 'the encoder cannot see cached positions: pass codes or draw_from="prior" to go on'
             )
@@ -295,7 +352,7 @@ class FreeTransformer(Rebuildable):
 
 def is_latent(name: str) -> bool:
     """Whether the parameter is one of those that the latent adds to the decoder."""
-    return name.startswith(("encoder.", "mapper.", "table.", "prior.")) or name.endswith("_focus")
+    return name.startswith(("encoder.", "mapper.", "table.", "prior.", "modes.")) or name.endswith("_focus")
 
 
 def _tensors(module: nn.Module, prefix: str) -> dict[str, Tensor]:

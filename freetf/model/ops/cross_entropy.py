@@ -37,7 +37,12 @@ def linear_cross_entropy(
         penalty = z_loss * (logits.logsumexp(-1).square() * (wanted_ids != IGNORE)).sum() if z_loss else 0
         return each.sum() + penalty, each.detach().view(targets.shape)
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in (flat, weight)]
-    total, each = _LinearCrossEntropy.apply(flat, weight, targets.flatten(), *wanted, fuse, z_loss)
+    ids = targets.flatten()
+    # On a CPU, prompts and padding skip the head. A GPU would have to stop to count them.
+    if use_cpu_kernels(flat) and not fuse and 0 < len(kept := (ids != IGNORE).nonzero()[:, 0]) < len(ids):
+        total, some = _LinearCrossEntropy.apply(flat[kept], weight, ids[kept], *wanted, fuse, z_loss)
+        return total, some.new_zeros(len(ids)).index_copy_(0, kept, some).view(targets.shape)
+    total, each = _LinearCrossEntropy.apply(flat, weight, ids, *wanted, fuse, z_loss)
     return total, each.view(targets.shape)
 
 

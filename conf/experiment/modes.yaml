@@ -1,0 +1,27 @@
+# @package _global_
+# Finds four kinds of answer in your conversations, by tuning a chat model with LoRA. See docs/modes.md.
+defaults:
+  - override /model: inherited
+init_from: HuggingFaceTB/SmolLM2-135M-Instruct
+model:
+  latent_posterior: exact
+  latent_bits: 2
+  latent_layer: 20
+data:
+  seq_len: 256
+  max_seq_len: 2048
+train:
+  steps: 100
+  batch_size: 2
+  val_every: 100
+  val_tokens: 4096
+  keep_checkpoints: 1
+  sample_tokens: 0
+  lora_rank: 8
+  lora_alpha: 16
+  freeze_first_half: true
+  codes_first: 0.5
+optimizer:
+  lr: ${rate:2e-5,{lora:1e-3}}
+  table_lr: 3e-2
+  schedule: constant

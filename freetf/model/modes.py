@@ -1,0 +1,137 @@
+"""Modes: a few codes, one for a whole example, whose posterior is exact because every code is tried."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from freetf.model.config import FreeTransformerConfig
+from freetf.model.precision import widen
+from freetf.model.rng import normal
+
+VECTOR_RMS = 0.02  # at first, as a share of the stream's
+# How many steps the running means remember. Advantages change with every update, and shares slowly.
+ADVANTAGE_STEPS, SHARE_STEPS = 8, 50
+SHARE_FLOOR = 0.25  # of an even share: a code that wins less is helped until it wins that much
+BONUS_RATE = 1.0  # a starved code's gain in a step, in standard deviations of its advantage
+N_SUMS = 6
+
+
+@dataclass
+class Trial:
+    """How every code did on a batch. Each position holds the figures of its example."""
+
+    ce: Tensor  # (B, T, K), the position's own cross-entropy under each code
+    nll: Tensor  # (B, T, K), the example's
+    tokens: Tensor  # (B, T, 1), the example's scored tokens, at least 1
+    weight: Tensor  # (B, T, 1); the scored positions of an example share a weight of 1
+
+    @classmethod
+    def of(cls, ce: Tensor, scored: Tensor, segments: Tensor | None) -> "Trial":
+        """From cross-entropies (B, T, K), the positions (B, T) with a target, and their examples' numbers."""
+        values = torch.cat((ce, scored.unsqueeze(2)), 2).double()  # codes differ by little in a long sum
+        index = torch.zeros_like(scored, dtype=torch.long) if segments is None else segments.clamp(min=0)
+        index = index.unsqueeze(2).expand_as(values)
+        sums = torch.zeros_like(values).scatter_add(1, index, values).gather(1, index)
+        tokens = sums[..., -1:].clamp(min=1)
+        return cls(ce, sums[..., :-1], tokens, scored.unsqueeze(2) / tokens)
+
+    @property
+    def advantage(self) -> Tensor:
+        """By how many nats a token each code (B, T, K) beats the codes' mean."""
+        return (self.nll.mean(2, keepdim=True) - self.nll) / self.tokens
+
+
+class Modes(nn.Module):
+    """The codes' vectors, their prior, and the running means that keep every code in use.
+
+    The buffers change only in `update`, so all ranks and micro-batches of a step see the same ones.
+    """
+
+    scale: Tensor  # the stream's typical RMS, which is the unit of `weight`
+    shares: Tensor  # (K,) of the examples that each code wins: the prior
+    lengths: Tensor  # (K,) scored tokens in the examples that it wins
+    advantage: Tensor  # (K,) its mean advantage
+    variance: Tensor  # (K,) of its advantage
+    bonus: Tensor  # (K,) the help for a code that wins too little
+    updates: Tensor
+
+    def __init__(self, config: FreeTransformerConfig) -> None:
+        super().__init__()
+        k = config.n_codes
+        self.weight = nn.Parameter(normal("modes.weight", VECTOR_RMS, k, config.d_model))
+        self.register_buffer("scale", torch.full((1,), 0.01))
+        self.register_buffer("shares", torch.full((k,), 1 / k))
+        for name in ("lengths", "advantage", "variance", "bonus"):
+            self.register_buffer(name, torch.zeros(k))
+        self.register_buffer("updates", torch.zeros(1))
+
+    def vectors(self, strength: float = 1.0) -> Tensor:
+        """What each code (K, d) adds to the stream. `strength` scales its distance from the codes' mean."""
+        vectors = widen(self.weight) * self.scale
+        return vectors if strength == 1 else torch.lerp(vectors.mean(0), vectors, strength)
+
+    def forward(self, codes: Tensor, strength: float = 1.0) -> Tensor:
+        """Codes (...) to vectors (..., d)."""
+        return F.embedding(codes, self.vectors(strength))
+
+    def draw(self, uniform: Tensor) -> Tensor:
+        """Codes (...) from the prior, for uniform numbers (...)."""
+        return (uniform.unsqueeze(-1) >= self.log_prior().exp().cumsum(0)[:-1].to(uniform.device)).sum(-1)
+
+    def log_prior(self) -> Tensor:
+        """The shares' logarithms (K,), in float64 and normalised again."""
+        return self.shares.double().log().log_softmax(0)
+
+    def posterior(self, trial: Trial) -> tuple[Tensor, Tensor]:
+        """Each code's probability (B, T, K) given the example, and the example's KL (B, T) from the prior."""
+        log_q = (self.log_prior() - trial.nll).log_softmax(2)
+        return log_q.exp(), (log_q.exp() * (log_q - self.log_prior())).sum(2)
+
+    def choose(self, trial: Trial) -> Tensor:
+        """The codes (B, T) to train: each example's best, by how far it does better than it usually does.
+
+        By likelihood alone, the code that learns first would win everywhere. Even shares would cut a
+        common kind of answer in two.
+        """
+        surprise = (trial.advantage - self.advantage) / self.variance.clamp(min=1e-20).sqrt()
+        return (surprise + self.bonus).argmax(2)
+
+    def sums(self, trial: Trial, codes: Tensor, x: Tensor) -> Tensor:
+        """What `update` needs of a batch with the stream `x`: sums (N_SUMS, K) over its examples."""
+        won = F.one_hot(codes, len(self.shares))
+        # Logarithms, since a pretrained model's stream is far larger at a few tokens than at the rest.
+        log_rms = widen(x.detach()).square().mean(2, keepdim=True).clamp(min=1e-20).log() / 2
+        kl = self.posterior(trial)[1].unsqueeze(2)
+        rows = (
+            won,
+            won * trial.tokens,
+            trial.advantage,
+            (trial.advantage - self.advantage).square(),
+            log_rms,
+            kl,
+        )
+        return torch.stack([(row * trial.weight).sum((0, 1)).expand(len(self.shares)) for row in rows])
+
+    @staticmethod
+    def information(sums: Tensor) -> Tensor:
+        """The nats (1,) that an example's code holds: the mean KL of the examples in `sums`."""
+        return sums[-1, :1] / sums[0].sum().clamp(min=1)
+
+    @torch.no_grad()
+    def update(self, sums: Tensor) -> None:
+        """Moves the running means once for a step, by the total of all its passes' `Output.code_sums`."""
+        k, examples = len(self.shares), sums[0].sum()
+        won, tokens, advantage, variance, log_rms, _ = (sums / examples.clamp(min=1)).to(self.shares.dtype)
+        live = (examples > 0).to(self.shares.dtype)
+        self.updates += live
+        fast, slow = (live / self.updates.clamp(1, steps) for steps in (ADVANTAGE_STEPS, SHARE_STEPS))
+        self.scale.lerp_(log_rms[:1].exp(), slow)
+        self.advantage.lerp_(advantage, fast)
+        self.variance.lerp_(variance, fast)
+        self.bonus.add_(live * BONUS_RATE * (SHARE_FLOOR - k * won)).clamp_(min=0)
+        rate = live / (self.updates + k).clamp(max=SHARE_STEPS)  # the even start counts, so no share is 0
+        tokens = torch.lerp(self.lengths * self.shares, tokens, rate)
+        self.shares.lerp_(won, rate).clamp_(min=1e-6)
+        self.lengths.copy_(tokens / self.shares)
