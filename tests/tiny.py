@@ -13,6 +13,7 @@ SIZES = {
     "d_ff": 48,
     "latent_bits": 6,
 }
+SHARES = [0.15, 0.5, 0.3, 0.05]  # the prior of `modes_model`
 
 
 def tiny_model(**overrides):
@@ -21,6 +22,15 @@ def tiny_model(**overrides):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
+    return model
+
+
+def modes_model(**overrides):
+    """A model of bytes with four codes that write very different texts, and an uneven prior."""
+    modes = {"vocab_size": 257, "eos_id": 256, "latent_bits": 2, "latent_posterior": "exact"}
+    model = tiny_model(**modes | overrides).eval()
+    model.modes.scale.fill_(8)
+    model.modes.shares.copy_(torch.tensor(SHARES, dtype=torch.float64))
     return model
 
 

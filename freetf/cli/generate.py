@@ -96,7 +96,16 @@ def _parser() -> Parser:
     add("--json", action="store_true", help="print one JSON object a sample")
     add("--model-class", metavar="MODULE.CLASS", help="if the checkpoint holds a custom class")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: a GPU if there is one")
-    add = parser.add_argument_group("steering the latent").add_argument
+    add = parser.add_argument_group("choosing a code, for a model with modes").add_argument
+    add("--code", type=int, metavar="K", help="the code of all samples; by default each draws one")
+    add("--each-code", action="store_true", help="answer once for each code; greedy unless --temperature")
+    add(
+        "--strength",
+        type=float,
+        metavar="S",
+        help="scales a code's distance from the codes' mean; 1 by default",
+    )
+    add = parser.add_argument_group("steering the latent, for a model with an encoder").add_argument
     add("--latent-seed", type=int, metavar="SEED", help="for the latents alone; by default --seed")
     add("--share-latents", action="store_true", help="one sequence from the prior for all samples")
     add("--prior-prompt", action="store_true", help="draw the prompt's latents from the prior too")
@@ -114,6 +123,8 @@ def _parser() -> Parser:
 
 
 def _check_steering(options: argparse.Namespace) -> None:
+    if options.code is not None and options.each_code:
+        raise UserError("--code chooses one code, and --each-code takes them all: give one of them.")
     if options.latents and options.latents_from is not None:
         raise UserError("--latents and --latents-from both set the latents: give one of them.")
     if options.mix is not None and options.toward is None:
@@ -133,10 +144,11 @@ def _check_mode(options: argparse.Namespace) -> None:
         raise UserError("--raw continues a prompt, and --chat or --system answers it: give one of them.")
     if options.prompt and options.prompts:
         raise UserError("--prompt and --prompts both give the prompts: use one of them.")
-    if options.interactive and (options.prompts or options.save_latents or options.num_samples > 1):
+    several = options.num_samples > 1 or options.each_code
+    if options.interactive and (options.prompts or options.save_latents or several):
         raise UserError(
-            "an interactive session answers each typed line once: "
-            "leave out --prompts, --num-samples and --save-latents, or give --prompt and no --interactive."
+            "an interactive session answers each typed line once: leave out --prompts, --num-samples, "
+            "--each-code and --save-latents, or give --prompt and no --interactive."
         )
 
 

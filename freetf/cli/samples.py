@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain, islice
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -23,6 +25,7 @@ from freetf.inference.generation import Completion, Generator
 from freetf.inference.steering import (
     Codes,
     Steering,
+    check_code,
     encode_latents,
     interpolate_latents,
     load_latents,
@@ -30,13 +33,14 @@ from freetf.inference.steering import (
 )
 from freetf.io import check_output
 from freetf.legacy.latents import inherit_format, replay_config
+from freetf.model.config import FreeTransformerConfig
 from freetf.model.transformer import FreeTransformer
 from freetf.weights.loading import load_for_sampling
 
 log = logging.getLogger(__name__)
 
 NEW_TOKENS, CHAT_TOKENS = 100, 512
-CLEAR = "/clear"
+CLEAR, CODE = "/clear", "/code"
 
 
 def load_steered_model(options: Namespace) -> tuple[FreeTransformer, Tokenizer, Steering]:
@@ -57,8 +61,7 @@ def load_steered_model(options: Namespace) -> tuple[FreeTransformer, Tokenizer, 
     model_class = find_class(options.model_class, FreeTransformer) if options.model_class else None
     with explaining_memory("the model itself does not fit, so choose another --device or machine"):
         model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
-    if not model.config.latent_bits and (steering != Steering() or options.save_latents):
-        raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
+    _check_flags(model.config, options, steering)
     model.config = replay_config(model.config, tokenizer, steering.codes)
     seed = options.latent_seed or 0
     encode = partial(encode_latents, model, tokenizer, seed=seed, mode=options.posterior_mode)
@@ -74,9 +77,35 @@ def load_steered_model(options: Namespace) -> tuple[FreeTransformer, Tokenizer, 
     return model, tokenizer, steering
 
 
+def _check_flags(config: FreeTransformerConfig, options: Namespace, steering: Steering) -> None:
+    """Refuses the flags that are for another kind of model."""
+    steered = not steering.is_default or options.save_latents or options.latents_from is not None
+    if steered and not config.latent_bits:
+        raise UserError("this model has no latent (latent_bits=0): leave out the flags that steer it.")
+    if steered and config.has_modes:
+        raise UserError(
+            "this model has modes, with one code for a whole sample and no encoder: leave out the files of "
+            "latents and the other flags that steer them, and use --code, --each-code or --strength."
+        )
+    if not config.has_modes and (options.each_code or (options.code, options.strength) != (None, None)):
+        raise UserError(
+            "only a model trained with model.latent_posterior=exact has modes: "
+            "leave out --code, --each-code and --strength."
+        )
+
+
 def _keep_positions(codes: Codes, spans: list[range]) -> Codes:
     kept = [code if any(place in span for span in spans) else None for place, code in enumerate(codes)]
     return inherit_format(kept, [codes])
+
+
+class _Sample(NamedTuple):
+    """A sample to draw."""
+
+    row: dict[str, Any]  # the fields to repeat beside it in JSON
+    start: str  # the text to print before it
+    ids: list[int]  # of its prompt
+    code: int | None  # None: drawn, if the model has modes
 
 
 class SamplePrinter:
@@ -94,62 +123,97 @@ class SamplePrinter:
         self.encoder = PromptEncoder(model.config, tokenizer, options.raw, options.parse_markers)
         contents = [prompt.arguments(options.chat, options.system)[0] for prompt in prompts]
         self.chat = any(map(self.encoder.is_chat, contents))
+        self.code = None if options.code is None else check_code(model.config, options.code)
+        sampling = options.temperature, options.top_k, options.top_p
+        greedy = options.each_code and sampling == (None, None, None)  # so that only the codes differ
         self.generator = Generator(
             model,
             tokenizer,
-            Sampler.of(model.config, options.temperature, options.top_k, options.top_p),
+            Sampler(0) if greedy else Sampler.of(model.config, *sampling),
             options.max_new_tokens or (CHAT_TOKENS if self.chat else NEW_TOKENS),
             [] if options.ignore_eos else self.encoder.end_ids(contents),
             options.stop,
             options.seed,
+            strength=1.0 if options.strength is None else options.strength,
         )
 
     def in_batches(self, prompts: list[PromptRow], size: int | None, as_json: bool) -> None:
         """Checks every prompt first. Prints each batch as it ends, and a single sample as it is written."""
         options, codes = self.options, self.steering.codes
-        total = len(prompts) * options.num_samples
+        total = len(prompts) * options.num_samples * (self.model.config.n_codes if options.each_code else 1)
         if codes is not None and len(codes) not in (1, total):
             raise UserError(f"{len(codes)} latent sequences for {total} samples: give one, or one each.")
-        encoded = [(prompt, *self._encode(prompt)) for prompt in prompts]
-        samples = (item for item in encoded for _ in range(options.num_samples))
+        encoded = [(prompt, *self._encode(prompt), self._codes(prompt)) for prompt in prompts]
+        samples = (
+            _Sample(prompt.row, start, ids, code)
+            for prompt, start, ids, wanted in encoded
+            for code in wanted
+            for _ in range(options.num_samples)
+        )
         streaming, number, finishes, latents = total == 1 and not as_json, 0, set(), []
         while batch := list(islice(samples, min(size or total, total))):
             steering = self.steering
             if codes is not None and len(codes) > 1:
                 steering = replace(steering, codes=codes[number : number + len(batch)])
-            found = self._complete([ids for _, _, ids in batch], steering, batch[0][1] if streaming else None)
-            for (prompt, start, _), completion in zip(batch, found, strict=True):
+            for sample, completion in zip(batch, self._complete(batch, steering, streaming), strict=True):
                 number += 1
                 if as_json:
-                    echo(json.dumps(prompt.row | asdict(completion)))
+                    _print_json(sample.row, completion)
                 elif not streaming:
-                    echo(f"--- {number} ---\n{start}{completion.text}")
+                    code = "" if completion.code is None else f": code {completion.code}"
+                    echo(f"--- {number}{code} ---\n{sample.start}{completion.text}")
                 finishes.add(completion.finish)
                 latents += [completion.codes] if options.save_latents else []
         self._warn_if_cut(finishes)
         if options.save_latents:
             save_latents(options.save_latents, latents)
 
+    def _codes(self, prompt: PromptRow) -> Codes:
+        """The codes to answer a prompt with: those of the flags, or else its row's own. None is drawn."""
+        config = self.model.config
+        if self.options.each_code:
+            return range(config.n_codes)
+        if self.code is not None or not config.has_modes or prompt.row.get("code") is None:
+            return [self.code]
+        try:
+            return [check_code(config, prompt.row["code"])]
+        except UserError as error:
+            raise UserError(f"{prompt.place}: {error} If `code` means something else, rename it.") from error
+
     def interactively(self) -> None:
         """Answers each line. A chat remembers its turns, and neither a bad line nor Ctrl-C ends it."""
         history: list[dict[str, str]] = []
-        for line in chain(self.options.prompt or (), _typed_lines(self.chat)):
-            if self.chat and line.strip() == CLEAR:
-                history.clear()
-            elif line.strip():
-                try:
-                    history = self._reply(history, line)
-                except UserError as error:
-                    if not sys.stdin.isatty():  # a program would wait for the answer
-                        raise
-                    echo(f"error: {error}", file=sys.stderr)
-                except KeyboardInterrupt:
-                    if not sys.stdin.isatty():
-                        raise
-                    echo()
+        modes, code = self.model.config.has_modes, self.code
+        for line in chain(self.options.prompt or (), _typed_lines(self.chat, modes)):
+            try:
+                if self.chat and line.strip() == CLEAR:
+                    history, code = [], self.code
+                elif (self.chat or modes) and (typed := re.fullmatch(rf"{CODE}(?:\s+(\S+))?", line.strip())):
+                    code = self._switch_code(typed[1], code)
+                elif line.strip():
+                    history, code = self._reply(history, line, code)
+            except UserError as error:
+                if not sys.stdin.isatty():  # a program would wait for the answer
+                    raise
+                echo(f"error: {error}", file=sys.stderr)
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                echo()
 
-    def _reply(self, history: list[dict[str, str]], line: str) -> list[dict[str, str]]:
-        """Prints the answer to `line`, and returns the history with both."""
+    def _switch_code(self, word: str | None, code: int | None) -> int | None:
+        """The code to go on with after `/code WORD`. With no word, it shows the `code` in force."""
+        if word is None and self.model.config.has_modes:
+            echo("The next answer draws a code." if code is None else f"Code {code}.", file=sys.stderr)
+            return code
+        number = word and re.fullmatch("-?[0-9]{1,9}", word)
+        self.code = check_code(self.model.config, int(number[0]) if number else word)
+        return self.code
+
+    def _reply(
+        self, history: list[dict[str, str]], line: str, code: int | None
+    ) -> tuple[list[dict[str, str]], int | None]:
+        """Prints the answer to `line`. Returns the history with both, and the code that a chat keeps."""
         if not self.chat:
             start, ids = self._encode(PromptRow.of(line))
         else:
@@ -157,11 +221,14 @@ class SamplePrinter:
             start, ids = self._encode(PromptRow({"messages": history}, {}))
             if len(history) <= len(earlier):
                 log.warning("the model's context is full, so it forgets the oldest turns.")
-        (completion,) = self._complete([ids], self.steering, None if self.options.json else start)
+        sample = _Sample({"prompt": line}, start, ids, code)
+        (completion,) = self._complete([sample], self.steering, streaming=not self.options.json)
         if self.options.json:
-            echo(json.dumps({"prompt": line} | asdict(completion)))
+            _print_json(sample.row, completion)
         self._warn_if_cut({completion.finish})
-        return [*history, {"role": "assistant", "content": completion.text}] if self.chat else []
+        if not self.chat:
+            return [], code
+        return [*history, {"role": "assistant", "content": completion.text}], completion.code
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """The turns, without as many of the oldest exchanges as it takes to leave the answer room."""
@@ -184,9 +251,10 @@ class SamplePrinter:
             raise UserError(f"{prompt.place}: {error}" if prompt.place else str(error)) from error
         return "" if self.encoder.is_chat(content) else content, ids
 
-    def _complete(self, ids: list[list[int]], steering: Steering, start: str | None) -> list[Completion]:
-        """A batch's completions. With a `start`, prints that and then the one sample as it is written."""
-        unprinted = [start]  # it waits for the first piece, so that an error prints alone
+    def _complete(self, batch: list[_Sample], steering: Steering, streaming: bool) -> list[Completion]:
+        """A batch's completions. With `streaming`, prints its one sample as it is written."""
+        unprinted = [batch[0].start]  # it waits for the first piece, so that an error prints alone
+        ids, codes = [sample.ids for sample in batch], [sample.code for sample in batch]
 
         def stream(row: int, piece: str) -> None:
             echo(unprinted.pop() if unprinted else "", piece, sep="", end="")
@@ -196,8 +264,8 @@ class SamplePrinter:
         if len(ids) == 1:
             cure = "lower --max-new-tokens, or shorten the prompt"
         with explaining_memory(cure):
-            found = self.generator.complete(ids, steering, None if start is None else stream)
-        if start is not None:
+            found = self.generator.complete(ids, steering, stream if streaming else None, codes)
+        if streaming:
             stream(0, "\n")
         return found
 
@@ -212,14 +280,22 @@ class SamplePrinter:
             )
 
 
-def _typed_lines(chat: bool) -> Iterator[str]:
+def _print_json(row: dict[str, Any], completion: Completion) -> None:
+    """Prints a sample after its prompt's fields. It has a `code` if the model has modes, and else `codes`."""
+    fields = asdict(completion)
+    del fields["code" if completion.code is None else "codes"]
+    echo(json.dumps(row | fields))
+
+
+def _typed_lines(chat: bool, modes: bool) -> Iterator[str]:
     """The lines of standard input, with a prompt mark and line editing on a terminal."""
     mark = "> " if sys.stdin.isatty() else ""
     if mark:
         with suppress(ImportError):
             import readline  # noqa: F401, as importing it gives `input` line editing and history
         clear = f" {CLEAR} starts a new chat." if chat else ""
-        echo(f"Ctrl-C stops an answer, and Ctrl-D quits.{clear}", file=sys.stderr)
+        code = f" {CODE} K chooses a code." if modes else ""
+        echo(f"Ctrl-C stops an answer, and Ctrl-D quits.{clear}{code}", file=sys.stderr)
     while True:
         if not sys.stdout.isatty():  # `input` would write the mark among the answers
             echo(mark, end="", file=sys.stderr)

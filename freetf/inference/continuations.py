@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,10 @@ class Score(NamedTuple):
 
 @dataclass
 class ContinuationScorer:
-    """A scorer of pairs of token ids. Latents depend only on the seed, context, draw and position."""
+    """A scorer of pairs of token ids. Latents depend only on the seed, context, draw and position.
+
+    A model with modes draws nothing: its "draws" are all of its codes, weighted by the prior, which is exact.
+    """
 
     model: FreeTransformer
     draws: int = 1  # latent sequences to average over
@@ -49,8 +52,11 @@ class ContinuationScorer:
             raise UserError(f"particles must be 0 or more, not {self.particles}.")
         if self.particles and self.draws > 1:
             raise UserError("particles take the place of draws: give only one of the two.")
-        self.window = min(self.max_length or self.model.config.max_seq_len, self.model.config.max_seq_len)
-        self._draws = (self.particles or self.draws) if self.model.config.latent_bits else 1
+        config = self.model.config
+        if config.has_modes and (self.particles or self.draws > 1):
+            raise UserError("a model with modes is scored exactly: leave out draws and particles.")
+        self.window = min(self.max_length or config.max_seq_len, config.max_seq_len)
+        self._draws = (self.particles or self.draws) if config.has_encoder else config.n_codes or 1
         self._rows = max(1, min(self.batch_size, DRAWS_PER_ROW * self.batch_size // self._draws))
 
     @torch.no_grad()
@@ -77,13 +83,13 @@ class ContinuationScorer:
 
     @torch.no_grad()
     def bounds(self, pairs: Sequence[Pair], on_batch: Callable[[float], object] | None = None) -> list[float]:
-        """Lower bounds on the log-probabilities, in nats; exact without a latent.
+        """Lower bounds on the log-probabilities, in nats; exact without an encoder.
 
         The encoder reads the continuation too, and is charged for it: by the particle filter's weights, or
         without `particles` by the whole KL. Over a long text this is tighter than `scores`.
         """
         pieces, totals = self._fit(pairs), [0.0] * len(pairs)
-        filtered = bool(self.particles and self.model.config.latent_bits)
+        filtered = bool(self.particles and self.model.config.has_encoder)
         size = self.batch_size if filtered else self._rows  # the filter minds its own memory
         for batch in _longest_first(pieces, lambda piece: len(piece[1]) + len(piece[2]), size):
             costs = self._costs([piece[1:] for piece in batch], filtered)
@@ -106,7 +112,11 @@ class ContinuationScorer:
             costs = particle_filter(model, tokens, targets, draws, mask=mask, seed=self.seed, indices=keys)
             return costs.sum(1)
         require_memory(model, read=tokens.numel() * draws, masked=0 if mask is None else width)
-        out = model(tokens, targets, mask=mask, noise=self._noise(texts, width).to(model.device), draws=draws)
+        if model.config.has_modes:  # its posterior is exact, and so is its ELBO
+            out = model(tokens, targets, mask=mask)
+        else:
+            noise = self._noise(texts, width).to(model.device)
+            out = model(tokens, targets, mask=mask, noise=noise, draws=draws)
         return (out.ce + out.kl * out.charged).sum(1, dtype=torch.float64).view(len(batch), -1).mean(1)
 
     def _fit(self, pairs: Sequence[Pair]) -> list[tuple[int, Ids, Ids]]:
@@ -139,9 +149,8 @@ class ContinuationScorer:
         lengths = [len(context) for context in contexts for _ in range(draws)]
         noise = align_noise(self._noise(contexts, width + ahead), lengths, width + ahead).to(tokens.device)
         cache = KVCache(width + ahead) if ahead else None
-        out = self.model(
-            tokens, mask=mask, cache=cache, draws=draws, last=1, noise=noise[:, :width], draw_from="prompt"
-        )
+        latents = self._latents(noise[:, :width], prompt=True)
+        out = self.model(tokens, mask=mask, cache=cache, draws=draws, last=1, **latents)
         first = _log_softmax(out.logits, draws)
         later = noise[:, width:].unflatten(0, (len(contexts), draws))
 
@@ -168,6 +177,8 @@ class ContinuationScorer:
         rows, length = targets.shape
         resampled = self.particles and self._draws > 1
         particles = Particles(cache, rows, self._draws, targets.device)
+        if self.model.config.has_modes:
+            particles.log_weights = self.model.modes.log_prior().expand(rows, -1)
         offsets = uniform(keys, length, 1).to(targets.device)
         total, greedy = targets.new_zeros(rows, dtype=torch.float64), targets.new_ones(rows, dtype=torch.bool)
         for t, ids in enumerate(targets.unbind(1)):
@@ -175,7 +186,7 @@ class ContinuationScorer:
                 if resampled:
                     particles.resample(offsets[:, t, 0])
                 at = slice(t - 1, t if resampled else length - 1)
-                latents = prior_inputs(self.model.config, noise[:, at])
+                latents = self._latents(noise[:, at], prompt=False)
                 # No real token attends to the padding, which is on the right.
                 out = self.model(targets[:, at].clamp(min=0), cache=cache, draws=self._draws, **latents)
                 log_p = _log_softmax(out.logits, self._draws)
@@ -188,6 +199,13 @@ class ContinuationScorer:
             picked = here[torch.arange(rows), :, ids.clamp(min=0)]
             total += torch.where(ids == IGNORE, 0, particles.weigh(picked))
         return [Score(*values) for values in zip(total.tolist(), greedy.tolist(), strict=True)]
+
+    def _latents(self, noise: Tensor, prompt: bool) -> dict[str, Any]:
+        """`forward`'s arguments for the draws of `noise` (B * draws, T, H), in a prompt or after it."""
+        if self.model.config.has_modes:
+            codes = torch.arange(len(noise), device=noise.device) % self._draws
+            return {"codes": codes.unsqueeze(1).expand(noise.shape[:2])}
+        return {"noise": noise, "draw_from": "prompt"} if prompt else prior_inputs(self.model.config, noise)
 
     def _noise(self, texts: Sequence[Ids], length: int) -> Tensor:
         """The latent noise (texts * draws, length, H) of the positions from each text's start."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -68,6 +68,7 @@ class Sampler:
 class Decoder:
     """A batch's KV cache and decoding steps. `noise` (B, positions, H) decides each position's latent.
 
+    A model with modes ignores the noise, and takes each row's `code` at this `strength`.
     For a model in eval mode on a GPU, steps after the first replay a CUDA graph.
     """
 
@@ -78,6 +79,8 @@ class Decoder:
         steps: int,
         noise: Tensor,
         prior_prompt: bool = False,
+        code: Sequence[int] | None = None,
+        strength: float = 1.0,
     ) -> None:
         self.model = model
         tokens, mask = left_pad(prompts, model.device)
@@ -88,10 +91,10 @@ class Decoder:
         self.cache = KVCache(width + steps, static=tokens.is_cuda and self._alone)
         self._noise = align_noise(noise, [len(prompt) for prompt in prompts], width + steps).to(model.device)
         self.codes = tokens.new_zeros(len(tokens), width + steps)  # aligned with the cache
-        source = "prior" if prior_prompt else "prompt"
-        self.prefill: Output = model(
-            tokens, mask=mask, cache=self.cache, last=1, noise=self._noise[:, :width], draw_from=source
-        )
+        self._code, self._strength = None if code is None else tokens.new_tensor(code).unsqueeze(1), strength
+        drawn = {"noise": self._noise[:, :width], "draw_from": "prior" if prior_prompt else "prompt"}
+        latents = self._mode_inputs(tokens) or drawn
+        self.prefill: Output = model(tokens, mask=mask, cache=self.cache, last=1, **latents)
         self.codes[:, :width] = self.prefill.codes
         self._slot = self.width = width
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -110,7 +113,14 @@ class Decoder:
         return out.logits
 
     def _read(self, tokens: Tensor, noise: Tensor) -> Output:
-        return self.model(tokens, cache=self.cache, **prior_inputs(self.model.config, noise))
+        latents = self._mode_inputs(tokens) or prior_inputs(self.model.config, noise)
+        return self.model(tokens, cache=self.cache, **latents)
+
+    def _mode_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        """`forward`'s arguments for the rows' codes, if the model has modes."""
+        if self._code is None:
+            return {}
+        return {"codes": self._code.expand_as(tokens), "strength": self._strength}
 
     def _replay(self, tokens: Tensor, noise: Tensor) -> Output:
         with torch.cuda.device(tokens.device):

@@ -14,7 +14,7 @@ from freetf.data.prompts import Prompt, PromptEncoder
 from freetf.errors import UserError
 from freetf.inference.batches import require_memory
 from freetf.inference.decoding import Decoder, Sampler
-from freetf.inference.steering import Steering
+from freetf.inference.steering import Codes, Steering, check_strength, choose_codes
 from freetf.legacy.latents import inherit_format, replay_config
 from freetf.model.positions import settled_positions
 from freetf.model.precision import widen
@@ -37,6 +37,7 @@ class Completion:
     # For each drawn token, an end-of-text marker too: nats, given the latents, before temperature, top-k and
     # top-p. Rounding differs between batches, so these take no part in `==`.
     log_probs: list[float] = field(default_factory=list, compare=False)
+    code: int | None = None  # the whole sample's, from a model with modes, whose `codes` are empty
 
 
 def generate(
@@ -53,6 +54,8 @@ def generate(
     stop: Sequence[str] = (),
     raw: bool = False,
     parse_markers: bool = False,
+    code: int | Codes | None = None,
+    strength: float = 1.0,
     steering: Steering | None = None,
     on_text: Callable[[int, str], object] | None = None,
 ) -> list[Completion]:
@@ -63,6 +66,8 @@ def generate(
     With a `seed`, a prompt's result does not depend on the other prompts; repeats of a prompt differ.
     A completion ends before the first of the `stop` strings. `on_text(row, piece)` streams the text.
     Without `stop_at_eos` it goes on past the model's end markers. `steering` chooses the latents.
+    A model with modes takes a `code` instead, for all prompts or for each, and draws from its prior where
+    that is None. `strength` scales a code's distance from the mean of the codes.
     """
     given = [prompts] if isinstance(prompts, str) else prompts
     config = replay_config(model.config, tokenizer, steering and steering.codes)
@@ -71,8 +76,8 @@ def generate(
     sampler = Sampler.of(config, temperature, top_k, top_p)
     end_ids = encoder.end_ids(given) if stop_at_eos else []
     stops = [stop] if isinstance(stop, str) else stop
-    generator = Generator(model, tokenizer, sampler, max_new_tokens, end_ids, stops, seed)
-    return generator.complete(ids, steering, on_text)
+    generator = Generator(model, tokenizer, sampler, max_new_tokens, end_ids, stops, seed, strength=strength)
+    return generator.complete(ids, steering, on_text, code)
 
 
 @dataclass
@@ -87,10 +92,12 @@ class Generator:
     stops: Sequence[str] = ()
     seed: int | None = None
     window: int | None = None  # the context, if shorter than the model's; the prompts must fit it
+    strength: float = 1.0  # of the codes of a model with modes
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise UserError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        check_strength(self.model.config, self.strength)
         self.stops = [text for text in self.stops if text]
         self._seed = secrets.randbits(62) if self.seed is None else self.seed
         self._seen: Counter[tuple[int, ...]] = Counter()
@@ -101,13 +108,16 @@ class Generator:
         prompts: Sequence[list[int]],
         steering: Steering | None = None,
         on_text: Callable[[int, str], object] | None = None,
+        code: int | Codes | None = None,
     ) -> list[Completion]:
-        """The completions of one batch of prompts' ids."""
+        """The completions of one batch of prompts' ids. The other arguments are as for `generate`."""
         model, config, steering = self.model, self.model.config, steering or Steering()
         if not prompts or not all(prompts):
             raise UserError(
                 "there is nothing to continue: give at least one prompt, and no empty list of ids."
             )
+        if config.has_modes and not steering.is_default:
+            raise UserError("a model with modes has one code for a whole sample: give code=, not steering=.")
         lengths = [len(prompt) for prompt in prompts]
         longest, window = max(lengths), self.window or config.max_seq_len
         rows = [
@@ -118,10 +128,12 @@ class Generator:
         self._require_room(lengths, steps)
 
         names = [self._name(tuple(prompt)) for prompt in prompts]
+        chosen = choose_codes(model, code, self._seed, names)
         settled = [settled_positions(config.latent_span, length) for length in lengths]
         noise = steering.noise(self._seed, names, longest + steps, config.latent_bits, settled)
         draws = uniform([stream_key(self._seed, "tokens", name) for name in names], steps, 1).to(model.device)
-        decoder = Decoder(model, prompts, steps - 1, noise, steering.shared or steering.prior_prompt)
+        prior_prompt = steering.shared or steering.prior_prompt
+        decoder = Decoder(model, prompts, steps - 1, noise, prior_prompt, chosen, self.strength)
         logits, known = decoder.prefill.logits, self.tokenizer.get_vocab_size()
         assert logits is not None
         for step in range(steps):
@@ -139,7 +151,10 @@ class Generator:
             logits = decoder.step(tokens)
         for row, length, codes in zip(rows, lengths, decoder.codes.tolist(), strict=True):
             own = codes[longest - length : longest + len(row.completion.log_probs) - 1]
-            row.completion.codes = inherit_format(own, steering.codes)
+            if config.has_modes:
+                row.completion.code = own[0]
+            else:
+                row.completion.codes = inherit_format(own, steering.codes)
         return [row.completion for row in rows]
 
     def _require_room(self, lengths: list[int], steps: int) -> None:

@@ -21,6 +21,7 @@ from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
 from freetf.inference.decoding import Sampler
 from freetf.inference.generation import Generator
+from freetf.inference.steering import draw_codes
 from freetf.inference.task_ranks import RankPool
 from freetf.model.rng import stream_key
 from freetf.model.transformer import FreeTransformer
@@ -45,16 +46,22 @@ class _Settings(NamedTuple):
     seed: int
 
 
-_Job = tuple[tuple[int, ...], _Settings]  # a prompt's ids, and how to continue them
+class _Job(NamedTuple):
+    """A prompt's ids, and how to continue them."""
+
+    prompt: tuple[int, ...]
+    settings: _Settings
+    code: int | None
 
 
 class HarnessModel(LM):
     """The adapter that answers the harness's three kinds of request.
 
-    A latent model's likelihoods come from a filter of 16 `particles`, or from an average over `draws`. With
-    `chat`, contexts are read as the model's chat template has rendered them. `max_length` shortens its
-    context. An answer begins after the reasoning, which may take `think_tokens`; with 0 it is part of the
-    answer. It runs from <think> to </think>, or from the start of every answer to a `think_end_token`.
+    A model with modes has exact likelihoods. Those of one with an encoder come from a filter of 16
+    `particles`, or from an average over `draws`. With `chat`, contexts are read as the model's chat template
+    has rendered them. `max_length` shortens its context. An answer begins after the reasoning, which may take
+    `think_tokens`; with 0 it is part of the answer. It runs from <think> to </think>, or from the start of
+    every answer to a `think_end_token`.
     Under torch.distributed every rank must make the same calls. Each answers its share and returns all the
     answers, so the harness itself sees a single process.
     """
@@ -77,7 +84,8 @@ class HarnessModel(LM):
         if think_tokens < 0:
             raise UserError(f"think_tokens must be 0 or more, not {think_tokens}.")
         if draws is None:
-            draws, particles = 1, particles or PARTICLES
+            draws, particles = 1, particles or (PARTICLES if model.config.has_encoder else 0)
+        self.repeat = 0  # which try at the same requests this is; each has its own latents and tokens
         self.model, self.tokenizer, self.batch_size, self.seed = model, tokenizer, batch_size, seed
         self.think_end_token, self.think_tokens = think_end_token, think_tokens
         self._scorer = ContinuationScorer(model, draws, batch_size, seed, particles, max_length)
@@ -120,7 +128,7 @@ class HarnessModel(LM):
         return self.ranks.map("scores", pairs, contexts, "Scoring")
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        """A lower bound on each text's log-probability, in expectation; exact without a latent."""
+        """A lower bound on each text's log-probability, in expectation; exact without an encoder."""
         (start,), owners, windows = self._encoder.encode(""), [], []
         # The `hf` backend scores a start marker of the model's own as the first token.
         encode = self._encoder.text_ids if self.model.config.start_id is None else self._encoder.encode
@@ -138,19 +146,27 @@ class HarnessModel(LM):
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """Each prompt's continuation, from the end of its reasoning up to the first of its stop strings."""
         window, jobs, cut = self.max_length, [], []
-        repeats: Counter[tuple[int, ...]] = Counter()
+        seed = stream_key(self.seed, "repeat", self.repeat) if self.repeat else self.seed
+        seen: Counter[tuple[int, ...]] = Counter()
         for text, options in (request.args for request in requests):
             settings, ids = self._settings(options), self._encode(text) or self._encoder.encode("")
             # A task may ask for more new tokens than a small model's whole context.
             room = max(window - settings.max_new_tokens, (window + 1) // 2)
             prompt = tuple(ids[-room:])
-            jobs.append((prompt, settings._replace(seed=stream_key(self.seed, repeats[prompt]))))
-            repeats[prompt] += 1
+            settings = settings._replace(seed=stream_key(seed, seen[prompt]))
+            jobs.append(_Job(prompt, settings, self._code(stream_key(prompt, seen[prompt]))))
+            seen[prompt] += 1
             cut.append(len(ids) > room)
         self._count("truncated", requests, cut)
         if self.think_tokens:
             return self._answers(requests, jobs)
         return list(self._generate_all("Generating", dict(enumerate(jobs))).values())
+
+    def _code(self, name: int) -> int | None:
+        """A request's mode: a draw from the prior at the first try, and the next code at each later one."""
+        if not self.model.config.has_modes:
+            return None
+        return (draw_codes(self.model, self.seed, [name])[0] + self.repeat) % self.model.config.n_codes
 
     def _answers(self, requests: list[Instance], jobs: list[_Job]) -> list[str]:
         """The answers that follow the reasoning. Only the rows that reason get the room for it."""
@@ -158,14 +174,14 @@ class HarnessModel(LM):
         opened = [bool(self.think_end_token) or r.args[0].rstrip().endswith(THINK_START) for r in requests]
         texts = self._generate_all("Generating", {i: job for i, job in enumerate(jobs) if not opened[i]})
         reasoning = {}
-        for i, (prompt, settings) in enumerate(jobs):
+        for i, (prompt, settings, code) in enumerate(jobs):
             if opened[i] or texts[i].lstrip().startswith(THINK_START):
                 room = settings.max_new_tokens + self.think_tokens
-                reasoning[i] = prompt, settings._replace(max_new_tokens=room, stop=())
+                reasoning[i] = _Job(prompt, settings._replace(max_new_tokens=room, stop=()), code)
         unfinished = [False] * len(jobs)
         for i, text in self._generate_all("Reasoning", reasoning).items():
             _, end, answer = text.partition(self.think_end_token or THINK_END)
-            texts[i], unfinished[i] = self._limited(answer.lstrip(), jobs[i][1]), not end
+            texts[i], unfinished[i] = self._limited(answer.lstrip(), jobs[i].settings), not end
         self._count("unfinished_reasoning", requests, unfinished)
         return [texts[i] for i in range(len(jobs))]
 
@@ -233,14 +249,15 @@ def _generate(
 ) -> list[str]:
     """Each job's text. Jobs with the same settings share batches, the longest prompts first."""
     groups = defaultdict(list)
-    for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index][0])):
-        groups[jobs[index][1]].append(index)
+    for index in sorted(range(len(jobs)), key=lambda index: -len(jobs[index].prompt)):
+        groups[jobs[index].settings].append(index)
     texts = [""] * len(jobs)
     for (length, sampler, stops, seed), indices in groups.items():
         generator = Generator(model, tokenizer, sampler, length, end_ids, stops, seed, window)
         for start in range(0, len(indices), batch_size):
             batch = indices[start : start + batch_size]
-            done = generator.complete([list(jobs[index][0]) for index in batch])
+            prompts, codes = [list(jobs[i].prompt) for i in batch], [jobs[i].code for i in batch]
+            done = generator.complete(prompts, code=codes)
             for index, completion in zip(batch, done, strict=True):
                 texts[index] = completion.text
             on_batch(len(batch) / len(jobs))

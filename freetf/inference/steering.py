@@ -1,5 +1,6 @@
 """Steering: choosing the latents that generation uses, and encoding, blending and storing them."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -15,7 +16,7 @@ from freetf.data.prompts import PromptEncoder
 from freetf.errors import UserError
 from freetf.io import check_output, read_json, write_json
 from freetf.legacy import latents as legacy
-from freetf.model.config import MAX_BITS
+from freetf.model.config import MAX_BITS, FreeTransformerConfig
 from freetf.model.latent import pack_bits, unpack_bits
 from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
@@ -26,7 +27,45 @@ FORMAT_VERSION = 3  # of a latents file
 _ON, _OFF = -1.0, 2.0
 _MODE = 0.5  # noise that gives each bit its likelier value
 
+_NO_MODES = "only a model trained with model.latent_posterior=exact has modes"
+
 Codes = Sequence[int | None]
+
+
+def check_code(config: FreeTransformerConfig, code: Any) -> int:
+    """`code` as an int, if it is one of the model's modes."""
+    if not config.has_modes:
+        raise UserError(f"{_NO_MODES}, so this one has no code to choose: leave it out.")
+    if type(code := _to_python(code)) is not int or code not in range(config.n_codes):
+        raise UserError(f"there is no code {code!r:.40}: give a number from 0 to {config.n_codes - 1}.")
+    return code
+
+
+def check_strength(config: FreeTransformerConfig, strength: float) -> None:
+    """Refuses a strength that the model cannot apply."""
+    if not math.isfinite(strength):
+        raise UserError(f"the strength must be a finite number, such as 1.5, not {strength}.")
+    if strength != 1 and not config.has_modes:
+        raise UserError(f"{_NO_MODES}, so this one has no code to strengthen: leave out the strength.")
+
+
+def draw_codes(model: FreeTransformer, seed: int, names: Sequence[int]) -> list[int]:
+    """A code from the prior of a model with modes, for each of the samples that `names` tell apart."""
+    noise = uniform([stream_key(seed, "code", name) for name in names], 1, 1, device=model.device)
+    return model.modes.draw(noise.flatten()).tolist()
+
+
+def choose_codes(model: FreeTransformer, code: Any, seed: int, names: Sequence[int]) -> list[int] | None:
+    """Each sample's code: `code`, or its entry in `code`, or for None a draw. None without modes."""
+    code = _to_python(code)
+    given = code if isinstance(code, Sequence) and not isinstance(code, str) else [code] * len(names)
+    given = [None if each is None else check_code(model.config, each) for each in given]
+    if len(given) != len(names):
+        raise UserError(f"{len(given)} codes for {len(names)} prompts: give one number, or one for each.")
+    if not model.config.has_modes:
+        return None
+    drawn = draw_codes(model, seed, names)
+    return [other if own is None else own for own, other in zip(given, drawn, strict=True)]
 
 
 @dataclass
@@ -53,6 +92,10 @@ class Steering:
     after_prompt: bool = False
     keep_bits: Collection[int] | None = None
     mode: bool = False
+
+    @property
+    def is_default(self) -> bool:
+        return self.codes is None and self == Steering()
 
     def noise(
         self, seed: int, names: Sequence[int], length: int, bits: int, prompts: Sequence[int] | None = None
@@ -107,6 +150,8 @@ def encode_latents(
     """One code per token of a reference text: a draw from the encoder's posterior, or else its `mode`."""
     if not model.config.latent_bits:
         raise UserError("this model has no latent (latent_bits=0), so it cannot encode a reference text.")
+    if model.config.has_modes:
+        raise UserError("a model with modes has no encoder: `freetf codes --label` gives a text its code.")
     # As in training, a full window's last token is only a target.
     window = model.config.max_seq_len
     ids = PromptEncoder(model.config, tokenizer, raw=True).encode(text, window + 1)[:window]
