@@ -81,7 +81,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 def print_metrics(title: str, metrics: Mapping[str, Any]) -> None:
     """Prints held-out metrics as a table, with their errors and meanings."""
-    from freetf.weights.folder import MEANINGS
+    from freetf.weights.card import MEANINGS
 
     def cell(source: Mapping[str, Any], name: str) -> str:
         value, error = source[name], source["stderr"].get(name)

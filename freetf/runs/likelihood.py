@@ -22,8 +22,8 @@ from freetf.model.precision import autocast
 from freetf.model.transformer import FreeTransformer
 from freetf.runs.folder import MODEL, RunFolder, finite
 from freetf.runs.ranking import FORMAT_VERSION, LIKELIHOOD, SUMS, Likelihood, read_likelihood
+from freetf.weights.card import CARD, write_card
 from freetf.weights.description import read_description, stored_class
-from freetf.weights.folder import CARD, write_card
 
 log = logging.getLogger(__name__)
 

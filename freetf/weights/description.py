@@ -62,7 +62,7 @@ def write_description(
     if config.chat_template is not None and not (keep_edits and read_chat_fields(folder)):
         _write_chat_files(folder, config.chat_template, config.chat_variables or {})
     if config.sampling and not (keep_edits and (folder / GENERATION_CONFIG).exists()):
-        _write_sampling(folder, config.sampling)
+        write_sampling(folder, config.sampling)
     header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     if model_class is not None:
         header["model_class"] = model_class
@@ -195,7 +195,7 @@ def unsupported_settings(folder: Path) -> list[str]:
     return [f"{key}={stored[key]}" for key, off in _UNSUPPORTED.items() if stored.get(key, off) != off]
 
 
-def _write_sampling(folder: Path, sampling: dict[str, Any]) -> None:
+def write_sampling(folder: Path, sampling: dict[str, Any]) -> None:
     """Writes the sampling settings as transformers names them. Other keys of the file stay."""
     path, settings = folder / GENERATION_CONFIG, {"do_sample": True, "top_k": 0} | sampling
     kept = {key: value for key, value in read_optional_json(path).items() if key not in _SAMPLING_KEYS}

@@ -31,7 +31,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "no_rope_layer_interval": 4,
     },
 }
-_SIZES = {
+SIZES = {
     "vocab_size": "vocab_size",
     "d_model": "hidden_size",
     "n_layers": "num_hidden_layers",
@@ -133,7 +133,7 @@ def _has_sliding_window(stored: dict[str, Any]) -> bool:
 def _fields(stored: dict[str, Any]) -> dict[str, Any]:
     family, rope = stored["model_type"], _rope(stored)
     biased = bool(stored.get("attention_bias")) and family not in ("mistral", "qwen2")
-    fields: dict[str, Any] = {ours: int(stored[theirs]) for ours, theirs in _SIZES.items()}
+    fields: dict[str, Any] = {ours: int(stored[theirs]) for ours, theirs in SIZES.items()}
     eos = stored.get("eos_token_id")
     context = int(stored.get("max_position_embeddings") or _FAMILIES[family]["max_position_embeddings"])
     return fields | {
@@ -219,7 +219,7 @@ def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig) -> We
                     f"{name} claims a tied head but stores one of its own: set tie_embeddings to false."
                 )
     with torch.device("meta"):
-        sources = {ours: _llama_names(ours) for ours in FreeTransformer(plain).state_dict()}
+        sources = {ours: llama_names(ours) for ours in FreeTransformer(plain).state_dict()}
     if odd := sorted(stored.keys() ^ {part for parts in sources.values() for part in parts}):
         fault = "holds the unknown" if odd[0] in stored else "lacks the"
         raise UserError(f"{name} {fault} tensor {odd[0]}: use a causal language model.")
@@ -236,7 +236,8 @@ def convert_weights(folder: Path, name: str, plain: FreeTransformerConfig) -> We
     return {ours: LazyTensor(shape(parts), partial(read, parts)) for ours, parts in sources.items()}
 
 
-def _llama_names(ours: str) -> list[str]:
+def llama_names(ours: str) -> list[str]:
+    """The names in transformers, without "model.", of the tensors whose rows one of ours stacks."""
     if ours in _OUTER:
         return [_OUTER[ours]]
     _, layer, *module, kind = ours.split(".")

@@ -1,0 +1,216 @@
+"""The transformers format: a folder that opens as a stock model of its family."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from freetf.errors import UserError
+from freetf.export.check import require_close, require_same_ids, stream
+from freetf.export.decoder import EMBEDDING, HEAD, Decoder, Report, with_biases
+from freetf.io import write_json, write_text
+from freetf.weights import llama, tensors
+from freetf.weights.description import (
+    GENERATION_CONFIG,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    write_sampling,
+)
+from freetf.weights.locating import CONFIG, WEIGHTS
+from freetf.weights.tensors import LazyTensor
+
+# Each type, and by how much a logit may differ from freetf's, as a share of the largest one.
+_TYPES = {"f32": (torch.float32, 1e-4), "f16": (torch.float16, 1e-2), "bf16": (torch.bfloat16, 5e-2)}
+
+_USAGE = """\
+```python
+from transformers import pipeline
+
+generate = pipeline("text-generation", "FOLDER_OR_HUB_NAME")
+print(generate({prompt}, max_new_tokens=64)[0]["generated_text"]{reply})
+```"""
+_SGLANG = (
+    "Do not serve this model with SGLang. By its source, it skips a Llama's feed-forward biases without a "
+    "word{loss}. vLLM's source reads them."
+)
+
+
+def write(decoder: Decoder, folder: Path, target: Path, code: int | None, dtype: str) -> Report:
+    """Writes the model to `folder`, and checks what transformers makes of it."""
+    if code is not None:
+        decoder = decoder.with_code(code)
+    if decoder.family == "qwen2" and not _has_qwen2_tokenizer(decoder):
+        decoder = replace(decoder, family="llama")
+    config, (kind, tolerance) = decoder.config, _TYPES[dtype]
+    weights = decoder.tensors
+    if decoder.family != "qwen2" and (config.qkv_bias or config.out_bias):  # one switch gives all four a bias
+        weights = with_biases(weights, ".self_attn.")
+    stored = _model_config(decoder, kind)
+    write_json(folder / CONFIG, stored)
+    _write_tokenizer(folder, decoder)
+    _write_generation_config(folder, decoder)
+    rounded = {name: LazyTensor(w.shape, partial(_read_as, w, kind)) for name, w in weights.items()}
+    tensors.write(folder / WEIGHTS, rounded, checksum=False)
+    with _quiet():
+        lines = [_check(folder, decoder, tolerance)]
+
+    chat = config.chat_template is not None
+    usage = _USAGE.format(
+        prompt='[{"role": "user", "content": "Hello!"}]' if chat else '"Once"',
+        reply='[-1]["content"]' if chat else "",
+    )
+    lines.append(f"It opens in transformers as a {stored['architectures'][0]}, and its README.md shows how.")
+    if config.mlp_bias:
+        lines.append(_SGLANG.format(loss="" if code is None else ", and the code with them"))
+        usage += f"\n\n{lines[-1]}"
+    return Report(usage, lines)
+
+
+def _read_as(weight: LazyTensor, dtype: torch.dtype) -> Tensor:
+    return weight.read().to(dtype)
+
+
+def _has_qwen2_tokenizer(decoder: Decoder) -> bool:
+    """Whether the tokenizer cuts a text as Qwen2's does. transformers imposes that on any Qwen2 model."""
+
+    def pieces(tokenizer: Tokenizer) -> object:
+        text = decoder.prompting.text + "e\u0301"  # which NFC composes
+        text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
+        return tokenizer.pre_tokenizer and tokenizer.pre_tokenizer.pre_tokenize_str(text)
+
+    return pieces(decoder.prompting.tokenizer) == pieces(transformers.Qwen2Tokenizer().backend_tokenizer)
+
+
+def _markers(decoder: Decoder) -> dict[str, Any]:
+    prompting = decoder.prompting
+    ends = [i for i in dict.fromkeys([prompting.eos_id, *prompting.end_ids]) if i is not None]
+    return {"bos_token_id": prompting.bos_id, "eos_token_id": ends if len(ends) > 1 else prompting.eos_id}
+
+
+def _model_config(decoder: Decoder, dtype: torch.dtype) -> dict[str, Any]:
+    """The contents of config.json. RoPE has the older keys, which transformers 4 and 5 both read."""
+    config, family = decoder.config, decoder.family
+    architecture = transformers.AutoConfig.for_model(family).__class__.__name__.replace(
+        "Config", "ForCausalLM"
+    )
+    stored: dict[str, Any] = {"architectures": [architecture], "model_type": family}
+    stored |= {theirs: getattr(config, ours) for ours, theirs in llama.SIZES.items()}
+    stored |= _markers(decoder) | {
+        "pad_token_id": None,  # or that row of the embedding would not train
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "hidden_act": "silu",
+        "max_position_embeddings": config.max_seq_len,
+        "rms_norm_eps": float(config.norm_eps),
+        "rope_theta": float(config.rope_theta),
+        "rope_scaling": config.rope_scaling,
+        "tie_word_embeddings": config.tie_embeddings,
+        **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")),
+    }
+    if family not in ("mistral", "qwen2"):
+        stored["attention_bias"] = config.qkv_bias or config.out_bias
+    if family in ("llama", "smollm3"):
+        stored["mlp_bias"] = config.mlp_bias
+    if family != "llama":
+        stored["sliding_window"] = None
+    if family == "smollm3":
+        stored["no_rope_layers"] = [int(i not in (config.nope_layers or ())) for i in range(config.n_layers)]
+    return stored
+
+
+def _write_tokenizer(folder: Path, decoder: Decoder) -> None:
+    prompting, padding = decoder.prompting, (decoder.config.chat_variables or {}).get("pad_token")
+    tokenizer = prompting.tokenizer
+    bos, eos = (None if i is None else tokenizer.id_to_token(i) for i in (prompting.bos_id, prompting.eos_id))
+    settings = {
+        # A family's own class would build the tokenizer anew, by its own rules.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": bos,
+        "eos_token": eos,
+        "pad_token": padding if padding and tokenizer.token_to_id(padding) is not None else eos,
+        "unk_token": None,
+        "padding_side": "left",
+        "model_max_length": decoder.config.max_seq_len,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    write_text(folder / TOKENIZER, tokenizer.to_str())
+    write_json(folder / TOKENIZER_CONFIG, settings)
+    if prompting.messages:
+        write_text(folder / TEMPLATE, prompting.template)
+
+
+def _write_generation_config(folder: Path, decoder: Decoder) -> None:
+    config, prompting = decoder.config, decoder.prompting
+    settings = _markers(decoder) | {"pad_token_id": prompting.eos_id}
+    # Rows past the tokenizer's last id only pad the vocabulary, and freetf never draws them.
+    if unused := range(prompting.tokenizer.get_vocab_size(), config.vocab_size):
+        settings["suppress_tokens"] = list(unused)
+    write_json(folder / GENERATION_CONFIG, settings)
+    if config.sampling:
+        write_sampling(folder, config.sampling)
+
+
+@torch.no_grad()
+def _check(folder: Path, decoder: Decoder, tolerance: float) -> str:
+    """Compares the folder's ids and logits in transformers with freetf's. Returns a line on the result."""
+    engine, prompting = f"transformers {transformers.__version__}", decoder.prompting
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+        probes = {"a text": (tokenizer(prompting.text).input_ids, prompting.text_ids)}
+        if prompting.messages:
+            ids = tokenizer.apply_chat_template(prompting.messages, add_generation_prompt=True).input_ids
+            probes["a conversation"] = (ids, prompting.chat_ids)
+        model = _open_streamed(folder)
+    except Exception as error:  # transformers raises many kinds
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"{engine} cannot open this model as a {decoder.family}: {reason}") from error
+    results = []
+    for what, (found, wanted) in probes.items():
+        require_same_ids(engine, what, found, wanted)
+        ours = decoder.logits(ids := wanted[: decoder.config.max_seq_len])
+        theirs = model(torch.tensor([ids]), use_cache=False).logits[0]
+        allowed = tolerance * max(1.0, float(ours.abs().max()))
+        results.append((require_close(engine, theirs, ours, allowed), allowed))
+    worst, allowed = max(results)
+    return (
+        f"Checked in {engine} on {' and '.join(probes)}: the same ids, and logits within {worst:.2g} "
+        f"of freetf's (tolerance {allowed:.2g})."
+    )
+
+
+def _open_streamed(folder: Path) -> Any:
+    """The folder's model, computing in float32. A layer has its weights only while it runs."""
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, faults = loaded
+    if any(faults.values()):
+        raise ValueError(faults)
+    weights = tensors.in_file(folder / WEIGHTS)
+    if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        weights[HEAD] = weights[EMBEDDING]
+    stream({name: part for name, part in model.named_modules() if f"{name}.weight" in weights}, weights)
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silences transformers' bars and warnings, which would be about the staging folder."""
+    control = transformers.logging
+    level, bars = control.get_verbosity(), control.is_progress_bar_enabled()
+    control.set_verbosity(logging.ERROR)
+    control.disable_progress_bar()
+    try:
+        yield
+    finally:
+        control.set_verbosity(level)
+        if bars:
+            control.enable_progress_bar()
