@@ -10,6 +10,9 @@ IGNORED_GAIN = 0.02  # nats per token
 CLEARLY_WORSE = 0.05  # nats per token, which is 5% in perplexity
 EMPTY_KL = 0.015  # bits of one latent; just below the paper's smallest budget, at which the latent works
 COPYING_KL = 1.5  # bits per token. Less cannot waste much, so a latent may hold all that a text leaves open.
+EMPTY_CODES = 0.1  # bits of an example's code
+DEAD_SHARE = 0.05  # of an even share of the held-out examples
+EXAMPLES_PER_CODE = 16  # held out; among fewer, a rare code may be missing by chance
 DIVERGED = 1.5  # times the loss of guessing
 DIVERGED_SHARE = 0.02  # of the steps. Fewer are a spike, which the validations judge.
 RECENT = 20  # steps over which the training loss is averaged; fewer in a short run, where it falls fast
@@ -27,6 +30,14 @@ IGNORED = (
 AUTOENCODER = (
     "The model has become an autoencoder: the latent carries the text (ce {ce:.2f} nats with the encoder, "
     "{prior_ce:.2f} without), so samples will fall apart. Try a lower model.free_bits."
+)
+ALIKE = (
+    "The codes are all alike: they hold {code_bits:.2f} bits of a held-out example. "
+    "Try more steps, or a higher train.codes_first or optimizer.table_lr."
+)
+DEAD = (
+    "Not every code is in use: next to no held-out example has the code {dead}. "
+    "Try more steps, or fewer codes with a lower model.latent_bits."
 )
 NO_LONGER_FINITE = "Start again in another run_dir, with a lower optimizer.lr."
 NEVER_FINITE = (
@@ -80,7 +91,7 @@ class TrainingHistory:
             found[OVERFITS] = OVERFITS.format(symptom)
         measured = {"prior_ce", "latent_gain", "kl_bits"} <= self.last.keys()
         if judge_latent and measured and (template := diagnose(self.last)):
-            found[template] = template.format(**self.last)
+            found[template] = template.format(**self.last, dead=" or ".join(dead_codes(self.last)))
         return found
 
     def setback(self) -> str | None:
@@ -125,6 +136,10 @@ class TrainingHistory:
 
 def diagnose(metrics: Mapping[str, Any]) -> str | None:
     """The template of the warning that the held-out metrics of a model with a latent call for, if any."""
+    if "code_bits" in metrics:
+        if metrics["code_bits"] < EMPTY_CODES and metrics["scored_examples"] >= EXAMPLES_PER_CODE // 2:
+            return ALIKE
+        return DEAD if dead_codes(metrics) else None
     ce, gain, kl_bits = metrics["ce"], metrics["latent_gain"], metrics["kl_bits"]
     # A latent that spans many tokens may hold much, and yet little per token.
     per_latent = sum(value for name, value in metrics.items() if name.startswith("kl_per_bit/"))
@@ -135,6 +150,13 @@ def diagnose(metrics: Mapping[str, Any]) -> str | None:
     if kl_bits > COPYING_KL and (ce < 0.05 * metrics["prior_ce"] or (gain > 2 and ce < metrics["nll"] / 2)):
         return AUTOENCODER
     return None
+
+
+def dead_codes(metrics: Mapping[str, Any]) -> list[str]:
+    """The modes that held-out examples do not use, if there are enough examples to tell."""
+    shares = {name.partition("/")[2]: x for name, x in metrics.items() if name.startswith("code_share/")}
+    enough = metrics.get("scored_examples", 0) >= EXAMPLES_PER_CODE * len(shares)
+    return [code for code, share in shares.items() if enough and share < DEAD_SHARE / len(shares)]
 
 
 def validation_metrics(line: Mapping[str, Any]) -> dict[str, float]:

@@ -26,7 +26,7 @@ from freetf.config.keys import (
     setting,
 )
 from freetf.data.config import VALIDATION_KEYS, DataConfig
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import NEEDS_ENCODER, FreeTransformerConfig
 
 RESULT, STATE, LATENT = Role.RESULT, Role.STATE, Role.LATENT
 BOOKKEEPING, UNLISTED, ONE_JOB = Role.BOOKKEEPING, Role.UNLISTED, Role.ONE_JOB
@@ -35,6 +35,9 @@ TARGET = "_target_"  # Hydra's key for a class
 MAX_DRAWS = 100_000  # of particles, samples or tries for one text
 # The data or the starting model decides these fields of a model, so they are no keys.
 NO_KEYS = ("eos_id", "stop_ids", "bos_id", "chat_prompts", "sampling")
+# The fields of ModuleOptions that only one latent_posterior uses.
+ENCODER_OPTIONS = ("final_free_bits", "final_kl_floor", "latent_delay", "latent_delay_steps")
+MODES_OPTIONS = ("codes_first",)
 
 _FEW_DRAWS, _FEW_PROCESSES = at_most(MAX_DRAWS), at_most(1024)
 _DECAY_RATE = between(0, 0.99999)
@@ -99,6 +102,22 @@ class ModuleOptions(Section):
             found.append(f"{prefix}lora_embeddings needs {prefix}lora_rank: give that too, or leave it out")
         if self.lora_rank is None and self.lora_alpha is not None:
             found.append(f"{prefix}lora_alpha needs {prefix}lora_rank: give that too, or set it to null")
+        return found
+
+    def misfits(self, model: FreeTransformerConfig, prefix: str = "") -> list[str]:
+        """What is wrong with these options for this model."""
+        exact = model.latent_posterior == "exact"
+        fault = NEEDS_ENCODER if exact else "needs modes: set latent_posterior=exact, or leave it out"
+        found = [
+            f"{prefix}{name} {fault}"
+            for name in (ENCODER_OPTIONS if exact else MODES_OPTIONS)
+            if model.latent_bits and getattr(self, name) != getattr(ModuleOptions, name)
+        ]
+        if model.has_encoder and self.latent_delay >= (span := model.latent_span or model.max_seq_len):
+            found.append(
+                f"{prefix}latent_delay ({self.latent_delay}) leaves the latent none of a span's {span} "
+                "positions: lower it, or raise latent_span"
+            )
         return found
 
 

@@ -111,12 +111,14 @@ def prepare(
         tokenizer, eos_id: take the place of the config's.
         split: "all" makes everything validation data.
         training: if False, only the held-out part is tokenized.
-        model: the model to be fed, which brings its BOS and its chat template.
+        model: the model to be fed, which brings its BOS and its chat template. Modes mask documents.
         stored_fingerprint: that of a run with steps, which keeps the text, split and markers it began with.
     """
     if split not in ("val", "all"):
         raise UserError(f"The split must be val or all, not {split}.")
     stored, model = stored_fingerprint or {}, model or FreeTransformerConfig()
+    if model.latent_posterior == "exact":  # their baseline too, which must read the same batches
+        config = replace(config, mask_documents=True)
     is_v2 = legacy.has_v2_rules(stored)
     if config.source == "synthetic":
         return SyntheticCorpus(tokenizer, config.task, is_v2)

@@ -15,6 +15,8 @@ from freetf.inference.batches import model_inputs, prior_inputs, require_memory,
 from freetf.inference.diagnostics import mean_distance, redraw_one_latent
 from freetf.inference.particles import particle_filter
 from freetf.model.latent import IGNORE, bit_kl
+from freetf.model.modes import Trial
+from freetf.model.positions import find_segments
 from freetf.model.transformer import FreeTransformer, Output
 
 HEADLINE = ("nll", "bits_per_byte", "ce", "kl_bits", "prior_ce", "latent_gain")
@@ -63,8 +65,9 @@ class WindowScorer:
 
     def score(self, batch: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Tensor]:
         """Each quantity's sum in each row, (B,) or (B, H), for the windows with these indices."""
-        model, bits = self.model, self.model.config.latent_bits
-        require_memory(model, read=batch["tokens"].numel())
+        model, config = self.model, self.model.config
+        bits = config.latent_bits if config.has_encoder else 0  # with no encoder, nothing is drawn
+        require_memory(model, read=batch["tokens"].numel() * max(1, config.n_codes))
         inputs = model_inputs(batch, model.device)
 
         def noise(stream: str) -> Tensor:
@@ -74,7 +77,10 @@ class WindowScorer:
         shared = noise("posterior 0")
         out = model(**inputs, noise=shared)
         ce, kl = _total(out.ce), _total(out.kl * out.charged)
-        prior_ce = _total(model(**inputs, **prior_inputs(model.config, shared)).ce) if bits else ce
+        if config.has_modes:
+            prior_ce = _total(out.code_ce) @ model.modes.log_prior().exp()
+        else:
+            prior_ce = _total(model(**inputs, **prior_inputs(config, shared)).ce) if bits else ce
         sums = {
             "targets": (inputs["targets"] != IGNORE).sum(1),
             "nll": ce + kl,
@@ -86,15 +92,17 @@ class WindowScorer:
         if "n_bytes" in batch:
             sums["bytes"] = batch["n_bytes"].to(model.device)
         if self.samples:
-            sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce
+            sums["iw_nll"] = self._importance_weighted(inputs, noise) if bits else ce + kl
         if self.particles:
             filtered = partial(particle_filter, particles=self.particles, seed=self.seed, indices=indices)
             text = {name: x for name, x in inputs.items() if name not in ("noise", "budgeted")}
-            sums["pf_nll"] = _total(filtered(model, **text)) if bits else ce
+            sums["pf_nll"] = _total(filtered(model, **text)) if bits else ce + kl
+        if config.has_modes:
+            sums |= _code_sums(out, inputs)
         if bits:
             charged = out.charged.unsqueeze(-1)
             sums["positions"] = out.charged.sum(1)
-            sums["over_budget"] = (out.charged & (out.kl > model.config.free_bits * LN2)).sum(1)
+            sums["over_budget"] = (out.charged & (out.kl > config.free_bits * LN2)).sum(1)
             sums["bit_kl"] = _total(out.distributions.bit_kl() * charged)
             if out.distributions.prior is None:  # a learned prior has already taken up a bit's lean
                 sums["bit_on"] = _total(torch.sigmoid(out.bit_logits) * charged)
@@ -116,6 +124,18 @@ class WindowScorer:
             out = self.model(**inputs, noise=stacked.flatten(0, 1), draws=len(draws))
             log_weights.append(_log_weight(out).view(rows, -1))
         return math.log(self.samples) - torch.cat(log_weights, 1).logsumexp(1)
+
+
+def _code_sums(out: Output, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Sums over each row's examples: their number, their posteriors (B, K), and those posteriors' entropy."""
+    assert out.code_ce is not None and out.code_probs is not None and out.charged is not None
+    segments = find_segments(inputs.get("mask"), inputs.get("documents"))
+    weight, probs = Trial.of(out.code_ce, out.charged, segments).weight, out.code_probs.double()
+    return {
+        "examples": _total(weight).squeeze(1).round(),
+        "code_share": _total(probs * weight),
+        "code_entropy": _total(torch.special.entr(probs) * weight).sum(1),
+    }
 
 
 def _log_weight(out: Output) -> Tensor:
@@ -183,6 +203,11 @@ def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
         result["kl_per_bit"] = per_bit.tolist()
         result["live_bits"] = int((information > LIVE_BIT).sum())
         result["over_budget"] = float(mean("over_budget", "positions"))
+    if "code_share" in present:  # the bits are the mutual information of an example and its code
+        shares = mean("code_share", "examples")
+        information = torch.special.entr(shares).sum() - mean("code_entropy", "examples")
+        result["code_share"], result["code_bits"] = shares.tolist(), float(information.clamp(min=0)) / LN2
+        result["scored_examples"] = sum(int(s["examples"].sum()) for _, s in sources)
     if "rise" in present:
         result["reach"] = mean_distance(mean("rise") / mean("rise_targets"))
     result["scored_tokens"] = sum(int(s["targets"].sum()) for _, s in sources)

@@ -297,9 +297,11 @@ class ProgressDisplay(BetweenSteps):
 
     def after_step(self, trainer: Trainer, module: Any, last: bool) -> None:
         metrics, step, now = trainer.callback_metrics, trainer.global_step, time.monotonic()
+        modes = "train/code_bits" in metrics
+        latent = f"codes {metrics['train/code_bits']:.2f}" if modes else f"KL {metrics['train/kl_bits']:.2f}"
         text = (
             f"{step}/{trainer.max_steps}  loss {metrics['train/loss']:.3f}  "
-            f"KL {metrics['train/kl_bits']:.2f} bits  {metrics['train/tokens_per_s']:,.0f} tokens/s"
+            f"{latent} bits  {metrics['train/tokens_per_s']:,.0f} tokens/s"
         )
         self.show(step, text)
         self.first = self.first or (step, now)  # the first step may have compiled, so the pace leaves it out
@@ -308,8 +310,10 @@ class ProgressDisplay(BetweenSteps):
             left = timedelta(seconds=round(pace * (trainer.max_steps - step))) if pace else "?"
             echo(f"step {text}  {left} left")
         if self.validated:
-            names = [name for name in ("nll", "bits_per_byte", "latent_gain") if name in module.val_metrics]
-            found = "  ".join(f"{name} {module.val_metrics[name]:.3f}" for name in names)
+            held_out, names = module.val_metrics, ("nll", "bits_per_byte", "latent_gain", "code_bits")
+            found = "  ".join(f"{name} {held_out[name]:.3f}" for name in names if name in held_out)
+            if shares := held_out.get("code_share"):
+                found += "  code_share " + " ".join(f"{share:.0%}" for share in shares)
             echo(f"step {step}  held out: {found}")
 
     def teardown(self, *_: Any, **__: Any) -> None:

@@ -65,7 +65,10 @@ class CorpusDataModule(LightningDataModule):
 
         `stored_fingerprint` is that of a run that has made steps, which keeps the text that it began with.
         """
-        if _markers_of(model) != _markers_of(self._model) or stored_fingerprint != self._stored_fingerprint:
+        if (
+            _data_settings(model) != _data_settings(self._model)
+            or stored_fingerprint != self._stored_fingerprint
+        ):
             vars(self).pop("corpus", None)
         self._model, self._stored_fingerprint = model, stored_fingerprint
 
@@ -152,9 +155,9 @@ class CorpusDataModule(LightningDataModule):
         )
 
 
-def _markers_of(model: FreeTransformerConfig) -> tuple:
-    """The model's settings that change the token ids of its data."""
-    return model.start_id, model.chat_template, model.chat_variables, model.stop_ids
+def _data_settings(model: FreeTransformerConfig) -> tuple:
+    """The model's settings that change the batches of its data."""
+    return model.start_id, model.chat_template, model.chat_variables, model.stop_ids, model.latent_posterior
 
 
 class _Indices(DistributedSampler):

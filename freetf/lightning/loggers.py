@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 FINISH_SECONDS = 30  # that wandb may upload at the end; an outage must not hold up a requeue
-_COUNTS = ("tokens", "skipped", "live_bits", "scored_tokens", "scored_bytes")  # logged as integers
+_COUNTS = ("tokens", "skipped", "live_bits", "scored_tokens", "scored_bytes", "scored_examples")  # integers
 
 
 @contextmanager
@@ -54,6 +54,8 @@ def scalars(prefix: str, metrics: Mapping[str, Any]) -> dict[str, float]:
     kept = {key: value for key, value in metrics.items() if key not in ("stderr", "sources")}
     if "kl_per_bit" in kept:
         kept["kl_per_bit"] = {f"{bit:02d}": value for bit, value in enumerate(kept["kl_per_bit"])}
+    if "code_share" in kept:
+        kept["code_share"] = {str(code): share for code, share in enumerate(kept["code_share"])}
     flat = flatten({prefix: kept}, "/")
     for name, source in metrics.get("sources", {}).items():
         flat |= scalars(f"{prefix}/sources/{name}", {k: v for k, v in source.items() if k != "kl_per_bit"})

@@ -297,7 +297,7 @@ class FreeTransformerModule(LightningModule):
         if self.options.codes_first and (self.scheduler or not isinstance(self.optimizer, OptimizerConfig)):
             problems.append("codes_first sets the rates: leave it out with your own optimizer or scheduler")
         problems += self.options.problems()
-        problems += self.model.config.delay_problems("latent_delay", self.options.latent_delay)
+        problems += self.options.misfits(self.model.config)
         if problems:
             raise UserError("; ".join(problems) + ".")
 

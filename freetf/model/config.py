@@ -22,7 +22,14 @@ _MAX_SIZES = {"vocab_size": 2**24, "n_layers": 2**10, "n_heads": 2**10} | dict.f
     ("d_model", "head_dim", "d_ff", "embedding_rank"), 2**20
 )
 CHAT_FIELDS = ("chat_template", "chat_variables")  # A folder keeps them with the tokenizer.
+# With latent_posterior=exact these keep their defaults, and mean nothing.
+ENCODER_FIELDS = (
+    "latent_groups", "latent_span", "latent_prior", "latent_residual", "encoder_layers", "latent_init",
+    "latent_focus", "latent_look_ahead", "free_bits", "free_bits_scope", "kl_floor",
+)  # fmt: skip
+NEEDS_ENCODER = "needs an encoder, and latent_posterior=exact has none: leave it out"
 
+_BY_POSTERIOR: Any = None  # a default that `__post_init__` replaces
 _POSITIVE = (
     "vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "d_ff", "max_seq_len",
     "embedding_rank", "norm_eps", "rope_theta",
@@ -65,7 +72,8 @@ class FreeTransformerConfig:
     nope_layers: list[int] | None = None  # the blocks, from 0, that have no RoPE; None: all have it
 
     # The latent
-    latent_bits: int = 16  # bits of the latent at each position; 0: the plain decoder
+    # bits of the latent: by default 16, or 2 with modes; 0: the plain decoder
+    latent_bits: int = _BY_POSTERIOR
     latent_posterior: str = "encoder"  # or exact: modes, a few codes of which a whole example has one
     latent_groups: int = 1  # groups of bits, each with a table of its own
     latent_span: int = 1  # positions that share one latent; 0: a sequence, or a masked document
@@ -92,6 +100,8 @@ class FreeTransformerConfig:
     sampling: dict[str, Any] | None = None  # the defaults of generation: temperature, top_k and top_p
 
     def __post_init__(self) -> None:
+        if self.latent_bits is _BY_POSTERIOR:
+            self.latent_bits = 2 if self.latent_posterior == "exact" else 16
         # The later checks divide by the sizes, so those come first.
         problems = [*self._size_problems()] or [
             *self._decoder_problems(),
@@ -150,7 +160,13 @@ class FreeTransformerConfig:
         return None if self.bos_id == self.eos_id else self.bos_id
 
     def overridden(self, fields: dict[str, Any]) -> Self:
-        """A copy with these fields, in which the template keeps the variables that they do not name."""
+        """A copy with these fields, in which the template keeps the variables that they do not name.
+
+        Modes that are new to the model start from their own defaults, not from the encoder's settings.
+        """
+        if fields.get("latent_posterior") == "exact" and not self.has_modes:
+            unset = ("latent_bits", *ENCODER_FIELDS)
+            fields = {name: getattr(FreeTransformerConfig, name) for name in unset} | fields
         variables = (self.chat_variables or {}) | (fields.get("chat_variables") or {})
         fields = fields | {"chat_variables": variables or None}
         return replace(self, **fields)
@@ -158,12 +174,6 @@ class FreeTransformerConfig:
     def without_chat(self) -> dict[str, Any]:
         """The fields by name, but for the chat template's, which are long and no part of the network."""
         return {name: value for name, value in asdict(self).items() if name not in CHAT_FIELDS}
-
-    def delay_problems(self, key: str, delay: int) -> list[str]:
-        """The problem, if any, with keeping the latent from the first `delay` positions of each span."""
-        span = self.latent_span or self.max_seq_len
-        problem = f"{key} ({delay}) leaves the latent none of a span's {span} positions"
-        return [f"{problem}: lower it, or raise latent_span"] if self.latent_bits and delay >= span else []
 
     def _size_problems(self) -> Iterator[str]:
         nested = {f"rope_scaling.{key}": value for key, value in (self.rope_scaling or {}).items()}
@@ -194,6 +204,9 @@ class FreeTransformerConfig:
         bits, groups = self.latent_bits, self.latent_groups
         if bits == 0:
             return
+        for name in ENCODER_FIELDS if self.has_modes else ():
+            if getattr(self, name) != getattr(FreeTransformerConfig, name):
+                yield f"{name} {NEEDS_ENCODER}"
         if self.has_modes and bits > MAX_EXACT_BITS:
             yield f"latent_posterior=exact tries every code: set latent_bits from 1 to {MAX_EXACT_BITS}"
         elif not 0 < bits <= MAX_BITS:

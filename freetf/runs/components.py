@@ -28,9 +28,9 @@ from freetf.lightning.module import FreeTransformerModule, Layout
 from freetf.lightning.tasks import Tasks
 from freetf.model.lora import adapters, decoder_names
 from freetf.model.rng import seeded
-from freetf.model.transformer import FreeTransformer
+from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.runs.spec import RunSpec
-from freetf.weights.description import is_ours, stored_class
+from freetf.weights.description import is_ours, read_description, stored_class
 from freetf.weights.folder import class_name, custom_class_error, require_fit
 from freetf.weights.loading import as_base, open_weights
 from freetf.weights.locating import resolve
@@ -173,10 +173,15 @@ def starting_weights(
         if (custom := stored_class(origin)) and not class_name(model):
             raise custom_class_error(name, custom)
         weights = open_weights(origin)
+        # A plain decoder may be given modes, which then keep their initial values.
+        new_modes = spec.model.has_modes and not read_description(origin)[0].latent_bits
         if not custom:
-            with torch.device("meta"):
-                require_fit(FreeTransformer(spec.model), weights, origin)
-        elif lacking := [key for key in model.state_dict() if key not in weights and ".lora." not in key]:
+            require_fit(replace(spec.model, latent_bits=0) if new_modes else spec.model, weights, origin)
+        elif lacking := [
+            key
+            for key in model.state_dict()
+            if key not in weights and ".lora." not in key and not (new_modes and is_latent(key))
+        ]:
             raise UserError(f"{origin} lacks {lacking[0]}: use the classes that it was saved with.")
     else:
         weights = open_pretrained(name, spec.settings.seed, spec.settings.model_fields)[1]

@@ -24,9 +24,9 @@ def estimate_memory(
     total = sum(sizes.values())
     trained = sum(sizes[name] for name, p in named.items() if p.requires_grad)
     hidden = sum(sizes[name] for name, p in named.items() if p.requires_grad and is_hidden_matrix(name, p))
-    blocks = c.n_layers + (c.encoder_layers if c.latent_bits else 0)
+    blocks = c.n_layers + (c.encoder_layers if c.has_encoder else 0)
     block = sum(p.numel() for p in model.blocks[0].parameters())
-    table = model.table.weight.numel() if c.latent_bits else 0
+    table = model.table.weight.numel() if c.has_encoder else 0
 
     bf16 = trainer.precision == "bf16" or (gpu and trainer.precision == "auto")
     size = 2 if bf16 else 4
@@ -46,6 +46,9 @@ def estimate_memory(
         activations = blocks * size * tokens * c.d_model + per_block
     else:
         activations = (blocks - (c.first_half_layers if train.freeze_first_half else 0)) * per_block
+    if c.has_modes:  # every code passes through one block at a time, before the chosen one's pass
+        waiting = 0 if train.freeze_first_half else activations * c.first_half_layers // blocks
+        activations = max(activations, waiting + c.n_codes * per_block)
     if sharded:  # the whole root, the block in use and the next
         copies = size * (total - blocks * block + 2 * block)
     else:  # autocast's, which the backward pass reads
@@ -54,7 +57,7 @@ def estimate_memory(
     head = c.vocab_size * (c.embedding_rank if c.embedding_rank and c.tie_embeddings else c.d_model)
     if not all(p.requires_grad for p in (model.head or model.embedding).parameters()):
         head = 0  # only its gradient takes scratch memory
-    logits = min(tokens, chunk_tokens(c.vocab_size, gpu)) * c.vocab_size
+    logits = min(tokens * max(1, c.n_codes), chunk_tokens(c.vocab_size, gpu)) * c.vocab_size
     tile_tokens, tile_rows = GPU_TILE if gpu else CPU_TILE
     scores = min(tokens, tile_tokens) * min(table // c.d_model, tile_rows * c.latent_groups)
     scratch = max(2 * size * logits + (6 if bf16 else 4) * head, 8 * head, 2 * size * scores + 4 * table)

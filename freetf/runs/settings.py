@@ -31,12 +31,19 @@ from freetf.config.compose import (
 )
 from freetf.config.identity import code_keys, custom_classes_message, settings_hash
 from freetf.config.keys import Tree, drop, flatten, merged
-from freetf.config.schema import RunConfig, build, drop_alternatives
+from freetf.config.schema import (
+    ENCODER_OPTIONS,
+    MODES_OPTIONS,
+    ModuleOptions,
+    RunConfig,
+    build,
+    drop_alternatives,
+)
 from freetf.config.stored import drop_derived, drop_replaced, is_run_config, read_config_file, relocated
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
 from freetf.legacy.default_folders import earlier_runs
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import ENCODER_FIELDS, NEEDS_ENCODER, FreeTransformerConfig
 from freetf.runs.folder import RECORD, RunFolder, resume_argument
 from freetf.runs.fork import Parent, cooldown_settings, enclosing_run, forked_checkpoint
 from freetf.weights.checkpoint import list_checkpoints
@@ -45,6 +52,10 @@ from freetf.weights.locating import RUN_CONFIG
 log = logging.getLogger(__name__)
 
 _STARTING_KEYS = ("resume", "fork", "cooldown", "run_dir")  # which decide where the other keys come from
+_ENCODER_KEYS = (
+    *(f"model.{name}" for name in ENCODER_FIELDS),
+    *(f"train.{name}" for name in ENCODER_OPTIONS),
+)
 
 
 def read_command(arguments: Sequence[str]) -> tuple[RunConfig, Path]:
@@ -96,6 +107,7 @@ class Inherited:
     file_keys: list[str] = field(default_factory=list)
     sources: list[Path] = field(default_factory=list)  # the files that `values` come from
     # Only if the file is a run's config.yaml:
+    from_run: bool = False
     ignored_run_dir: str | None = None
     method: str | None = None  # the `_method` that its learning rate suits
 
@@ -126,6 +138,27 @@ class Command:
         if self.values["init_from"] is not None and not chooses(overrides, "model"):
             self.values, self.presets = compose_train([*overrides, "model=inherited"], values)
         drop_alternatives(self.values, inherited.file_keys, self.keys)
+        self.own_keys = {*self.keys, *(() if inherited.from_run else inherited.file_keys)}  # the user's
+        self._drop_other_posterior([word for word in overrides if word.startswith(SEARCH_PATH)])
+
+    def _drop_other_posterior(self, search_path: list[str]) -> None:
+        """Undoes what a preset or a stored run has set for another `model.latent_posterior`."""
+        model = self.values["model"]
+        if (posterior := model.get("latent_posterior")) is None:
+            return
+        exact = posterior == "exact"
+        for name in ENCODER_OPTIONS if exact else MODES_OPTIONS:
+            if f"train.{name}" not in self.own_keys:
+                self.values["train"][name] = getattr(ModuleOptions, name)
+        if exact:
+            drop(model, *ENCODER_FIELDS)
+        if "latent_bits" in model and "model.latent_bits" not in self.own_keys:
+            origin = flatten(self.inherited.values)
+            if "model.latent_bits" not in origin:
+                chosen = {group: name for group in GROUPS if (name := self.presets[group])}
+                origin = flatten(preset_values(chosen, search_path))
+            if origin.get("model.latent_posterior", "encoder") != posterior:
+                del model["latent_bits"]
 
     def settings(self, own_data: bool = False) -> RunConfig:
         """The settings, with all their faults reported at once."""
@@ -137,6 +170,10 @@ class Command:
             problems.append(
                 "resume goes on in the run's own folder: leave out run_dir, or give fork= for a new run"
             )
+        if settings.model.get("latent_posterior") == "exact":
+            problems += [f"{key} {NEEDS_ENCODER}" for key in _ENCODER_KEYS if key in self.own_keys]
+            if "data.mask_documents" in self.own_keys and not settings.data.mask_documents:
+                problems.append("with modes no document sees another: leave out data.mask_documents=false")
         if settings.init_from is None:
             try:
                 FreeTransformerConfig(**settings.model_fields)
@@ -231,7 +268,7 @@ def _start_again(inherited: Inherited, run: Path, starting: Mapping[str, Any], k
     """Makes the config.yaml of `run`, which `inherited` holds, begin that run anew."""
     values = inherited.values
     inherited.ignored_run_dir = None if "run_dir" in starting else values.get("run_dir")
-    inherited.method = _method(values)
+    inherited.from_run, inherited.method = True, _method(values)
     drop_derived(values)
     if {"data", "data.tokenizer", "data.vocab_size"} & set(keys):
         drop(values, "model.vocab_size")

@@ -84,8 +84,8 @@ def make_spec(settings: RunConfig, checkpoint: Path | None = None) -> RunSpec:
             f"data.seq_len ({data.seq_len}) exceeds model.max_seq_len ({context}): "
             "lower the first or raise the second."
         )
-    for problem in spec.model.delay_problems("train.latent_delay", settings.train.latent_delay):
-        raise UserError(f"{problem}.")
+    if problems := settings.train.misfits(spec.model, "train."):
+        raise UserError("; ".join(problems) + ".")
     if data.eos_token is not None and checkpoint is None and settings.fork is None:
         spec = replace(spec, model=replace(spec.model, eos_id=None))  # the data decides it
     fixed_context = "max_seq_len" in settings.model or (settings.init_from and not settings.fork)
@@ -125,19 +125,30 @@ def _starting_spec(settings: RunConfig, checkpoint: Path | None) -> RunSpec:
         stored.max_seq_len = max(stored.max_seq_len, settings.data.seq_len)
         return RunSpec(settings, stored.overridden(given), tokenizer, position_at(checkpoint))
     if settings.init_from is None:
-        return RunSpec(settings, replace(FreeTransformerConfig(max_seq_len=settings.data.seq_len), **given))
+        return RunSpec(settings, FreeTransformerConfig(max_seq_len=settings.data.seq_len).overridden(given))
     if is_ours(origin := checkpoint or resolve(settings.init_from, weights=False)):
         stored, tokenizer = read_description(origin)
         model = stored.overridden(given)
-        if checkpoint is None and _shapes(model) != _shapes(stored):
-            keys = [f"model.{key}" for key, value in asdict(stored).items() if getattr(model, key) != value]
-            raise UserError(
-                f"the weights of {settings.init_from} do not fit {', '.join(keys)}: leave those out."
-            )
+        if checkpoint is None:
+            _require_fit(model, stored, settings.init_from)
         return RunSpec(settings, model, tokenizer)
     from freetf.weights.pretrained import describe_pretrained
 
     return RunSpec(settings, *describe_pretrained(settings.init_from, **given))
+
+
+def _require_fit(model: FreeTransformerConfig, stored: FreeTransformerConfig, name: str) -> None:
+    """Refuses a model that the `stored` one's weights cannot start. A plain decoder can be given modes."""
+    if model.has_modes and stored.has_encoder:
+        raise UserError(
+            f"the decoder of {name} relies on its encoder, so it cannot be given modes: "
+            "start from a model with latent_bits=0, or leave out model.latent_posterior."
+        )
+    if model.has_modes and not stored.latent_bits:
+        model = replace(model, latent_bits=0, latent_posterior=stored.latent_posterior)
+    if _shapes(model) != _shapes(stored):
+        keys = [f"model.{key}" for key, value in asdict(stored).items() if getattr(model, key) != value]
+        raise UserError(f"the weights of {name} do not fit {', '.join(keys)}: leave those out.")
 
 
 def _shapes(config: FreeTransformerConfig) -> object:
@@ -148,4 +159,4 @@ def _shapes(config: FreeTransformerConfig) -> object:
 
     with torch.device("meta"):
         shapes = {name: parameter.shape for name, parameter in FreeTransformer(config).named_parameters()}
-    return shapes, config.head_size
+    return shapes, config.head_size, config.injection_layer if config.has_modes else None

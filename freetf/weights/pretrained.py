@@ -55,6 +55,7 @@ def from_pretrained(
     """A hub model or folder as a float32 Free Transformer in eval mode, and its tokenizer.
 
     By default the latent has 16 bits behind a closed gate, so the logits are the original's for any codes.
+    With `latent_posterior="exact"` it has four modes, whose vectors start out next to nothing.
     `seed` decides the new parameters. `embedding_rank=k` keeps the embedding's k leading directions.
     """
     config, weights, tokenizer = open_pretrained(name, seed, config_overrides)
@@ -81,6 +82,7 @@ def open_pretrained(
         for part in (f"blocks.{config.injection_layer}", *latent):
             new = rebuild(empty.get_submodule(part), seed, part, "cpu").state_dict(prefix=f"{part}.")
             weights = in_memory(new, computed=True) | weights
+    if config.has_encoder:  # modes measure the stream as they train
         _calibrate(empty, weights, tokenizer)
     return config, weights, tokenizer
 
