@@ -252,6 +252,7 @@ def workload_cases(size: str) -> dict[str, Callable[[], Result]]:
     return {
         f"freetf {size}": partial(train_workload, models.freetf, work),
         f"baseline {size}": partial(train_workload, models.freetf, work.baseline),
+        f"modes {size}": partial(train_workload, models.freetf, work.modes),
         f"Llama {size}": partial(train_workload, models.llama, work.baseline),
         f"Llama {size}, compiled": partial(train_workload, models.compiled_llama, work.baseline),
         **{f"decode {size}, batch {n}": partial(decoding, n, work.config) for n in (1, 16)},

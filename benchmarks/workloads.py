@@ -19,6 +19,11 @@ class Workload:
     def baseline(self) -> "Workload":
         return replace(self, config=replace(self.config, latent_bits=0))
 
+    @property
+    def modes(self) -> "Workload":
+        config = replace(self.config, latent_posterior="exact", latent_bits=2, latent_groups=1)
+        return replace(self, config=config)
+
 
 WORKLOADS = {
     "124M": Workload(

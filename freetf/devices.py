@@ -48,6 +48,24 @@ def _cuda_fault() -> str | None:
     return None
 
 
+@cache
+def compiler_fault(gpu: bool) -> str | None:
+    """What torch.compile lacks for a GPU or for the CPU, if anything.
+
+    A trial compilation would start Inductor's workers before a job has shielded them from signals.
+    """
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch.utils._triton import triton_backend
+
+    try:
+        triton_backend() if gpu else get_cpp_compiler()  # Triton builds its driver from C as it starts
+    except Exception as error:
+        tools = "Triton, a C compiler and Python's headers" if gpu else "a C++ compiler"
+        reason = re.split(r"\.\s|\n| \['", str(error))[0]  # without a whole command line
+        return f"{tools} ({type(error).__name__}: {reason})"
+    return None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and _EXHAUSTED.search(str(error)) is not None

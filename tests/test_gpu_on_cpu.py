@@ -1,18 +1,26 @@
 """What a CPU can check of the code that only a GPU runs."""
 
+import atexit
 import os
+import sys
+from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
+import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.fabric.utilities.distributed import _init_dist_connection
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 import freetf
 from freetf.cli import generate, train
+from freetf.config.schema import DeviceConfig
 from freetf.data.tokenizer import byte_tokenizer
-from freetf.devices import count_gpus
-from freetf.errors import UserError
+from freetf.devices import compiler_fault, count_gpus
+from freetf.errors import SharedError, UserError
 from freetf.inference import batches
 from freetf.inference.continuations import ContinuationScorer
 from freetf.lightning.parallel import compile_block, wrap_blocks
@@ -20,6 +28,8 @@ from freetf.model import ops
 from freetf.model.cost import peak_flops
 from freetf.model.ops import attention
 from freetf.model.precision import autocast
+from freetf.runs import checkpoints
+from freetf.runs.cluster import find_cluster, process_group
 from freetf.weights.loading import load_for_scoring
 from tests.tiny import gradients, tiny_model
 
@@ -56,14 +66,35 @@ def test_flex_attention_gives_the_gradients_of_a_plain_mask(monkeypatch, compile
     assert masks == [True, False]
 
 
-@pytest.mark.parametrize(("length", "dense"), [(1, True), (127, True), (128, False)])
-def test_rows_too_short_for_flex_attention_get_a_dense_mask(monkeypatch, length, dense):
-    class OnGPU(torch.Tensor):
-        is_cuda = True
+class OnGPU(torch.Tensor):
+    is_cuda = True
 
+
+@pytest.mark.parametrize(
+    ("length", "fault", "dense"),
+    [(1, None, True), (127, None, True), (128, None, False), (128, "Triton", True)],
+)
+def test_where_flex_attention_cannot_compile_the_mask_is_dense(monkeypatch, length, fault, dense):
+    monkeypatch.setattr(attention, "compiler_fault", lambda gpu: fault)
     monkeypatch.setattr(attention, "block_mask", lambda *_: "block mask")
     segments = torch.zeros(2, length).long().as_subclass(OnGPU)
     assert isinstance(ops.segment_mask(segments, True, 64, False), torch.Tensor) == dense
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_off_the_cpu_only_training_may_use_cudnn(monkeypatch, queries):
+    allowed, original = [], F.scaled_dot_product_attention
+
+    def spy(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    q, k = torch.empty(1, 4, queries, 8, device="meta"), torch.empty(1, 2, 5, 8, device="meta")
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            ops.attend(q, k, k, None, False)
+    assert allowed == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -181,3 +212,68 @@ def test_a_job_that_asks_for_a_gpu_learns_why_it_gets_none(old_driver, monkeypat
         count_gpus("cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     assert (count_gpus("cuda"), count_gpus("cpu")) == (1, 0)
+
+
+def test_a_job_that_cannot_compile_stops_at_once_and_names_the_cure(job, run, monkeypatch, request):
+    compiler_fault.cache_clear()
+    request.addfinalizer(compiler_fault.cache_clear)
+    monkeypatch.setitem(sys.modules, "triton.compiler.compiler", None)
+    assert compiler_fault(True).startswith("Triton, a C compiler and Python's headers (ModuleNotFoundError")
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(run / "g++"),))
+    with pytest.raises(UserError, match=r"needs a C\+\+ compiler .* or set trainer.compile=false"):
+        freetf.train([*job, "trainer.compile=true"], run)
+    assert not run.exists()
+
+
+@pytest.mark.parametrize(("error", "hooks"), [(None, 1), (SharedError, 1), (UserError, 0), (ValueError, 0)])
+def test_a_rank_that_fails_alone_does_not_wait_for_nccl_at_its_exit(monkeypatch, error, hooks):
+    registered, cluster = [], find_cluster(DeviceConfig(accelerator="cpu"))
+
+    def unregister(function):
+        registered[:] = [other for other in registered if other != function]
+
+    monkeypatch.setattr(atexit, "register", registered.append)
+    monkeypatch.setattr(atexit, "unregister", unregister)
+    monkeypatch.setattr(os, "environ", os.environ | {"MASTER_PORT": "1"})
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
+    with suppress(UserError, ValueError), process_group(cluster):
+        _init_dist_connection(cluster.environment, "nccl")
+        if error:
+            raise error("here")
+    assert len(registered) == hooks
+
+
+class WithHistory(torch.optim.Adam):
+    """Keeps a list of tensors in its state, as L-BFGS does."""
+
+    def step(self, closure):
+        super().step(closure)
+        for parameter, state in self.state.items():
+            state["history"] = [parameter.detach().clone()]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimizers_state_is_restored_to_the_devices_that_torch_chooses(job, run, fused, monkeypatch):
+    """The meta device stands in for a GPU."""
+    kept = SimpleNamespace()
+
+    class Keep(L.Callback):
+        def on_train_end(self, trainer, module):
+            kept.module, kept.state = module, trainer.optimizers[0].state_dict()
+
+    module = partial(freetf.FreeTransformerModule, optimizer=partial(WithHistory, fused=fused))
+    freetf.train([*job, "train.stop_at=1"], run, module=module, callbacks=[Keep()])
+    ours, torchs = (WithHistory(kept.module.to("meta").parameters()) for _ in range(2))
+    torchs.load_state_dict(kept.state)
+    trainer = SimpleNamespace(
+        lightning_module=kept.module, optimizers=[ours], callbacks=[], lr_scheduler_configs=[]
+    )
+    monkeypatch.setattr(checkpoints, "fill_tensors", lambda *_: None)  # meta tensors hold no values
+    checkpoints.restore(next(run.glob("checkpoints/step_*")), trainer)
+
+    def devices(optimizer):
+        state = optimizer.state_dict()["state"][0]
+        return [x.device.type for x in (state["step"], state["exp_avg"], *state["history"])]
+
+    assert devices(ours) == devices(torchs) == ["meta" if fused else "cpu", "meta", "meta"]

@@ -19,7 +19,7 @@ from freetf.console import echo
 SECONDS, MOST_SECONDS = 460, 86400  # the rest of 8 minutes is for killing what still runs
 MACHINE_SECONDS = 120  # torch's first import from a network file system is slow
 TRAINING_SHARE, DECODING_SHARE = 1 / 3, 1 / 6  # of the time, that one of many measurements may take
-TEST_SHARES = 3
+TEST_SHARES = 5
 
 
 def plan_checks(toy: bool, folder: str) -> list[Part]:
@@ -41,6 +41,7 @@ def plan_measurements(toy: bool) -> list[Part]:
     cases: dict[str, tuple[str, ...]] = {name: (f"Llama {name}",) for name in decoding}
     for size in sizes:
         cases |= {f"freetf {size}": (f"baseline {size}", f"Llama {size}, compiled"), f"baseline {size}": ()}
+    cases[f"modes {sizes[0]}"] = (f"baseline {sizes[0]}",)
     cases |= {f"Llama {size}, compiled": () for size in reversed(sizes)}
     cases |= {f"Llama {name}": () for name in decoding}
     return [Part(name, ("benchmarks.cases:run_case", name), against) for name, against in cases.items()]

@@ -28,6 +28,7 @@ DEFAULT_MAX_BYTES = 4 << 20
 _REVISION = 2  # Raise it when some store comes to be split differently.
 # A prompt that so many of a source's rows have is an instruction, and no question of its own.
 _COMMON_ROWS, _COMMON_SHARE = 100, 0.1
+_counted: dict[tuple[str, str], set[int]] = {}  # each store's common keys, which take a pass over its text
 
 
 class Span(NamedTuple):
@@ -385,13 +386,15 @@ def _common_keys(store: TextStore) -> set[int]:
     """The keys that more than half of the rows have, or more than a tenth of a large source's."""
     if not has_prompts(store):
         return set()
-    blocks = (
-        np.array([key for chain in _key_chains(store, rows) for key in set(chain)], np.uint64)
-        for rows in store.text.index()
-    )
-    keys, counts = np.unique(np.concatenate(list(blocks)), return_counts=True)
-    limit = min(store.documents / 2, max(_COMMON_ROWS, _COMMON_SHARE * store.documents))
-    return set(keys[counts > limit].tolist())
+    if (name := (store.digest, store.kind)) not in _counted:
+        blocks = [
+            np.array([key for chain in _key_chains(store, rows) for key in set(chain)], np.uint64)
+            for rows in store.text.index()
+        ]
+        keys, counts = np.unique(np.concatenate(blocks), return_counts=True)
+        limit = min(store.documents / 2, max(_COMMON_ROWS, _COMMON_SHARE * store.documents))
+        _counted[name] = set(keys[counts > limit].tolist())
+    return _counted[name]
 
 
 def _group_key(chain: list[int], common: Collection[int]) -> int:

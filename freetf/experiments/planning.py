@@ -63,7 +63,7 @@ def run_planning_task(out: Path, overrides: Sequence[str], seeds: Sequence[int],
             "name": name,
             "steps": trials[0].spec.settings.train.steps,
             "lr": trials[0].spec.settings.optimizer.lr,
-            "measures": summarise([measure(trial) for trial in trials]),
+            "measures": best_over_seeds([measure(trial) for trial in trials]),
         }
         for name, trials in experiment.train_seeds(arms, seeds).items()
     ]
@@ -71,7 +71,7 @@ def run_planning_task(out: Path, overrides: Sequence[str], seeds: Sequence[int],
     return results | {"tuning": tuning, "models": models}
 
 
-def summarise(runs: Sequence[Measures]) -> dict[str, dict[str, Any]]:
+def best_over_seeds(runs: Sequence[Measures]) -> dict[str, dict[str, Any]]:
     """Each measure's mean and standard error over seeds, at the temperature that is best for the model.
 
     Validity goes by the distinct valid samples, since one valid sample could be repeated for ever.

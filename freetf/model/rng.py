@@ -30,8 +30,10 @@ def uniform(
 ) -> Tensor:
     """(len(keys), length, width) float32 in (0, 1), for positions from `start` on; the same on any device."""
     counters = torch.arange(start * width, (start + length) * width, device=device).view(1, length, width)
+    # A plain copy to a GPU would wait for all the work that is queued there.
+    seeds = torch.tensor(keys, dtype=torch.int64, device="cpu").to(counters.device, non_blocking=True)
     # SplitMix64, with its constants written as signed integers; int64 arithmetic wraps.
-    x = torch.tensor(keys, dtype=torch.int64, device=device).view(-1, 1, 1) + counters * -0x61C8864680B583EB
+    x = seeds.view(-1, 1, 1) + counters * -0x61C8864680B583EB
     x = (x ^ _shift(x, 30)) * -0x40A7B892E31B1A47
     x = (x ^ _shift(x, 27)) * -0x6B2FB644ECCEEE15
     return (_shift(x, 41).float() + 0.5) / 2**23

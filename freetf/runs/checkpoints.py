@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
 from safetensors import safe_open
 from safetensors.torch import save as to_safetensors
@@ -401,24 +402,30 @@ def restore(path: Path, trainer: Trainer) -> None:
     assign_weights(model, frozen)
     fill_tensors(path / checkpoint.MODEL, {name: weights[name] for name in stored})
 
+    extras = _read_extras(path / EXTRAS)
+    for group, values in zip(optimizer.param_groups, extras.get("groups", ()), strict=False):
+        group.update(values)
+    # The state goes where torch's `load_state_dict` puts it. That would also cast it to the parameter's type.
+    counts_on_device = {
+        p: group.get("fused") or group.get("capturable")
+        for group in optimizer.param_groups
+        for p in group["params"]
+    }
     parameters, own = _parameters(trainer), _training_tensors(trainer)
     for key, like in stored_tensors(path / checkpoint.OPTIMIZER).items():
         name, moment = key.rsplit(".", 1)
         if key not in own:
             _require_fit({name: like.shape} if name in parameters else {}, {name: like}, [name])
             parameter = parameters[name]
-            optimizer.state[parameter][moment] = (
-                torch.zeros_like(parameter, dtype=like.dtype)
-                if like.shape == parameter.shape
-                else torch.zeros_like(like, device=parameter.device)
+            on_host = moment == "step" and not counts_on_device.get(parameter)
+            optimizer.state[parameter][moment] = torch.zeros_like(
+                parameter if like.shape == parameter.shape else like,
+                dtype=like.dtype,
+                device="cpu" if on_host else parameter.device,
             )
     fill_tensors(path / checkpoint.OPTIMIZER, _training_tensors(trainer))
-
-    extras = _read_extras(path / EXTRAS)
-    for group, values in zip(optimizer.param_groups, extras.get("groups", ()), strict=False):
-        group.update(values)
     for name, values in extras.get("state", {}).items():
-        optimizer.state[parameters[name]].update(values)
+        optimizer.state[parameters[name]].update(move_data_to_device(values, parameters[name].device))
     for name, owner in _stateful(trainer).items():
         if name in extras:
             owner.load_state_dict(extras[name])

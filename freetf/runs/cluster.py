@@ -16,6 +16,7 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.config.schema import DeviceConfig
@@ -141,14 +142,17 @@ def process_group(cluster: Cluster) -> Iterator[None]:
                 "See that all have started and can reach that, or set MASTER_PORT to a free port."
             ) from error
     # The group outlasts the block: a second one in the same processes could meet the first one's address.
-    atexit.unregister(_leave)
+    together = True
     try:
         with explaining_lost_ranks():
             yield
-    except SharedError:
-        atexit.register(_leave)
+    except BaseException as error:
+        together = isinstance(error, SharedError)
         raise
-    atexit.register(_leave)  # not after other errors: the ranks that are still at work would never answer
+    finally:
+        atexit.unregister(_destroy_dist_connection)  # Lightning registers it when it starts NCCL
+        if together:  # or it would wait for ranks that are still at work
+            atexit.register(_destroy_dist_connection)
 
 
 @contextmanager
@@ -160,8 +164,3 @@ def explaining_lost_ranks() -> Iterator[None]:
         if lost := _LOST_CONTACT.search(str(error)):
             raise UserError(LOST_RANK.format(lost[1])) from error
         raise
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

@@ -23,6 +23,7 @@ from freetf.config.keys import ramp
 from freetf.config.schema import RunConfig
 from freetf.data.corpus import Corpus
 from freetf.data.inventory import record_run
+from freetf.devices import compiler_fault
 from freetf.distributed import failing_together, on_first_rank
 from freetf.errors import UserError
 from freetf.inference.likelihood import Metrics
@@ -165,7 +166,7 @@ class _Job:
 def _check(
     settings: RunConfig, components: RunComponents, folder: RunFolder, parent: Parent | None, cluster: Cluster
 ) -> RunSpec:
-    """The spec as far as it is known without the data, if it suits the folder, the memory and the tasks."""
+    """The spec as far as it is known without the data, if it suits the folder, the machine and the tasks."""
     latest = folder.latest_readable_checkpoint()
     draft = make_spec(settings, parent.checkpoint if parent else latest)
     if parent:
@@ -179,6 +180,9 @@ def _check(
         )
     if not (latest or components.has_own_loader):  # a run with a checkpoint may be finished, and need none
         Capacity.on(cluster, draft).checked_rows()
+    compiles = cluster.gpu if settings.trainer.compile is None else settings.trainer.compile
+    if compiles and (fault := compiler_fault(cluster.gpu)):
+        raise UserError(f"compiling the model needs {fault}: install that, or set trainer.compile=false.")
     if components.tasks:
         components.tasks.suite.load()
     return draft

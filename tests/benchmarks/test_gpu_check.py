@@ -28,7 +28,7 @@ from tests.benchmarks.parts import reaches
 
 pytestmark = pytest.mark.slow
 
-OURS = ["decode toy, batch 16", "freetf toy", "baseline toy"]
+OURS = ["decode toy, batch 16", "freetf toy", "baseline toy", "modes toy"]
 PEERS = ["Llama toy, compiled", "Llama decode toy, batch 16"]
 AMPLE = 3600  # seconds
 

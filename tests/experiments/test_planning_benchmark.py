@@ -66,7 +66,7 @@ def test_one_temperature_serves_all_seeds_and_repeats_do_not_win():
             ("distinct_valid", 1): warm,
         }
 
-    found = planning.summarise([run(0.25, 0.2), run(0.01, 0.4)])["valid"]
+    found = planning.best_over_seeds([run(0.25, 0.2), run(0.01, 0.4)])["valid"]
     assert found == {
         "mean": pytest.approx(0.3),
         "stderr": pytest.approx(0.1),

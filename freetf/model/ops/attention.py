@@ -1,6 +1,7 @@
 """Softmax attention and its masks, by the fastest kernel that fits."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from freetf.devices import compiler_fault
 from freetf.model.ops.products import baddbmm, in_func_transform, matmul, use_cpu_kernels
 
 BLOCK = 64  # queries
 LENGTHS = range(3 * BLOCK, 512 + 1)  # that `_ShortAttention` takes; shorter rows gain nothing
 FLEX_MIN_LENGTH, FLEX_MIN_HEAD_SIZE = 128, 16  # below these, flex attention does not compile
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
@@ -27,14 +31,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
     if group > 1 and q.shape[2] == 1 and not causal:
         # In decoding, a group's heads can pose as positions, so each cached key is read once.
         folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-        return F.scaled_dot_product_attention(folded, k, v, mask).reshape(q.shape)
+        return _fused(folded, k, v, mask, False).reshape(q.shape)
     training = causal and q.requires_grad
     short = training and use_cpu_kernels(q) and q.shape[2] in LENGTHS and not torch.is_autocast_enabled("cpu")
     if group > 1 and (short or not _fuses_groups(q, mask)):
-        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     if short:
         return _ShortAttention.apply(q, k, v).transpose(1, 2)
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=group > 1)
+    return _fused(q, k, v, mask, causal)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """torch's attention."""
+    # On recent GPUs torch prefers cuDNN, which plans each shape anew. Only training keeps to a few shapes.
+    with nullcontext() if q.is_cpu or torch.is_grad_enabled() else sdpa_kernel(_WITHOUT_CUDNN):
+        grouped = q.shape[1] > k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
 
 def _fuses_groups(q: Tensor, mask: Tensor | None) -> bool:
@@ -51,7 +63,8 @@ def segment_mask(segments: Tensor, causal: bool, head_size: int, cached: bool) -
     # Flex attention compiles for each shape and has no CPU backward: it pays in GPU training only.
     training = torch.is_grad_enabled() and not cached
     compiles = segments.shape[1] >= FLEX_MIN_LENGTH and head_size >= FLEX_MIN_HEAD_SIZE
-    if segments.is_cuda and training and compiles and not in_func_transform():
+    pays = segments.is_cuda and training and compiles and not in_func_transform()
+    if pays and (torch.compiler.is_compiling() or not compiler_fault(gpu=True)):
         return block_mask(segments, causal)
     same = segments[:, None, :, None] == segments[:, None, None, :]
     return same.tril() if causal else same
