@@ -24,7 +24,7 @@ from freetf.console import LINE_EVERY, echo, progress
 from freetf.distributed import STOP_SIGNALS
 from freetf.inference.batches import as_batch
 from freetf.inference.diagnostics import FULL_DISTRIBUTION, sample_prompt
-from freetf.inference.generation import generate
+from freetf.inference.generation import Completion, generate
 from freetf.lightning.loggers import ignore_logger_errors, log_float64, log_now, log_sample, scalars
 from freetf.lightning.parallel import gather, sum_over_ranks
 from freetf.model.cost import flops_per_token, peak_flops
@@ -73,7 +73,7 @@ class Samples(Callback):
     """Continues `prompt` after each validation, keeps the result as `text`, and gives it to the loggers.
 
     A prompt with markers in it, such as a conversation's, is given as ids. Without `upload`, the only
-    logger that gets the text is TensorBoard.
+    logger that gets the text is TensorBoard. A model with modes gives each code's greedy continuation.
     """
 
     def __init__(
@@ -89,11 +89,13 @@ class Samples(Callback):
             return
         ids, prompt = sample_prompt(model, self.tokenizer, self.prompt)
         options: dict[str, Any] = {**FULL_DISTRIBUTION, "seed": 0, "stop_at_eos": False}
-        self.text = ""
+        if codes := range(model.config.n_codes):
+            options |= {"code": codes, "temperature": 0}
+        self.text, prompts = "", [ids] * (len(codes) or 1)
         try:
             with evaluating(trainer, model):
-                (sample,) = generate(
-                    model, self.tokenizer, [ids], max_new_tokens=self.max_new_tokens, **options
+                samples = generate(
+                    model, self.tokenizer, prompts, max_new_tokens=self.max_new_tokens, **options
                 )
         except RuntimeError as error:  # such as no memory; this step has not been saved yet
             if isinstance(model, FSDPModule):  # the others would wait for this rank's shards
@@ -102,13 +104,19 @@ class Samples(Callback):
                 f"no sample at step {trainer.global_step} ({error}); train.sample_tokens=0 draws none."
             )
             return
-        self.text = prompt + sample.text
-        if not isinstance(self.prompt, str):  # An answer is over at its end marker.
-            answer = itertools.takewhile(lambda i: i not in model.config.end_ids, sample.tokens)
-            self.text = self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
+        texts = [self._whole_text(ids, prompt, sample, model.config.end_ids) for sample in samples]
+        by_code = [f"[code {code}] {texts[code].removeprefix(prompt)}" for code in codes]
+        self.text = "\n".join([prompt, *by_code]) if codes else texts[0]
         for logger in trainer.loggers if trainer.is_global_zero else ():
             with ignore_logger_errors():
                 log_sample(logger, trainer.global_step, self.text, self.upload)
+
+    def _whole_text(self, ids: list[int], prompt: str, sample: Completion, end_ids: list[int]) -> str:
+        """The prompt and its sample. An answer is over at its end marker."""
+        if isinstance(self.prompt, str):
+            return prompt + sample.text
+        answer = itertools.takewhile(lambda i: i not in end_ids, sample.tokens)
+        return self.tokenizer.decode([*ids, *answer], skip_special_tokens=False)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -141,3 +142,15 @@ def test_the_harness_scores_the_mixture_with_a_code_for_each_window(model):
     windows = [([256], text[:4]), (text[3:4], text[4:8]), (text[5:8], text[8:])]
     (rolling,) = adapter.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, ("abcdefghij",), 0)])
     assert rolling == pytest.approx(sum(mixture(model, *window)[0] for window in windows))
+
+
+@pytest.mark.parametrize("prompt", ["hi", [104, 105]])
+def test_training_logs_each_codes_greedy_sample(model, prompt):
+    from lightning.pytorch import Trainer
+
+    from freetf.lightning.callbacks import Samples
+
+    trainer, logged = Trainer(accelerator="cpu", logger=False), Samples(TOKENIZER, prompt, max_new_tokens=6)
+    logged.on_validation_end(trainer, SimpleNamespace(model=model, val_metrics={"nll": 1.0}))
+    samples = run(model, ["hi"] * 4, code=range(4), temperature=0)
+    assert logged.text == "hi" + "".join(f"\n[code {sample.code}] {sample.text}" for sample in samples)
