@@ -253,7 +253,7 @@ class LoggerConfig(Section):
     samples: bool = False  # give wandb and MLflow the samples, whose prompts are held-out text
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TaskOptions(Section):
     """How lm-evaluation-harness tasks are run, by `freetf eval` and during training."""
 
@@ -280,8 +280,7 @@ class TaskOptions(Section):
 
     def arguments(self) -> dict[str, Any]:
         """The options as `run_tasks` takes them."""
-        given = {entry.name: getattr(self, entry.name) for entry in fields(TaskOptions)}
-        return {"include_path": given.pop("task_dir")} | given
+        return {entry.name: getattr(self, entry.name) for entry in fields(TaskOptions)}
 
     def conflicts(self, prefix: str) -> list[str]:
         if self.particles > 0 and (self.draws or 1) > 1:

@@ -21,9 +21,9 @@ import yaml
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
+from freetf.config.schema import TaskOptions
 from freetf.errors import UserError
 from freetf.inference.task_ranks import reason
-from freetf.model.rng import stream_key
 from freetf.model.transformer import FreeTransformer
 
 log = logging.getLogger(__name__)
@@ -46,25 +46,12 @@ def run_tasks(model: FreeTransformer, tokenizer: Tokenizer, tasks: list[str], **
 
 
 @dataclass
-class TaskSuite:
+class TaskSuite(TaskOptions):
     """Tasks with their options. They are found at once, and their data is loaded once for all models."""
 
     names: Sequence[str]
     _: KW_ONLY
-    num_fewshot: int | None = None  # examples before each question; None: each task's own
-    limit: int | float | None = None  # rows of each task, or their share if below 1
-    include_path: str | None = None  # a folder of task files: the harness's name for the key `task_dir`
-    draws: int | None = None  # latent draws to average, in place of the particle filter
-    particles: int = 0  # of the particle filter; 0: 16
-    batch_size: int = 8  # rows in one pass
-    seed: int = 0  # of the latents, the tokens and the few-shot examples
-    allow_code: bool = False  # permit tasks that run what the model wrote
-    chat: bool | None = None  # put the prompts into the chat template; None: the model's `chat_prompts`
-    repeats: int = 1  # tries at each row of a task that generates, for pass@k
-    temperature: float | None = None  # of the tasks that generate; None: each task's own
-    max_length: int | None = None  # the most tokens to read at once; None: the model's `max_seq_len`
-    think_end_token: str | None = None  # the text that ends an answer's reasoning; None: <think> to </think>
-    think_tokens: int = 4096  # the most tokens of reasoning; 0: it counts as answer
+    include_path: str | None = None  # the harness's name for `task_dir`
 
     def __post_init__(self) -> None:
         if find_spec("lm_eval") is None:
@@ -77,13 +64,12 @@ class TaskSuite:
         )
         if not names:
             raise UserError("there are no tasks to run: name at least one, such as tasks=[arc_easy].")
-        for name, least in (("num_fewshot", 0), ("repeats", 1), ("temperature", 0)):
-            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
-                raise UserError(f"{name} must be {least} or more, not {value}.")
-        if limit is not None and not (0 < limit < 1 or (limit >= 1 and limit % 1 == 0)):
+        if problems := self.problems():
+            raise UserError(f"{'; '.join(problems)}.")
+        if limit is not None and limit > 1 and limit % 1:
             raise UserError(f"limit must be a number of rows, or a share between 0 and 1, not {limit}.")
         self.limit = int(limit) if limit is not None and limit >= 1 else limit
-        self._manager = find_tasks(names, self.include_path, self.allow_code)
+        self._manager = find_tasks(names, self.include_path or self.task_dir, self.allow_code)
         self._loaded: dict[str, Any] = {}
 
     def load(self) -> None:
@@ -191,13 +177,14 @@ class TaskSuite:
         outcomes: dict[str, dict] = {name: defaultdict(lambda: defaultdict(list)) for name in tasks}
         for repeat in range(self.repeats):
             if repeat:
-                adapter.seed = stream_key(self.seed, "repeat", repeat)  # of its latents and its tokens
+                adapter.repeat = repeat
                 samples = self._evaluate(adapter, {"tasks": tasks})["samples"]
             for name in tasks:
                 for sample in samples[name]:
                     for metric in sample["metrics"]:
                         outcomes[name][metric, sample["filter"]][sample["doc_id"]].append(sample[metric])
-        return {name: _task_pass_rates(name, task, outcomes[name]) for name, task in tasks.items()}
+        codes = adapter.model.config.n_codes or 1
+        return {name: _task_pass_rates(name, task, outcomes[name], codes) for name, task in tasks.items()}
 
 
 def _generating_tasks(loaded: Mapping[str, Any]) -> dict[str, Any]:
@@ -264,16 +251,23 @@ def _unsafe_code_error(names: list[str]) -> UserError:
     )
 
 
-def pass_at_k(tries: int, passed: int, k: int) -> float:
-    """The unbiased estimate of pass@k for a row that `passed` of its `tries`."""
-    return 1 - math.comb(tries - passed, k) / math.comb(tries, k)
+def pass_at_k(outcomes: Sequence[float], k: int, codes: int = 1) -> float:
+    """The unbiased estimate of the chance that one of a row's first `k` tries passes, from all its tries.
+
+    The tries go round so many `codes`. Only those with the same code can stand in for each other.
+    """
+    failure = 1.0
+    for first in range(min(k, codes)):
+        tries, taken = outcomes[first::codes], len(range(first, k, codes))
+        failure *= math.comb(len(tries) - int(sum(tries)), taken) / math.comb(len(tries), taken)
+    return 1 - failure
 
 
-def pass_rates(rows: Sequence[Sequence[float]]) -> dict[str, float]:
+def pass_rates(rows: Sequence[Sequence[float]], codes: int = 1) -> dict[str, float]:
     """pass@1, 2, 4, ... and all tries, with standard errors, from each row's outcomes of 0 or 1."""
     tries, rates = len(rows[0]), {}
     for k in sorted({tries, *(2**power for power in range(tries.bit_length()))}):
-        estimates = [pass_at_k(tries, int(sum(row)), k) for row in rows]
+        estimates = [pass_at_k(row, k, codes) for row in rows]
         rates[f"pass@{k}"] = statistics.fmean(estimates)
         if len(rows) > 1:
             rates[f"pass@{k}_stderr"] = statistics.stdev(estimates) / math.sqrt(len(rows))
@@ -281,14 +275,14 @@ def pass_rates(rows: Sequence[Sequence[float]]) -> dict[str, float]:
 
 
 def _task_pass_rates(
-    name: str, task: Any, outcomes: Mapping[tuple[str, str], dict[int, list]]
+    name: str, task: Any, outcomes: Mapping[tuple[str, str], dict[int, list]], codes: int
 ) -> dict[str, float]:
     """pass@k of each metric that is 0 or 1. `outcomes` has each row's tries, by metric and filter."""
     rates, several = {}, len({metric for metric, _ in outcomes}) > 1
     for (metric, cut), rows in outcomes.items():
         binary = all(isinstance(x, Real | np.bool_) and x in (0, 1) for row in rows.values() for x in row)
         if binary and task.higher_is_better().get(metric) is not False:
-            for key, rate in pass_rates(list(rows.values())).items():
+            for key, rate in pass_rates(list(rows.values()), codes).items():
                 prefix = f"{metric}_" if several else ""
                 rates[f"{prefix}{key},{cut}".removesuffix(",none")] = rate
     if not rates:

@@ -20,8 +20,9 @@ from freetf.config.schema import DeviceConfig, EvalConfig
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.inference.continuations import ContinuationScorer
+from freetf.inference.generation import Generator
 from freetf.inference.tasks import PRESETS, TaskSuite, pass_rates, run_tasks
-from tests.tiny import tiny_model
+from tests.tiny import modes_model, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -305,6 +306,48 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
         shares = [statistics.fmean(map(max, itertools.combinations(row, k))) for row in rows]
         assert rates[f"pass@{k}"] == pytest.approx(statistics.fmean(shares))
         assert rates[f"pass@{k}_stderr"] == pytest.approx(statistics.stdev(shares) / math.sqrt(3))
+
+
+@pytest.mark.parametrize("tries", [3, 4, 7])
+def test_pass_at_k_is_unbiased_for_tries_that_go_round_the_codes(tries):
+    chances, means = ([0.1, 0.7, 0.4, 0.2] * 2)[:tries], defaultdict(float)
+    for row in itertools.product((0, 1), repeat=tries):
+        probability = math.prod(p if passed else 1 - p for p, passed in zip(chances, row, strict=True))
+        for key, rate in pass_rates([row], codes=4).items():
+            means[key] += probability * rate
+    exact = {f"pass@{k}": 1 - math.prod(1 - p for p in chances[:k]) for k in (1, 2, 4, tries) if k <= tries}
+    assert means == pytest.approx(exact)
+
+
+def test_repeats_go_round_the_codes_from_a_draw(folder, monkeypatch):
+    from lm_eval.api.task import ConfigurableTask
+
+    model, tokenizer, tries = modes_model(), byte_tokenizer(), defaultdict(list)
+    complete = Generator.complete
+
+    def spy(generator, prompts, **options):
+        found = complete(generator, prompts, **options)
+        for prompt, sample in zip(prompts, found, strict=True):
+            tries[bytes(prompt).decode()].append(sample.code)
+        return found
+
+    monkeypatch.setattr(Generator, "complete", spy)
+    monkeypatch.setattr(
+        ConfigurableTask,
+        "process_results",
+        lambda _, doc, __: {"exact_match": tries[doc["question"]][-1] == 1},
+    )
+    found = run_tasks(model, tokenizer, ["write"], task_dir=folder, repeats=6)["write"]
+    firsts = [codes[0] for codes in tries.values()]
+    assert list(tries.values()) == [[(first + n) % 4 for n in range(6)] for first in firsts]
+    assert (
+        found["pass@1"] == pytest.approx(found["exact_match"]) == firsts.count(1) / 7 and len(set(firsts)) > 1
+    )
+    assert found["pass@2"] == pytest.approx((firsts.count(0) + firsts.count(1)) / 7)
+    assert found["pass@4"] == 1
+    tries.clear()
+    run_tasks(model, tokenizer, ["write"], task_dir=folder, batch_size=2)
+    assert [codes[0] for codes in tries.values()] == firsts
 
 
 @pytest.mark.parametrize("bits", [4, 0])
