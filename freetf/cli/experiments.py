@@ -50,7 +50,8 @@ def compare(arguments: list[str]) -> int:
     parser = _experiment_parser(
         "compare",
         "For each seed, trains the Free Transformer in both free-bits scopes, its baseline, and a baseline "
-        "with one more block, on identical batches; then writes their report.",
+        "with one more block, on identical batches; then writes their report. With modes, it trains "
+        "the model and its baseline.",
         out="runs/compare",
         seeds="0 1 2",
     )
@@ -83,7 +84,8 @@ def study(arguments: list[str]) -> int:
         "study",
         "Asks whether the latent beats the baseline. On each corpus it tunes the learning rates of both, and "
         "trains several KL budgets, the baseline, one with a further block and one given the same time; then "
-        "those two controls, the model, and the model with no budget at four times the steps.",
+        "those two controls, the model, and the model with no budget at four times the steps. With modes, "
+        "there are no budgets and no further block.",
         out="runs/study",
         seeds="0 1 2 3 4",
     )
@@ -102,9 +104,10 @@ def study(arguments: list[str]) -> int:
     from freetf.experiments.study import run_study
 
     out, seeds = options.out or Path("runs/study"), options.seeds or FIVE_SEEDS
-    corpora, budgets = options.corpus or ["stdlib"], options.budget or [0.125, 2]
     check_output(path := out / "study.json", "overrides", "seeds", "corpora", "best_free_bits")
-    results = run_study(out, options.overrides, seeds, options.jobs, corpora, budgets)
+    results = run_study(
+        out, options.overrides, seeds, options.jobs, options.corpus or ["stdlib"], options.budget
+    )
     write_json(path, results)
     _print_study(results)
     echo(f"Wrote {path}")
@@ -245,6 +248,8 @@ def _print_study(results: dict[str, Any]) -> None:
             )
         title = f"{name}: paired differences in pf_nll ± their standard error; below 0, the model is better"
         print_table(title, ["model", "steps", "minus", "difference", "seeds won"], rows)
+    if any(found["models"][0]["name"] == "modes" for found in results["corpora"].values()):
+        return  # they have no budget
     best = (
         "no budget" if results["best_free_bits"] is None else f"model.free_bits={results['best_free_bits']:g}"
     )

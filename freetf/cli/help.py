@@ -12,7 +12,7 @@ from typing import Any
 from freetf.config.compose import CONF, compose_eval
 from freetf.config.schema import TARGET, EvalConfig, RunConfig, list_keys
 from freetf.console import echo
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import ENCODER_FIELDS, FreeTransformerConfig
 from freetf.runs.settings import Command
 
 FLAGS = """
@@ -44,7 +44,9 @@ def print_eval_help(usage: str, overrides: Sequence[str]) -> None:
 def _model(command: Command) -> dict[str, Any]:
     """The model's fields as a run would settle them, as far as that takes neither data nor a download."""
     values = command.values
-    origin, defaults = values["init_from"], asdict(FreeTransformerConfig())
+    exact = values["model"].get("latent_posterior") == "exact"
+    config = FreeTransformerConfig(latent_posterior="exact" if exact else "encoder")
+    origin, defaults = values["init_from"], asdict(config)
     if origin is None:
         defaults |= {"vocab_size": "(the tokenizer's)", "max_seq_len": values["data"]["seq_len"]}
     elif Path(origin).expanduser().exists():
@@ -53,6 +55,9 @@ def _model(command: Command) -> dict[str, Any]:
         defaults = asdict(make_spec(command.settings()).model)
     else:
         defaults = dict.fromkeys(defaults, "(the starting model's)")
+        defaults |= {"latent_bits": config.latent_bits} if exact else {}
+    if exact:
+        defaults |= dict.fromkeys(ENCODER_FIELDS, "(not with modes)")
     return defaults | {TARGET: None} | values["model"]
 
 

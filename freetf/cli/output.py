@@ -81,7 +81,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 def print_metrics(title: str, metrics: Mapping[str, Any]) -> None:
     """Prints held-out metrics as a table, with their errors and meanings."""
-    from freetf.weights.card import MEANINGS
+    from freetf.weights.card import meanings
 
     def cell(source: Mapping[str, Any], name: str) -> str:
         value, error = source[name], source["stderr"].get(name)
@@ -90,11 +90,16 @@ def print_metrics(title: str, metrics: Mapping[str, Any]) -> None:
         )
 
     sources = metrics.get("sources", {})
+    columns = [metrics, *sources.values()]
     rows = [
-        [name, *(cell(source, name) for source in (metrics, *sources.values())), meaning.replace("`", "")]
-        for name, meaning in MEANINGS.items()
-        if name in metrics["stderr"]
+        [name, *(cell(source, name) for source in columns), meaning.replace("`", "")]
+        for name, meaning in meanings(metrics).items()
+        if name in metrics["stderr"] or (name == "code_bits" and name in metrics)
     ]
+    for code in range(len(metrics.get("code_share", ()))):
+        shares = (source["code_share"][code] for source in columns)
+        cells = ["not finite" if share is None else f"{share:.1%}" for share in shares]
+        rows.append([f"code_share/{code}", *cells, f"the examples that have code {code}"])
     print_table(
         f"{title}, {metrics['scored_tokens']:,} tokens", ["metric", "value", *sources, "meaning"], rows
     )

@@ -85,8 +85,10 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
     flag = [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
     flag = ["--chat"] if outcome.chat else flag
     custom = [settings.model[TARGET]] if TARGET in settings.model else []
+    class_flag, modes = [f"--model-class={name}" for name in custom], "code_share" in outcome.metrics
     commands = [
-        command_line("generate", str(chosen), *flag, *(f"--model-class={name}" for name in custom)),
+        *([command_line("codes", str(chosen), *class_flag)] if modes else []),
+        command_line("generate", str(chosen), *flag, *(["--each-code"] if modes else []), *class_flag),
         command_line("eval", f"checkpoint={chosen}", *(f"model_class={name}" for name in custom)),
         command_line("report", str(run_dir)),
         *([command_line("export", str(chosen), str(run_dir / "best-model"))] if setback else []),

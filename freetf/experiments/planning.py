@@ -40,6 +40,8 @@ def run_planning_task(out: Path, overrides: Sequence[str], seeds: Sequence[int],
         raise UserError(f"{task} is a control, which is trained anyway: choose the task without a prefix.")
     if not spec.model.latent_bits:
         raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
+    if spec.model.has_modes:
+        raise UserError("these tasks measure the encoder's latent: for modes, use `freetf compare`.")
     if task == TEXT and not spec.settings.train.particles:
         raise UserError("on text, models are compared by pf_nll: set train.particles above 0.")
     experiment.base.prepare()

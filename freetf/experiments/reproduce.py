@@ -38,6 +38,8 @@ def run_synthetic(out: Path, overrides: Sequence[str], seeds: Sequence[int], job
         raise UserError("this command measures the synthetic task: for other data, use `freetf compare`.")
     if not experiment.base.spec.model.latent_bits:
         raise UserError("the baseline is trained anyway: leave out model.latent_bits=0.")
+    if experiment.base.spec.model.has_modes:
+        raise UserError("these tasks measure the encoder's latent: for modes, use `freetf compare`.")
     arms = {"baseline": [BASELINE]} | {name: [f"model.free_bits={bits}"] for name, bits in BUDGETS.items()}
     arms["kappa-1_8"][:0] = [*UNAIMED, *overrides]  # the user's overrides win
     if seeds:

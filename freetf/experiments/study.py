@@ -25,6 +25,7 @@ train.steps=160 train.batch_size=16 optimizer.lr=0.02 train.particles=32 train.p
 train.val_tokens=8192 train.val_every=1000000 train.checkpoint_every=1000000 train.sample_tokens=0 logger=none
 """.split()  # noqa: SIM905
 LONGER = 4  # times the steps, to see whether a gain lasts
+BUDGETS = (0.125, 2)  # that are tried besides the model's own
 METRICS = ("pf_nll", "nll", "pf_bits_per_byte", "latent_gain")
 
 
@@ -35,14 +36,19 @@ def run_comparison(
     jobs: int,
     added: Sequence[tuple[str, list[str]]],
 ) -> list[Run]:
-    """Trains the model in both free-bits scopes, its baselines and the `added` arms. Returns their runs."""
+    """Trains the model in both free-bits scopes, its baselines and the `added` arms. Returns their runs.
+
+    Modes have no free bits, and no encoder for which a baseline would need a further block.
+    """
     refuse_keys(overrides, {"seed": "use --seeds", "model.free_bits_scope": "it trains both scopes"})
     experiment = Experiment(out, overrides, jobs)
     if not experiment.base.spec.model.latent_bits:
         raise UserError("the model has no latent to compare: set model.latent_bits above 0.")
     arms = {f"free-{scope}": [f"model.free_bits_scope={scope}"] for scope in ("token", "sequence")}
     arms["baseline"] = [BASELINE]
-    if experiment.base.spec.settings.init_from is None:
+    if experiment.base.spec.model.has_modes:
+        arms = {"modes": [], "baseline": [BASELINE]}
+    elif experiment.base.spec.settings.init_from is None:
         arms["baseline-deeper"] = deeper_baseline(experiment)
     else:
         log.warning("baseline-deeper is left out: init_from has no weights for a further block.")
@@ -61,7 +67,7 @@ def run_study(
     seeds: Sequence[int],
     jobs: int,
     corpora: Sequence[str],
-    budgets: Sequence[float],
+    budgets: Sequence[float] | None,
 ) -> dict[str, Any]:
     """Trains whatever `out` lacks, and returns what study.json holds. A corpus is "stdlib" or a path."""
     refuse_keys(overrides, dict.fromkeys(["data", "data.source", "data.path"], "use --corpus"))
@@ -79,8 +85,10 @@ def run_study(
         base = experiments[name].base
         if not (base.spec.model.latent_bits and base.spec.settings.train.particles):
             raise UserError("the study needs model.latent_bits and train.particles above 0.")
+        if base.spec.model.has_modes and budgets:
+            raise UserError("modes have no KL budget: leave out --budget.")
         base.prepare()
-    results = {name: _study_corpus(experiment, seeds, budgets) for name, experiment in experiments.items()}
+    results = {name: _study_corpus(own, seeds, budgets or BUDGETS) for name, own in experiments.items()}
     leaders = {result["best_free_bits"] for result in results.values()}
     return {
         "overrides": without_folders(overrides),
@@ -94,6 +102,7 @@ def _study_corpus(experiment: Experiment, seeds: Sequence[int], budgets: Sequenc
     """At each length: tunes the model and the baseline by one rule, trains the arms, and compares them."""
     spec, ratio = experiment.base.spec, time_ratio(experiment, [BASELINE])
     result: dict[str, Any] = {"time_ratio": ratio, "tuning": {}, "models": [], "differences": []}
+    result["best_free_bits"], kind = None, "modes" if spec.model.has_modes else "free"
 
     def tuned(name: str, own: list[str], steps: int) -> list[str]:
         scores = tune(experiment, name, [*own, f"train.steps={steps}"], "pf_nll")
@@ -103,13 +112,16 @@ def _study_corpus(experiment: Experiment, seeds: Sequence[int], budgets: Sequenc
     for long in (False, True):
         steps = spec.settings.train.steps * (LONGER if long else 1)
         same_time = max(1, round(ratio * steps))
-        free, baseline = tuned(f"free-{steps}", [], steps), tuned(f"baseline-{steps}", [BASELINE], steps)
+        free, baseline = tuned(f"{kind}-{steps}", [], steps), tuned(f"baseline-{steps}", [BASELINE], steps)
         # With no budget the latent stays empty, which tells its gain from that of the aimed attention.
         tried = sorted({spec.model.free_bits, *([0] if long else budgets)}, reverse=True)
         arms = {f"free-{budget:g}-{steps}": [*free, f"model.free_bits={budget}"] for budget in tried}
+        if spec.model.has_modes:
+            arms = {f"modes-{steps}": free}
         if not long:
             arms[f"baseline-{steps}"] = baseline
-        arms[f"baseline-deeper-{steps}"] = [*baseline, *deeper_baseline(experiment)]
+        if spec.model.has_encoder:
+            arms[f"baseline-deeper-{steps}"] = [*baseline, *deeper_baseline(experiment)]
         arms[f"baseline-same-time-{same_time}"] = [*baseline, f"train.steps={same_time}"]
         runs = {name.rpartition("-")[0]: own for name, own in experiment.train_seeds(arms, seeds).items()}
         result["models"] += [{"name": name, "long": long} | _means(own) for name, own in runs.items()]
@@ -117,9 +129,9 @@ def _study_corpus(experiment: Experiment, seeds: Sequence[int], budgets: Sequenc
         result["differences"] += [
             {"model": model, "minus": other, "long": long} | difference(scores[model], scores[other])
             for model, other in combinations(scores, 2)
-            if model.startswith("free-")
+            if model.startswith(kind)
         ]
-        if not long:
+        if spec.model.has_encoder and not long:
             result["best_free_bits"] = best_budget({budget: scores[f"free-{budget:g}"] for budget in tried})
     return result
 

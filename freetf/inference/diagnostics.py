@@ -296,6 +296,8 @@ def _encoded_windows(
 ) -> Iterator[_EncodedWindow]:
     if not model.config.latent_bits:
         raise UserError("this model has no latent (latent_bits=0): give a Free Transformer.")
+    if model.config.has_modes:
+        raise UserError("this diagnostic needs an encoder, and modes have none: use `freetf codes`.")
     for index, inputs in enumerate(track(_windows(model, tokenizer, text), title)):
         yield _EncodedWindow(model, inputs, index, seed)
 

@@ -227,6 +227,8 @@ def _check(
 ) -> None:
     if not isinstance(particles, int) or particles < 1:
         raise UserError(f"particles must be a whole number from 1 on, not {particles!r}.")
+    if model.config.has_modes:
+        raise UserError("modes need no particle filter: with targets, the output's ce + kl is exact.")
     if proposal not in ("posterior", "prior"):
         raise UserError(f"proposal must be posterior or prior, not {proposal!r}.")
     model._check(tokens, targets, None, None, 1)

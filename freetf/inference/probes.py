@@ -57,6 +57,8 @@ def synthetic_agreement(
     """
     if groups < 1 or size < 2:
         raise UserError(f"agreement needs at least 1 group of 2 samples, not {groups} of {size}.")
+    if model.config.has_modes:
+        raise UserError("agreement is measured on a latent at each position: for modes, use `freetf codes`.")
     same, different = (_draw(model, tokenizer, groups, size, seed, shared) for shared in (True, False))
     samples = [sample for group in same + different for sample in group]
     return {

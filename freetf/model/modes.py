@@ -1,6 +1,8 @@
 """Modes: a few codes, one for a whole example, whose posterior is exact because every code is tried."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -66,6 +68,15 @@ class Modes(nn.Module):
         for name in ("lengths", "advantage", "variance", "bonus"):
             self.register_buffer(name, torch.zeros(k))
         self.register_buffer("updates", torch.zeros(1))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps the buffers out of a cast to 16 bits, which would round the prior and stall the means."""
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)
+        for name, cast in list(self.named_buffers()):
+            if cast.itemsize < 4:
+                setattr(self, name, before[name].to(cast.device))
+        return self
 
     def vectors(self, strength: float = 1.0) -> Tensor:
         """What each code (K, d) adds to the stream. `strength` scales its distance from the codes' mean."""

@@ -120,7 +120,7 @@ def _window_sums(scorer: WindowScorer, windows: Windows, count: int) -> dict[str
             found = [*replace(scorer, particles=particles, on_batch=advance).score_windows(windows, indices)]
         return {name: torch.cat([batch[name] for batch in found]) for name in found[0]}
 
-    if not scorer.model.config.latent_bits or count == len(windows):
+    if not scorer.model.config.has_encoder or count == len(windows):
         sums = score("Estimating the likelihood", range(len(windows)), scorer.particles)
     else:
         sums = score("Scoring the held-out text", range(len(windows)), 0)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 CARD = "README.md"
 _SEAL = b"\n<!-- freetf_crc32 "  # begins the last line, which has the checksum of the others
-MEANINGS = {
+_MEANINGS = {
     "nll": "nats per token; exact without a latent, else a loose upper bound",
     "iw_nll": "the importance-weighted bound, tighter than `nll`",
     "pf_nll": "the particle filter's tighter bound: compare models by it",
@@ -28,7 +28,9 @@ MEANINGS = {
     "kl_bits": "KL in bits per token",
     "prior_ce": "with latents from the prior",
     "latent_gain": "`prior_ce` - `ce`; 0: latent ignored",
+    "code_bits": "bits that an example's code holds; 0: the codes are alike",
     "scored_tokens": "held-out tokens behind these figures",
+    "scored_examples": "held-out examples behind them",
     "step": "optimizer steps",
     "tokens": "tokens trained on",
 }
@@ -139,11 +141,20 @@ def _sealed(text: bytes) -> bytes:
     return text + _SEAL + f"{zlib.crc32(text):08x} -->\n".encode()
 
 
+def meanings(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The metrics to show, each with its meaning. With modes `nll` is exact, and `pf_nll` only repeats it."""
+    if "code_bits" not in metrics:
+        return _MEANINGS
+    shown = {name: text for name, text in _MEANINGS.items() if not name.startswith("pf_")}
+    return shown | {"nll": "nats per token; exact, as a sum over all codes"}
+
+
 def _metrics_table(metrics: Mapping[str, Any]) -> str:
     def cell(name: str) -> str:
         value, error = metrics[name], metrics.get("stderr", {}).get(name)
         text = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
         return text if error is None else f"{text} ± {error:.4f}"
 
-    rows = [f"| `{k}` | {cell(k)} | {text} |" for k, text in MEANINGS.items() if metrics.get(k) is not None]
+    known = {name: text for name, text in meanings(metrics).items() if metrics.get(name) is not None}
+    rows = [f"| `{name}` | {cell(name)} | {text} |" for name, text in known.items()]
     return "\n".join(["| metric | value | meaning |", "|---|---|---|", *rows]) if rows else "None recorded."

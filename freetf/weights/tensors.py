@@ -90,7 +90,11 @@ def fill_tensors(folder: Path, tensors: dict[str, Tensor], reader: Any = None) -
 def read_all(
     weights: Weights, device: str | torch.device = "cpu", dtype: torch.dtype | None = None
 ) -> dict[str, Tensor]:
-    return {name: weight.read().to(device, dtype, copy=True) for name, weight in weights.items()}
+    """The tensors in memory. Those of the modes keep their type, since they hold the prior."""
+    return {
+        name: weight.read().to(device, None if name.startswith("modes.") else dtype, copy=True)
+        for name, weight in weights.items()
+    }
 
 
 def merged(weights: Weights, scale: float) -> Weights:
