@@ -34,7 +34,7 @@ BOOKKEEPING, UNLISTED, ONE_JOB = Role.BOOKKEEPING, Role.UNLISTED, Role.ONE_JOB
 TARGET = "_target_"  # Hydra's key for a class
 MAX_DRAWS = 100_000  # of particles, samples or tries for one text
 # The data or the starting model decides these fields of a model, so they are no keys.
-NO_KEYS = ("eos_id", "stop_ids", "bos_id", "chat_prompts", "sampling")
+NO_KEYS = ("eos_id", "stop_ids", "bos_id", "chat_prompts", "sampling", "base_model")
 # The fields of ModuleOptions that only one latent_posterior uses.
 ENCODER_OPTIONS = ("final_free_bits", "final_kl_floor", "latent_delay", "latent_delay_steps")
 MODES_OPTIONS = ("codes_first",)
@@ -60,6 +60,7 @@ _SECTION_ROLES = {
     "model.max_seq_len model.rope_* model.vocab_size": {RESULT},
     "model.eos_id": {RESULT, UNLISTED},
     "model.stop_ids model.sampling*": {UNLISTED},  # only generation reads them
+    "model.base_model*": {BOOKKEEPING, UNLISTED},
     "model.bos_id model.chat_prompts": {UNLISTED},  # the fingerprint has them
     "model.chat_*": set(),  # and these
     "model.*": {RESULT, STATE},

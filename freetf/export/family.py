@@ -15,7 +15,7 @@ def find_family(config: FreeTransformerConfig) -> str:
         "mistral": not (config.qkv_bias or config.out_bias or config.mlp_bias),
         "qwen2": config.qkv_bias and not (config.out_bias or config.mlp_bias),
     }
-    family = (getattr(config, "base_model", None) or {}).get("family", "llama")
+    family = (config.base_model or {}).get("family", "llama")
     return family if fits.get(family) else "llama"
 
 

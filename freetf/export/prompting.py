@@ -54,9 +54,8 @@ def describe_prompting(config: FreeTransformerConfig, tokenizer: Tokenizer) -> P
 
 def _reply_end(chat: ChatTemplate) -> int | None:
     """The end marker that training puts after a reply. TRL and servers stop only at the tokenizer's EOS."""
-    ids, scored = chat.encode(_MESSAGES[:2])
-    ends = [i for i, is_reply in zip(ids, scored, strict=True) if is_reply and i in chat.end_ids]
-    return next(iter([*ends, *chat.end_ids]), None)
+    after = chat.render(_MESSAGES[:2]).partition(_MESSAGES[1]["content"])[2]
+    return next((i for i in [*chat.encode_rendered(after), *chat.end_ids] if i in chat.end_ids), None)
 
 
 def _with_bos(tokenizer: Tokenizer, bos_id: int | None) -> Tokenizer:

@@ -114,6 +114,7 @@ def _model_config(decoder: Decoder, dtype: torch.dtype) -> dict[str, Any]:
         "rope_theta": float(config.rope_theta),
         "rope_scaling": config.rope_scaling,
         "tie_word_embeddings": config.tie_embeddings,
+        "transformers_version": transformers.__version__,  # or it warns of a Mistral's tokenizer
         **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")),
     }
     if family not in ("mistral", "qwen2"):

@@ -1,7 +1,7 @@
 """The model's sizes and switches."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from freetf.errors import UserError
@@ -98,6 +98,9 @@ class FreeTransformerConfig:
     chat_variables: dict[str, Any] | None = None  # for the template; None: only the starting model's markers
     chat_prompts: bool = False  # a text prompt is a user's message, as in a chat model tuned on pairs
     sampling: dict[str, Any] | None = None  # the defaults of generation: temperature, top_k and top_p
+
+    # For the model card: the `name`, `family` and `license` of the imported model that this one began as
+    base_model: dict[str, str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.latent_bits is _BY_POSTERIOR:

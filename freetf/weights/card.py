@@ -99,7 +99,7 @@ def write_export_card(
 
 def _head(config: FreeTransformerConfig, library: str, parameters: int) -> str:
     """The hub's metadata, the title, and where the model comes from."""
-    base = getattr(config, "base_model", None) or {}
+    base = config.base_model or {}
     metadata = {"library_name": library, "pipeline_tag": "text-generation"}
     metadata |= {key: base[key] for key in ("license", "license_name", "license_link") if key in base}
     origin = "Trained with freetf."

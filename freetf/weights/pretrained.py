@@ -21,6 +21,7 @@ from freetf.model.positions import Positions
 from freetf.model.rng import rebuild
 from freetf.model.transformer import FreeTransformer, is_latent
 from freetf.weights import folder, llama
+from freetf.weights.base_model import describe_base_model
 from freetf.weights.description import (
     find_start,
     read_chat_fields,
@@ -99,6 +100,8 @@ def describe_pretrained(name: str | PathLike, /, **overrides: Any) -> tuple[Free
     if Path(name).expanduser().exists():
         llama.require_weight_files(source, name)
     tokenizer = _import_tokenizer(source, name, config.vocab_size)
+    if "base_model" not in overrides:
+        config = replace(config, base_model=describe_base_model(source, name))
     if "bos_id" not in overrides:
         config = replace(config, bos_id=find_start(tokenizer))
     if "sampling" not in overrides:
