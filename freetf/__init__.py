@@ -14,9 +14,11 @@ _EXPORTS = {
     "FreeTransformerConfig": "freetf.model.config",
     "FreeTransformerModule": "freetf.lightning.module",
     "OptimizerConfig": "freetf.config.schema",
+    "PairEncoder": "freetf.inference.rows",
     "from_pretrained": "freetf.weights.pretrained",
     "generate": "freetf.inference.generation",
     "load": "freetf.weights.loading",
+    "log_likelihood": "freetf.inference.rows",
     "save": "freetf.weights.folder",
     "train": "freetf.runs.train",
 }

@@ -26,6 +26,7 @@ DOCUMENTED = {
     "freetf.inference.harness": ["HarnessModel"],
     "freetf.inference.particles": ["particle_filter"],
     "freetf.inference.probes": ["synthetic_agreement"],
+    "freetf.inference.references": ["score_answers"],
     "freetf.inference.steering": [
         "Steering",
         "encode_latents",

@@ -1,5 +1,6 @@
 import ast
 import csv
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import freetf
 from examples.extra_loss import BalancedBits
 from examples.own_block import RippleTransformer
+from freetf.data.tokenizer import byte_tokenizer
 from tests import hooks
 from tests.jobs import Job, column, finish, history, rank_environments, train
 from tests.surface import DOCUMENTED
@@ -96,3 +98,26 @@ def test_own_callback_is_given_on_the_command_line_and_keeps_its_state(tmp_path,
         train(*arguments, f"run_dir={tmp_path}/broken", "train.stop_at=2")
     first, *_, last = column(tmp_path / "whole", "train/drift")
     assert 0 < first < last and history(tmp_path / "broken") == history(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    "latent",
+    [{"latent_bits": 0}, {"latent_bits": 1, "latent_posterior": "exact"}, {}],
+    ids=["none", "modes", "encoder"],
+)
+def test_dpo_raises_the_margin_on_other_prompts(latent, tmp_path):
+    assert len((EXAMPLES / "dpo.py").read_text().splitlines()) < 100
+    tokenizer = byte_tokenizer()
+    model = tiny_model(vocab_size=257, eos_id=tokenizer.token_to_id("<|endoftext|>"), **latent).float()
+    freetf.save(model, tokenizer, tmp_path / "before")
+    rows = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "never"} for n in range(10)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    printed = run_example("dpo.py", tmp_path, "before", "rows.jsonl", "after", "--lr=1e-3", "--epochs=3")
+    first, _, last = map(float, re.findall(r"margin (\S+),", printed))
+    assert 0 < first < last
+    batch = freetf.PairEncoder(model.config, tokenizer)([("42?", "yes"), ("42?", "never")])
+    batch["noise"] = torch.rand(*batch["tokens"].shape, model.config.latent_bits)
+    gain = freetf.log_likelihood(freetf.load(tmp_path / "after")[0], **batch) - freetf.log_likelihood(
+        model, **batch
+    )
+    assert gain[0] > gain[1] + 1
