@@ -23,11 +23,16 @@ from freetf.weights.locating import holding
 USAGE = """usage: freetf eval RUN [KEY=VALUE ...]
 
 Scores a run folder, checkpoint, model folder or hub model: on its run's validation data, on
-other data (data=...), or on lm-evaluation-harness tasks (tasks=[a,b]).
+other data (data=...), or on lm-evaluation-harness tasks (tasks=[a,b]). With
+answers=K, the model answers each of the data's prompts K times, and the replies judge the answers.
 RUN is short for checkpoint=RUN."""
 # The first entry of an output file. A file without it is the user's, and is not replaced.
 _STAMP = {"written_by": "freetf eval"}
 _MARK = json.dumps(_STAMP).strip("{}").encode()
+_INCOMPLETE = {
+    "truncated": "prompts that lost their start to fit the context",
+    "unfinished": "answers cut off by max_new_tokens or by the context",
+}
 
 
 def run(arguments: list[str]) -> int:
@@ -67,7 +72,7 @@ def _evaluate(settings: EvalConfig, source: Path, data_keys: list[str]) -> list[
     quiet_lightning()
     evaluation = Evaluation(str(source), settings.all_checkpoints)
     other_data = chooses(data_keys, "data")
-    score_text = not settings.tasks or bool(data_keys)
+    score_text = not settings.tasks or bool(data_keys or settings.answers)
     if score_text and not other_data and not evaluation.has_data:
         raise UserError(
             f"{settings.checkpoint} is not part of a run that names its validation data: give data=..."
@@ -121,10 +126,12 @@ def _read(defaults: EvalConfig, overrides: list[str]) -> EvalConfig:
 
 
 def _print(result: dict[str, Any]) -> None:
+    part = "all of the data" if result.get("split") == "all" else "the data's validation part"
+    title = f"{result['checkpoint']} on {'held-out data' if result.get('held_out') else part}"
     if "nll" in result:
-        part = "all of the data" if result["split"] == "all" else "the data's validation part"
-        part = "held-out data" if result.get("held_out") else part
-        print_metrics(f"{result['checkpoint']} on {part}", result)
+        print_metrics(title, result)
+    if "answers" in result:
+        _print_answers(title, result["answers"])
     if "tasks" in result:
         rows = [
             [task, metric, f"{value:.4f}" if isinstance(value, float) else str(value)]
@@ -132,3 +139,17 @@ def _print(result: dict[str, Any]) -> None:
             for metric, value in metrics.items()
         ]
         print_table(f"{result['checkpoint']} on tasks", ["task", "metric", "value"], rows)
+
+
+def _print_answers(title: str, found: dict[str, Any]) -> None:
+    from freetf.inference.references import MEANINGS
+
+    rows = []
+    for name, error in found["stderr"].items():
+        rows.append(
+            [name, f"{found[name]:.2f}" + ("" if error is None else f" ± {error:.2f}"), MEANINGS[name]]
+        )
+    rows += [[name, f"{found[name]:,}", meaning] for name, meaning in _INCOMPLETE.items() if found[name]]
+    keys = ("answers_per_prompt", "codes", "strength", "temperature", "top_k", "top_p")
+    method = ", ".join(f"{key.replace('_', ' ')}: {found[key]}" for key in keys if found[key] is not None)
+    print_table(f"{title}, {found['prompts']:,} prompts\n{method}", ["metric", "value", "meaning"], rows)

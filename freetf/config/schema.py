@@ -40,6 +40,7 @@ ENCODER_OPTIONS = ("final_free_bits", "final_kl_floor", "latent_delay", "latent_
 MODES_OPTIONS = ("codes_first",)
 
 _FEW_DRAWS, _FEW_PROCESSES = at_most(MAX_DRAWS), at_most(1024)
+_FEW_ANSWERS = at_most(256)  # sameness compares all pairs
 _DECAY_RATE = between(0, 0.99999)
 _TAGS = Bounds("of 1 to 64 characters each", lambda tags: all(1 <= len(tag) <= 64 for tag in tags))
 
@@ -261,7 +262,7 @@ class TaskOptions(Section):
     task_dir: str | None = None  # a folder of your own task files
     # examples before each question; None: each task's own
     num_fewshot: int | None = setting(None, between(0, 2**32 - 1))
-    limit: float | None = setting(None, POSITIVE)  # examples per task, or their share if below 1
+    limit: float | None = setting(None, POSITIVE)  # examples per task or prompts, or their share
     # latent draws to average, in place of the particle filter
     draws: int | None = setting(None, POSITIVE, _FEW_DRAWS)
     # of the particle filter; 0: 16 for tasks, and none for a text
@@ -271,7 +272,7 @@ class TaskOptions(Section):
     allow_code: bool = False  # permit tasks that run what the model wrote
     chat: bool | None = None  # put the tasks' prompts into the chat template; None: if tuned so on pairs
     repeats: int = setting(1, POSITIVE, _FEW_DRAWS)  # tries at each row of a task that generates, for pass@k
-    # of the tasks that generate; 0: greedy; None: each task's own
+    # of generated text; 0: greedy; None: each task's own, and for answers 0 with codes, or the model's
     temperature: float | None = setting(None, NOT_NEGATIVE)
     # the most tokens that a task has the model read at once; None: max_seq_len
     max_length: int | None = setting(None, POSITIVE)
@@ -345,15 +346,36 @@ class EvalConfig(TaskOptions):
     # posterior draws for the importance-weighted bound, which takes 2 or more
     samples: int = setting(1, POSITIVE, _FEW_DRAWS)
     tasks: list[str] = setting(list)  # lm-evaluation-harness tasks, as in [a,b]
+    # answers to each of the data's prompts, which its replies judge; auto: one for each code, or 4 samples
+    answers: int | str | None = setting(None, POSITIVE_OR_AUTO, _FEW_ANSWERS)
+    strength: float = 1.0  # for the answers of modes, scales each code's distance from the mean of the codes
+    # the most tokens of an answer; None: twice those of the longest reference
+    max_new_tokens: int | None = setting(None, POSITIVE)
+    # how BLEU finds words: 13a or intl; zh for Chinese; char for other scripts without spaces
+    bleu_tokenizer: str = setting("13a", one_of("13a", "intl", "zh", "char"))
     trainer: DeviceConfig = setting(DeviceConfig)
 
     def conflicts(self, prefix: str) -> list[str]:
         found = super().conflicts(prefix)
-        if not self.tasks and (self.chat or self.repeats > 1 or self.temperature is not None):
-            found.append("chat, repeats and temperature apply to tasks: give tasks=[...], or leave them out")
-        if not self.tasks and self.max_length is not None:
-            found.append(
-                "max_length applies to tasks: give tasks=[...], or set data.seq_len for the windows of a text"
+
+        def refuse(names: str, reason: str) -> None:
+            given = [name for name in names.split() if getattr(self, name) != getattr(EvalConfig, name)]
+            found.extend(f"{name} {reason}" for name in given)
+
+        if not self.tasks and (self.chat or self.repeats > 1):
+            found.append("chat and repeats apply to tasks: give tasks=[...], or leave them out")
+        if not self.tasks and not self.answers:
+            refuse(
+                "temperature", "applies to tasks and answers: give tasks=[...] or answers=K, or leave it out"
+            )
+            refuse("max_length", "applies to tasks and answers: set data.seq_len for the windows of a text")
+        if self.answers:
+            unused = "max_tokens stride samples" + ("" if self.tasks else " particles draws num_fewshot chat")
+            refuse(unused, "does not apply to answers: leave it out")
+        else:
+            refuse(
+                "strength max_new_tokens bleu_tokenizer",
+                "applies to answers: give answers=K, or leave it out",
             )
         return found
 

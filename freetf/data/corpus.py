@@ -278,15 +278,20 @@ class TextCorpus:
             batches[name] = WindowBatches(windows, self._collate, chosen)
         return batches
 
-    def validation_text(self) -> Iterator[str]:
+    def validation_documents(self) -> Iterator[tuple[Encoder, str, str]]:
+        """Each held-out document's encoder, its prompt, and the rest of it as it is stored."""
         for source in self._sources.values():
             part, encoder = source.sides.validation, replace(source.encoder, start_id=None)
             for span in part.spans():
-                stored = part.store.text.read(span.start, span.end)
-                if encoder.kind in ("text", "pair"):
-                    yield stored.decode()
-                else:
-                    yield self.tokenizer.decode(encoder.encode_example(stored)[0], encoder.kind == "ids")
+                stored, cut = part.store.text.read(span.start, span.end), span.body - span.start
+                yield encoder, stored[:cut].decode(), stored[cut:].decode()
+
+    def validation_text(self) -> Iterator[str]:
+        for encoder, prompt, body in self.validation_documents():
+            if encoder.kind in ("text", "pair"):
+                yield prompt + body
+            else:
+                yield self.tokenizer.decode(encoder.encode_example(body.encode())[0], encoder.kind == "ids")
 
     def require_batch(self, batch_size: int) -> None:
         seq_len = self.seq_len

@@ -17,6 +17,7 @@ from freetf.data.corpus import Corpus, has_documents, prepare
 from freetf.devices import explaining_memory
 from freetf.distributed import failing_together, on_first_rank, rank_and_size
 from freetf.errors import UserError
+from freetf.inference.answers import AnswerSuite
 from freetf.inference.likelihood import Metrics, WindowScorer
 from freetf.inference.tasks import TaskSuite
 from freetf.lightning.loggers import open_dashboard, scalars
@@ -37,6 +38,7 @@ _LONGEST_WINDOW = 2048  # unless the user or the run names a longer one
 _MODEL_CURE = "the model itself does not fit, so choose another trainer.accelerator or machine"
 _TEXT_CURE = "lower batch_size or particles, or else samples or data.seq_len"
 _TASK_CURE = "lower batch_size or particles, or else draws or max_length"
+_ANSWER_CURE = "lower batch_size, or else max_new_tokens or think_tokens"
 
 
 class _Text(NamedTuple):
@@ -81,6 +83,9 @@ class Evaluation:
                 if suite:
                     suite.load()
                 text = self._choose_text(settings) if score_text else None
+                questions = None
+                if text and settings.answers:
+                    questions = AnswerSuite(text.corpus, self.config, settings)
                 model_class = find_class(name, FreeTransformer) if (name := settings.model_class) else None
             device = _launch(cluster)
             dashboard = None
@@ -101,9 +106,12 @@ class Evaluation:
                     log.warning(f"left out: {error}")
                     continue
                 result: dict[str, Any] = {"checkpoint": str(source), "step": stored_step(source)}
-                cure = _TASK_CURE if suite else _TEXT_CURE
+                cure = _TASK_CURE if suite else _ANSWER_CURE if questions else _TEXT_CURE
                 with autocast(device, cluster.precision, cache=False), explaining_memory(cure):
-                    metrics = _score(model, text, settings) if text else {}
+                    if questions:
+                        metrics = {"answers": questions.run(model)}
+                    else:
+                        metrics = _score(model, text, settings) if text else {}
                     tasks = {"tasks": suite.run(model, tokenizer)} if suite else {}
                 del model  # before the next one is loaded
                 if dashboard:
