@@ -23,6 +23,7 @@ from freetf.devices import compiler_fault, count_gpus
 from freetf.errors import SharedError, UserError
 from freetf.inference import batches
 from freetf.inference.continuations import ContinuationScorer
+from freetf.lightning.callbacks import GracefulStop
 from freetf.lightning.parallel import compile_block, wrap_blocks
 from freetf.model import ops
 from freetf.model.cost import peak_flops
@@ -242,6 +243,15 @@ def test_a_rank_that_fails_alone_does_not_wait_for_nccl_at_its_exit(monkeypatch,
         if error:
             raise error("here")
     assert len(registered) == hooks
+
+
+def test_the_vote_on_stopping_reads_nothing_from_the_device():
+    stop, module = GracefulStop(stop_at=1), SimpleNamespace(device=torch.device("meta"))
+    trainer = SimpleNamespace(world_size=1, global_step=1, max_steps=2, val_check_batch=1)
+    with stop.listening():
+        stop.on_train_start(trainer, module)
+        stop.on_train_batch_end(trainer, module)
+    assert trainer.should_stop
 
 
 class WithHistory(torch.optim.Adam):

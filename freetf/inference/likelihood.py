@@ -164,13 +164,13 @@ def gather_and_summarise(scored: Mapping[tuple[str, float], list[dict[str, Tenso
 
 def summarise(sums: Mapping[str, dict[str, Tensor]], weights: Mapping[str, float]) -> Metrics:
     """The metrics of the windows' sums, which `score` gave for each source."""
-    result = _summarise([(weights[name], sums[name]) for name in sums])
+    result = _weighted_metrics([(weights[name], sums[name]) for name in sums])
     if len(sums) > 1:
-        result["sources"] = {name: _summarise([(1.0, sums[name])]) for name in sums}
+        result["sources"] = {name: _weighted_metrics([(1.0, sums[name])]) for name in sums}
     return result
 
 
-def _summarise(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
+def _weighted_metrics(sources: list[tuple[float, dict[str, Tensor]]]) -> Metrics:
     """The metrics of a mixture of sources, each with its weight."""
 
     def mean(name: str, per: str = "targets") -> Tensor:

@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -21,12 +22,12 @@ from torch.distributed.fsdp import FSDPModule
 
 from freetf.advice import TrainingHistory
 from freetf.console import LINE_EVERY, echo, progress
-from freetf.distributed import STOP_SIGNALS
+from freetf.distributed import STOP_SIGNALS, TIMEOUT
 from freetf.inference.batches import as_batch
 from freetf.inference.diagnostics import FULL_DISTRIBUTION, sample_prompt
 from freetf.inference.generation import Completion, generate
 from freetf.lightning.loggers import ignore_logger_errors, log_float64, log_now, log_sample, scalars
-from freetf.lightning.parallel import gather, sum_over_ranks
+from freetf.lightning.parallel import gather
 from freetf.model.cost import flops_per_token, peak_flops
 
 log = logging.getLogger(__name__)
@@ -250,7 +251,9 @@ class GracefulStop(Callback):
         allowed = threading.current_thread() is threading.main_thread()
         return {number: signal.signal(number, note) for number in STOP_SIGNALS if allowed}
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # On a GPU the vote would wait for the optimizer's step, and that would count as waiting for data.
+        self._hosts = dist.new_group(backend="gloo", timeout=TIMEOUT) if trainer.world_size > 1 else None
         self._listen()  # again, since Lightning has just set its own handler
         signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - _SCHEDULER_SIGNALS)
 
@@ -259,7 +262,10 @@ class GracefulStop(Callback):
         signal.pthread_sigmask(signal.SIG_SETMASK, held)
         step, late = trainer.global_step, self.deadline is not None and time.monotonic() > self.deadline
         ballot = [late or self.wanted, *(self.signal == number for number in STOP_SIGNALS)]
-        votes = sum_over_ranks(torch.tensor(ballot, dtype=torch.int32, device=module.device)).tolist()
+        tally = torch.tensor(ballot, dtype=torch.int32, device="cpu")
+        if self._hosts is not None:
+            dist.all_reduce(tally, group=self._hosts)
+        votes = tally.tolist()
         self.signal = (
             next((n for n, vote in zip(STOP_SIGNALS, votes[1:], strict=True) if vote), None) or self.signal
         )
@@ -296,7 +302,8 @@ class BetweenSteps(Callback):
 class ProgressDisplay(BetweenSteps):
     """The progress: a bar on a terminal, or a line now and then in a log, which Lightning's bars flood."""
 
-    def __init__(self) -> None:
+    def __init__(self, held_out: bool = True) -> None:
+        self.label = "held out" if held_out else "validation"
         self.stack, self.printed = ExitStack(), -math.inf
         self.first: tuple[int, float] | None = None
 
@@ -322,7 +329,7 @@ class ProgressDisplay(BetweenSteps):
             found = "  ".join(f"{name} {held_out[name]:.3f}" for name in names if name in held_out)
             if shares := held_out.get("code_share"):
                 found += "  code_share " + " ".join(f"{share:.0%}" for share in shares)
-            echo(f"step {step}  held out: {found}")
+            echo(f"step {step}  {self.label}: {found}")
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.stack.close()

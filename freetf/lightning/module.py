@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -96,7 +96,7 @@ class FreeTransformerModule(LightningModule):
         """
         super().__init__()
         self.automatic_optimization = False
-        if isinstance(model, Mapping):  # from a checkpoint, which may hold a subclass's arguments too
+        if options.pop("from_checkpoint", False):  # which may hold a subclass's arguments too
             options = {key.name: options[key.name] for key in fields(ModuleOptions) if key.name in options}
         self.options = ModuleOptions(**options)
         self.layout = Layout(compile, activation_checkpointing, shard_within_node, reduce_each_micro_batch)
@@ -114,6 +114,11 @@ class FreeTransformerModule(LightningModule):
         self.tokens = 0  # trained on so far, over all ranks
         self.train_metrics: dict[str, float] = {}  # of the last step
         self.val_metrics: Metrics = {}  # of the last validation
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's method. It hands every stored argument to `__init__`, which has to know of that."""
+        return super().load_from_checkpoint(*args, **kwargs, from_checkpoint=True)
 
     def forward(self, tokens: Tensor | Mapping[str, Any], *args: Any, **kwargs: Any) -> Output:
         """The model's own arguments, or a batch as `loss` gets it. Training adds its schedules and z-loss."""
@@ -228,6 +233,9 @@ class FreeTransformerModule(LightningModule):
         return []
 
     def setup(self, stage: str) -> None:
+        if self.device_mesh is not None:  # FSDP2 cannot train with buffers that it made in inference mode
+            for loop in (self.trainer.validate_loop, self.trainer.test_loop, self.trainer.predict_loop):
+                loop.inference_mode = False
         data, config = getattr(self.trainer, "datamodule", None), self.model.config
         tokenizer = getattr(data, "tokenizer", None)
         if tokenizer is not None and (size := len(tokenizer.get_vocab())) > config.vocab_size:

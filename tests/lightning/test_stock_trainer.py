@@ -388,6 +388,22 @@ def test_the_stock_module_opens_the_checkpoint_of_a_subclass(text_file):
     (fitter := trainer(max_steps=1)).fit(module, corpus(text_file))
     fitter.save_checkpoint("a.ckpt")
     assert_equal(FreeTransformerModule.load_from_checkpoint("a.ckpt"), module)
+    assert_equal(FreeTransformerModule.load_from_checkpoint("a.ckpt", model=fresh().model), module)
+    with pytest.raises(TypeError, match="weight"):
+        fresh(weight=0.25)
+
+
+def validate_then_fit(text_file):
+    torch.distributed.get_backend = lambda *_: "other"  # on gloo alone, Lightning keeps out of inference mode
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    fitter, module = trainer(max_steps=1, devices=2, strategy=strategy), fresh()
+    fitter.validate(module, corpus(text_file), verbose=False)
+    fitter.fit(module, corpus(text_file))
+
+
+def test_a_sharded_model_validates_before_it_fits(text_file, tmp_path):
+    script = partial(validate_then_fit, text_file)
+    finish(*(Job([], env=env, cwd=tmp_path, script=script) for env in rank_environments(2))).succeeded()
 
 
 @pytest.mark.parametrize(("final", "first_warned"), [(None, 4), (2.0, 8)])
