@@ -16,6 +16,7 @@ COMMANDS = {
     "cache": "list the prepared data with its sizes, and remove what is unused",
     "eval": "score a model on held-out text or downstream tasks",
     "generate": "continue prompts, and steer the latent",
+    "codes": "show what each of a model's modes means, or give each row of a file its code",
     "runs": "list runs, with their state, score and the settings in which they differ",
     "export": "write a checkpoint, such as RUN/best, as a model folder",
     "report": "write an HTML page about one run or several",

@@ -143,6 +143,23 @@ class Encoder:
             while pending:
                 yield pending.popleft().result()
 
+    def encode_alone(self, prompt: bytes, body: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """A document's (n,) ids as a stream has them, from the marker before it on, and its loss mask."""
+        if self.marked or self.kind == "ids":
+            listed, scored = self.encode_example(prompt + body, len(prompt))
+            ids = np.array(listed)
+        else:
+            asked = prompt.decode()
+            pieces = [Piece("", asked, True, True, False)] if asked else []
+            pieces.append(Piece(asked[-_CONTEXT_CHARS:], body.decode(), False, not asked, True))
+            ids, flags = self._encode_pieces(pieces)
+            scored = ~flags
+        if self.marked:
+            return ids, scored
+        if self.start_id is None:  # The EOS of the document before it opens this one.
+            return np.append(self.eos_id, ids), np.append(False, scored)
+        return ids, scored & (ids != self.start_id)
+
     def next_cut(self, part: Part, near: int, stop: int) -> int:
         """The first offset from `near` on at which a document that ends at `stop` can be tokenized in two."""
         with part.store.text.open() as file:

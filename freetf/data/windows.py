@@ -193,19 +193,24 @@ def _pack_examples(stream: TokenStream, seq_len: int, stride: int) -> Iterator[t
             yield [Window(opened, opened, start - gap)], False
             opened = start
         if end - start > seq_len:
-            group = []
             scoring = start + np.flatnonzero(~stream.unscored(start + 1, end + 1))
-            while len(scoring):
-                first = int(scoring[0])
-                count = int(np.searchsorted(scoring, max(start + seq_len, first + stride)))
-                stop = int(scoring[count - 1]) + 1
-                group.append(Window(max(start, stop - seq_len), first, stop))
-                scoring = scoring[count:]
-            yield group, True
+            yield example_windows(start, scoring, seq_len, stride), True
             opened = end + gap
         start = end + gap
     if start > opened:
         yield [Window(opened, opened, start - gap)], False
+
+
+def example_windows(start: int, scoring: np.ndarray, seq_len: int, stride: int) -> list[Window]:
+    """The windows of an example that begins at `start`, and has targets at the positions in `scoring`."""
+    windows = []
+    while len(scoring):
+        first = int(scoring[0])
+        count = int(np.searchsorted(scoring, max(start + seq_len, first + stride)))
+        stop = int(scoring[count - 1]) + 1
+        windows.append(Window(max(start, stop - seq_len), first, stop))
+        scoring = scoring[count:]
+    return windows
 
 
 @dataclass

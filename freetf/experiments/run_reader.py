@@ -16,6 +16,7 @@ from freetf.data.order import spread
 from freetf.data.windows import IGNORE, Batch
 from freetf.errors import UserError
 from freetf.experiments.report.runs import Findings, Run, RunMetrics, short_names
+from freetf.inference.codes import answer_with_each_code, describe_examples
 from freetf.inference.diagnostics import (
     FULL_DISTRIBUTION,
     describe_bits,
@@ -27,6 +28,7 @@ from freetf.inference.diagnostics import (
 from freetf.inference.generation import generate
 from freetf.inference.steering import Steering
 from freetf.model.transformer import FreeTransformer
+from freetf.runs.codes import examples_in_words, run_examples
 from freetf.runs.folder import RECORD, RunFolder
 from freetf.runs.held_out import run_corpus
 from freetf.runs.ranking import read_likelihood
@@ -102,13 +104,19 @@ def examine(path: Path, probe_tokens: int, weights: Path | None = None) -> Findi
         return found
     with noting("No held-out text, as the run's data cannot be read, or has changed"):
         corpus = run_corpus(RunFolder(path), model.config, tokenizer)
+    if corpus and model.config.has_modes:
+        with noting("The codes are not described in full"):
+            examples, held_out = run_examples(RunFolder(path), model, tokenizer)
+            found.code_source = examples_in_words(len(examples), held_out)
+            found.codes = describe_examples(model, tokenizer, examples)
+            found.code_answers = answer_with_each_code(model, tokenizer, examples[:held_out], SAMPLE_TOKENS)
     if corpus:
         with noting("Some probes are left out"):
             _probe(found, model, tokenizer, corpus, probe_tokens)
     with noting("No samples"):
         prompt = (corpus.sample_ids or corpus.sample_prompt) if corpus else ""
         ids, found.prompt = sample_prompt(model, tokenizer, prompt)
-        for shared in track([False, True] if model.config.latent_bits else [False], "Drawing samples"):
+        for shared in track([False, True] if model.config.has_encoder else [False], "Drawing samples"):
             options: dict[str, Any] = {"max_new_tokens": SAMPLE_TOKENS, "steering": Steering(shared=shared)}
             drawn = generate(model, tokenizer, [ids] * SAMPLES, seed=0, **options | FULL_DISTRIBUTION)
             (found.shared_samples if shared else found.samples).extend(row.text for row in drawn)
@@ -125,9 +133,9 @@ def _probe(
         count = max(1, max(2, tokens // length) // len(sources))
         return [windows.batch(spread(len(windows), count).tolist()) for windows in sources]
 
-    if model.config.latent_bits:
+    if model.config.has_encoder:
         found.passages = token_gains(model, tokenizer, held_out(SHADED_TOKENS))
-    if model.config.latent_bits and tokens:
+    if model.config.has_encoder and tokens:
         batches = held_out(tokens)
         found.probed_tokens = sum(int((batch["targets"] != IGNORE).sum()) for batch in batches)
         found.reach = latent_reach(model, tokenizer, batches)

@@ -30,8 +30,13 @@ def stored_data(run: RunFolder) -> DataConfig:
     return replace(relocated(DataConfig(**run.settings()["data"]), run.path), max_seq_len=None)
 
 
-def run_corpus(run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenizer) -> Corpus:
-    """The run's own validation data. If the files have changed, any split of them may hold training text."""
+def run_corpus(
+    run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenizer, training: bool = False
+) -> Corpus:
+    """The run's own validation data, and its `training` data if that is wanted.
+
+    If the files have changed, any split of them may hold training text, and so they are refused.
+    """
     if run.has_own_loader():
         raise UserError("it came from a loader of your own.")
     fingerprint = run.record()["fingerprint"]
@@ -39,7 +44,7 @@ def run_corpus(run: RunFolder, model: FreeTransformerConfig, tokenizer: Tokenize
         stored_data(run),
         tokenizer=tokenizer,
         eos_id=model.eos_id,
-        training=False,
+        training=training,
         model=model,
         stored_fingerprint=fingerprint,
     )

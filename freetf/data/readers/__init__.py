@@ -106,14 +106,17 @@ def _groups(files: Sequence[Path], sizes: dict[Path, int]) -> list[list[Path]]:
 
 
 def read_files(
-    files: Sequence[Path], skips: Sequence[Skip], config: SourceConfig, alone: bool
+    files: Sequence[Path], skips: Sequence[Skip], config: SourceConfig, alone: bool, whole: bool = False
 ) -> Iterator[Record]:
-    """The `skips`, then the records of each file. `alone` says whether the source has no other file."""
+    """The `skips`, then the records of each file. `alone` says whether the source has no other file.
+
+    With `whole`, each row of a table comes as a `WholeRow`.
+    """
     yield from skips
     for path in files:
         suffix = format_suffix(path)
         if suffix in TABLE_FORMATS:
-            yield from _READERS[TABLE_FORMATS[suffix]](path, config)
+            yield from _READERS[TABLE_FORMATS[suffix]](path, config, whole)
         elif suffix not in (".txt", ".md") and looks_binary(path, config.encoding):
             if alone:
                 raise UserError(f"{path} is not text. Unpack it, or save it as text, JSONL, CSV or Parquet.")

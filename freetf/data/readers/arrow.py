@@ -23,18 +23,18 @@ _ROWS_AT_ONCE = 256
 _STRINGS, _BYTES = re.compile(r"string|arrow\.json"), re.compile(r": \w*binary")
 
 
-def read_parquet(path: Path, config: SourceConfig) -> Iterator[Record]:
+def read_parquet(path: Path, config: SourceConfig, whole: bool) -> Iterator[Record]:
     import pyarrow.parquet as pq
 
     with _open_table(path, "Parquet") as file:
         table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         load = partial(table.iter_batches, _ROWS_AT_ONCE, use_threads=False)
         yield from _read_table(
-            str(path), table.schema_arrow, lambda names: _rows(load(columns=names)), config
+            str(path), table.schema_arrow, lambda names: _rows(load(columns=names)), config, whole
         )
 
 
-def read_arrow(path: Path, config: SourceConfig) -> Iterator[Record]:
+def read_arrow(path: Path, config: SourceConfig, whole: bool) -> Iterator[Record]:
     """The records of either Arrow format: the stream that datasets writes, or the file called Feather."""
     import pyarrow as pa
 
@@ -44,7 +44,11 @@ def read_arrow(path: Path, config: SourceConfig) -> Iterator[Record]:
         table = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
         batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
         yield from _read_table(
-            str(path), table.schema, lambda names: _rows(batch.select(names) for batch in batches), config
+            str(path),
+            table.schema,
+            lambda names: _rows(batch.select(names) for batch in batches),
+            config,
+            whole,
         )
 
 
@@ -80,7 +84,11 @@ def dataset_sections(config: SourceConfig, signature: object) -> Iterator[list[S
 
 
 def _read_table(
-    where: str, schema: Any, load: Callable[[list[str]], Iterable[dict[str, Any]]], config: SourceConfig
+    where: str,
+    schema: Any,
+    load: Callable[[list[str]], Iterable[dict[str, Any]]],
+    config: SourceConfig,
+    whole: bool = False,
 ) -> Iterator[Record]:
     """A table's records. `load` gives its rows, with only the columns that it is asked for."""
     import pyarrow as pa
@@ -91,14 +99,15 @@ def _read_table(
         binary = bool(_BYTES.search(kind))
         has_strings = bool(_STRINGS.search(kind)) and not binary
         is_string[column.name] = has_strings and not nested and "string" in kind
-        if has_strings or is_named(column.name, config) or (is_read_in_any_type(column.name) and not binary):
+        wanted = is_named(column.name, config) or (is_read_in_any_type(column.name) and not binary)
+        if whole or has_strings or wanted:
             loaded[column.name] = column.type if has_strings and nested else None
     # With no column to load there would be no rows, and no word of the columns that there are.
     rows = (
         {name: _as_json(row[name], kind) for name, kind in loaded.items()}
         for row in (load(list(loaded)) if loaded else [{}])
     )
-    yield from read_mappings(where, "row", enumerate(rows, 1), config, is_string=is_string)
+    yield from read_mappings(where, "row", enumerate(rows, 1), config, is_string=is_string, whole=whole)
 
 
 def _rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:

@@ -32,7 +32,7 @@ class _Header(NamedTuple):
     strings: list[str]  # the columns that hold more than numbers; only for a header with no known name
 
 
-def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
+def read_delimited(path: Path, config: SourceConfig, whole: bool) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_text(path, config.encoding) as file:
         lines = _lines(path, file)
@@ -69,7 +69,16 @@ def read_delimited(path: Path, config: SourceConfig) -> Iterator[Record]:
             else:
                 cells = list(zip(header.names, row, strict=False))
                 fields.note_row((name, cell) for name, cell in cells if name in used or is_text(cell))
-                yield from to_records(place, line, fields, dict(cells))
+                every = _every_cell(f"{place} {line}", cells) if whole else None
+                yield from to_records(place, line, fields, dict(cells), every)
+
+
+def _every_cell(place: str, cells: list[tuple[str, str]]) -> dict[str, str]:
+    """The cells by their columns' names, without the empty columns that a spreadsheet adds."""
+    values = {name: cell for name, cell in cells if name or cell}
+    if lost := [name for name, cell in cells if cell and values[name] != cell]:
+        raise UserError(f"{place}: two columns are called {lost[0][:40]!r}. Rename one.")
+    return values
 
 
 def _find_header(path: Path, lines: list[str], config: SourceConfig) -> _Header:

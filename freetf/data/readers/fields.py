@@ -42,6 +42,10 @@ class GuessError(UserError):
     usual_name: str | None = None  # the field of TEXT_NAMES that was refused, if it was one
 
 
+class MissingFieldError(UserError):
+    """A field that the user has named is not in the file, or not once."""
+
+
 @dataclass
 class Fields:
     """The fields that one file is read by, and the names of the others that its rows have shown so far."""
@@ -249,7 +253,7 @@ class _Table:
 
     def find(self, wanted: str) -> str:
         if len(found := self.matches(wanted)) != 1:
-            raise UserError(
+            raise MissingFieldError(
                 f"{self.where} has {'several fields' if found else 'no field'} called {wanted!r}. Its fields "
                 f"are {listed(self.names)}. Name one of those, or leave this file out of data.path."
             )

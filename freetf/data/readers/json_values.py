@@ -20,12 +20,12 @@ _LAYOUT_NAMES = (*CHAT_NAMES, *COMPLETION_NAMES, "output", "input_ids")  # by wh
 _GAP = re.compile("[ \t\n\ufeff]*")  # Joining files leaves their byte order marks between the lines.
 
 
-def read_json_values(path: Path, config: SourceConfig) -> Iterator[Record]:
+def read_json_values(path: Path, config: SourceConfig, whole: bool) -> Iterator[Record]:
     """The records of rows that follow one another, fill an array, or fill an object's only array."""
     with open_text(path, config.encoding) as file:
         unit, values, wrapper = _values(_Scanner(path, file), config)
         rows = _rows(f"{path}, {unit}", values, config)
-        yield from read_mappings(str(path), unit, rows, config, wrapper)
+        yield from read_mappings(str(path), unit, rows, config, wrapper, whole=whole)
 
 
 def read_notebook(path: Path, encoding: str | None) -> Record:

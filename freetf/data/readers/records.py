@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -58,8 +58,16 @@ class Skip(NamedTuple):
     reason: str
 
 
+class WholeRow(NamedTuple):
+    """A row with all of its fields, and its documents. A reader yields these if it is asked for `whole`."""
+
+    place: str  # its file and line, for messages
+    values: Row
+    records: list[Document | Skip]  # one for each completion, also if a flag keeps the row out of training
+
+
 # A table's Fields come before its rows, and go on noting names. So they are whole wherever reading stops.
-Record = Document | Skip | Fields
+Record = Document | Skip | Fields | WholeRow
 
 
 class Section(NamedTuple):
@@ -76,41 +84,47 @@ def read_mappings(
     config: SourceConfig,
     wrapper: Row | None = None,
     is_string: Mapping[str, bool] | None = None,
+    whole: bool = False,
 ) -> Iterator[Record]:
     """The records of numbered rows, which need not all have the same fields. `unit` is "line" or "row".
 
     `wrapper` is what the file holds beside its rows. A schema says of each column whether it `is_string`.
     """
     wanted = [fold(name) for name in named_fields(config)]
-    if any("." in name for name in wanted):
-        rows = ((number, unnest(row, wanted)) for number, row in rows)
-    preview = list(itertools.islice(rows, PREVIEW_ROWS))
+    dotted = any("." in name for name in wanted)
+    flat = ((number, unnest(row, wanted) if dotted else row, row) for number, row in rows)
+    preview = list(itertools.islice(flat, PREVIEW_ROWS))
     if not preview:
         yield Skip("empty file")
         return
-    items = [item for _, row in preview for item in row.items()]
+    items = [item for _, row, _ in preview for item in row.items()]
     kinds = is_string.items() if is_string else [(name, isinstance(value, str)) for name, value in items]
     names = list(dict.fromkeys(name for name, _ in [*kinds, *items]))
     strings = list(dict.fromkeys(name for name, string in kinds if string))
-    yield (fields := choose_fields(where, names, strings, config, [row for _, row in preview], wrapper))
+    yield (fields := choose_fields(where, names, strings, config, [row for _, row, _ in preview], wrapper))
     place = f"{where}, {unit}"
-    for number, row in itertools.chain(preview, rows):
+    for number, row, original in itertools.chain(preview, flat):
         fields.note_row(row.items())
-        yield from to_records(place, number, fields, row)
+        yield from to_records(place, number, fields, row, original if whole else None)
 
 
-def to_records(place: str, number: int, fields: Fields, row: Row) -> list[Record]:
-    """The records of the row that messages call "`place` `number`": one, or one for each completion."""
+def to_records(place: str, number: int, fields: Fields, row: Row, whole: Row | None) -> Sequence[Record]:
+    """The records of the row that messages call "`place` `number`": one, or one for each completion.
+
+    Given the `whole` row as its file has it, they come within a `WholeRow`.
+    """
     try:
-        if fields.kind in ("pair", "chat") and (flags := _flags_against(fields, row)):
+        if whole is None and fields.kind in ("pair", "chat") and (flags := _flags_against(fields, row)):
             return [Skip(f"row ruled out by {flags[0]!r}")]
         fields.require_plain(row)
         if not fields.prompt or row.get(fields.text) is None:
-            return [_record(fields, row)]
-        completions = _completions(fields.text, row[fields.text])
-        return [_record(fields, {**row, fields.text: one}) for one in completions]
+            records = [_record(fields, row)]
+        else:
+            completions = _completions(fields.text, row[fields.text])
+            records = [_record(fields, {**row, fields.text: one}) for one in completions]
     except ValueError as error:
         raise UserError(f"{place} {number}: {error}") from error
+    return records if whole is None else [WholeRow(f"{place} {number}", whole, records)]
 
 
 def read_prompt(row: Row, place: str) -> str | Conversation:
@@ -159,7 +173,7 @@ def _completions(name: str, value: Any) -> list[Any]:
     return (value or [""]) if several else [value]
 
 
-def _record(fields: Fields, row: Row) -> Record:
+def _record(fields: Fields, row: Row) -> Document | Skip:
     """The document of a row with one completion or none, or why it has no document."""
     needed = [fields.text] if any(map(row.get, fields.prompt[1:])) else [*fields.prompt[:1], fields.text]
     for name in needed:

@@ -22,6 +22,7 @@ _DESCRIPTIONS = {
     "nll": "nll over the steps of training",
     "ce": "ce and prior_ce over the steps of training",
     "kl": "the KL and its budget over the steps of training",
+    "code_bits": "the bits that the codes hold over the steps of training",
     "kl_per_bit": "the KL of each latent bit",
     "lr": "the learning rate over the steps of training",
     "grad_norm": "the gradient's norm over the steps of training",

@@ -112,6 +112,7 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
         row: dict[str, Any] = {
             "label": group.label,
             "settings": group.settings,
+            "baseline": not group.lead.has_latent,
             "runs": [run.name for run in runs],
             "seeds": [run.settings["seed"] for run in runs],
             "step": runs[0].validation["step"] if runs else None,
@@ -125,7 +126,7 @@ def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
             gap = difference(group.likelihoods, other.likelihoods)
             error = "windows and seeds" if min(len(runs), len(other.scored)) > 1 else "windows"
             row["difference"] = {"from": other.label, "error": error, "tightest": gap}
-        for name in ("nll", "bits_per_byte", "kl_bits", "latent_gain", "reach"):
+        for name in ("nll", "bits_per_byte", "kl_bits", "latent_gain", "reach", "code_bits"):
             row[name] = _spread([run.validation.get(name) for run in runs])
         rows.append(row)
     return rows
@@ -142,7 +143,7 @@ def _bound(group: Group, text: int) -> dict[str, Any]:
     """The group's `pf_nll`, and its `nll` on the same tokens."""
     found = group.likelihoods
     return {
-        "name": "pf_nll" if group.lead.has_latent else "exact",
+        "name": "pf_nll" if group.lead.has_encoder else "exact",
         "text": text,
         "tokens": sum(sum(source["targets"]) for source in found[0]["sources"].values()),
         "nll": estimate(found, "nll"),
@@ -218,7 +219,7 @@ def ranked(rows: Sequence[Row]) -> list[Row]:
 def _likelihood_table(rows: Sequence[Row]) -> Table:
     differences = [row["difference"] for row in rows if row["difference"]]
     several_texts = any(row["bound"]["text"] > 1 for row in rows if row["bound"])
-    other = "baseline" if any(row["bound"]["name"] == "exact" for row in rows if row["rank"]) else "best"
+    other = "baseline" if any(row["baseline"] for row in rows if row["rank"]) else "best"
 
     def cells(row: Row) -> dict[str, str | None]:
         bound, difference = row["bound"], row["difference"]
@@ -233,7 +234,7 @@ def _likelihood_table(rows: Sequence[Row]) -> Table:
         }
 
     notes = [
-        "pf_nll is exact for a baseline, and the particle filter's upper bound for a model with a latent."
+        "pf_nll is exact for a baseline and for modes, and the particle filter's upper bound with an encoder."
     ]
     if differences:
         notes += [RANK_NOTE, f"Differences are from “{differences[0]['from']}”, and are paired by window."]
@@ -256,13 +257,13 @@ def _validation_table(rows: Sequence[Row]) -> Table:
             "model": row["label"],
             "step": row["step"] and f"{row['step']:,}",
             **{name: _number(row[name], ".4f") for name in ("nll", "bits_per_byte")},
-            **{name: _number(row[name], ".3f") for name in ("kl_bits", "latent_gain")},
+            **{name: _number(row[name], ".3f") for name in ("kl_bits", "latent_gain", "code_bits")},
             "reach": _number(row["reach"], ".1f"),
             "parameters": f"{row['parameters']:,}",
             "tokens/s": row["tokens_per_s"] and f"{row['tokens_per_s']['mean']:,.0f}",
         }
 
-    notes = ["With a latent, nll and bits_per_byte are loose upper bounds, so they rank no models."]
+    notes = ["With an encoder, nll and bits_per_byte are loose upper bounds, so they rank no models."]
     if any(len(row["seeds"]) > 1 for row in rows):
         notes.append("Here ± is the standard deviation over seeds.")
     return _table("The last validation, size and speed", [cells(row) for row in rows], notes)

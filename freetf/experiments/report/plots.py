@@ -69,8 +69,10 @@ def group_plots(group: Group, findings: Findings) -> dict[str, dict[str, bytes]]
     curves, reach, bits = {}, {}, {}
     if runs:
         curves["nll"] = _plot(_nll, runs)
-    if runs and group.lead.has_latent:
+    if runs and group.lead.has_encoder:
         curves |= {"ce": _plot(_ce, runs), "kl": _plot(_kl, runs)}
+    if any(run.curve("val/code_bits") for run in runs):
+        curves["code_bits"] = _plot(_code_bits, runs)
     if group.lead.kl_per_bit:
         curves["kl_per_bit"] = _plot(_kl_per_bit, group.lead)
     if any(run.curve("train/lr") for run in runs):
@@ -114,7 +116,7 @@ def _plot(draw: Callable[[Axes, Any], None], data: Any, height: float = HEIGHT, 
 
 
 def _nll(axes: Axes, runs: Sequence[Run]) -> None:
-    _label(axes, "nll, an upper bound" if runs[0].has_latent else "nll", "nats per token")
+    _label(axes, "nll, an upper bound" if runs[0].has_encoder else "nll", "nats per token")
     _training_and_held_out(axes, runs, "nll")
     _skip_start(axes)
 
@@ -133,6 +135,13 @@ def _kl(axes: Axes, runs: Sequence[Run]) -> None:
     budget = [(step, runs[0].budget(step)) for step in (0, max(run.step for run in runs))]
     _line(axes, budget, "budget κ", color=INK, linestyle="--", linewidth=1)
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+
+
+def _code_bits(axes: Axes, runs: Sequence[Run]) -> None:
+    _label(axes, "What the codes hold", "bits per held-out example")
+    for run in runs:
+        _line(axes, run.curve("val/code_bits"), "", color=BLUE, **_HELD_OUT)
+    axes.set_ylim(0, 1.05 * runs[0].settings["model.latent_bits"])
 
 
 def _kl_per_bit(axes: Axes, run: Run) -> None:

@@ -18,7 +18,7 @@ MAX_POINTS = 150
 MAX_SPEEDS = 10_000
 CURVES = (
     "train/ce", "train/kl_bits", "train/lr", "train/grad_norm",
-    "val/nll", "val/ce", "val/prior_ce", "val/kl_bits", "val/reach",
+    "val/nll", "val/ce", "val/prior_ce", "val/kl_bits", "val/reach", "val/code_bits",
 )  # fmt: skip
 # From the start of a path that leaves the working directory to the text's last slash: names may hold spaces.
 _FOLDERS = re.compile(r"(?<![\w<*/.-])(~[\w.-]*|\.\.?(/\.\.)*)?/(?=\S)(.*/)?")
@@ -100,6 +100,15 @@ class Run:
         return bool(self.settings["model.latent_bits"])
 
     @property
+    def has_modes(self) -> bool:
+        return self.has_latent and self.settings.get("model.latent_posterior") == "exact"
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether the latent is the paper's, which has a KL budget and makes `nll` a bound."""
+        return self.has_latent and not self.has_modes
+
+    @property
     def step(self) -> int:
         return self.metrics.step
 
@@ -135,6 +144,11 @@ class Findings:
     reach: Any = None
     bits: list[Any] = field(default_factory=list)
     sample_scores: list[Any] = field(default_factory=list)
+    codes: list[Any] = field(default_factory=list)  # with modes, the description of each
+    code_source: str = ""  # the examples behind those, in words
+    code_answers: list[tuple[str, list[str]]] = field(
+        default_factory=list
+    )  # a prompt, and each code's answer
 
 
 def without_folders(value: Any) -> Any:
