@@ -37,7 +37,7 @@ from freetf.data.readers import Source, open_source
 from freetf.data.readers.arrow import pin_revision
 from freetf.data.readers.fields import Fields
 from freetf.data.readers.files import find_files
-from freetf.data.readers.records import Section, Skip
+from freetf.data.readers.records import Document, Section, Skip
 from freetf.data.sharing import Note, Show, own_cores, run_shared
 from freetf.errors import UserError
 from freetf.hub import has_commits, retry_on_outage
@@ -269,6 +269,7 @@ class SegmentTask:
                 if isinstance(record, Skip):
                     skips[record.reason] += 1
                     continue
+                assert isinstance(record, Document)  # A section reads no whole rows.
                 start = size
                 size = body = start + text.write(record.prompt)
                 content = hashlib.sha256(record.prompt)

@@ -55,7 +55,8 @@ class Example(NamedTuple):
 def batch_examples(batch: Batch) -> Iterator[Example]:
     """The examples that a batch's windows hold, each up to its last target."""
     for row, (tokens, targets) in enumerate(zip(batch["tokens"], batch["targets"], strict=True)):
-        starts = np.flatnonzero(np.diff(batch["documents"][row].numpy())) + 1 if "documents" in batch else []
+        documents = batch["documents"][row].numpy() if "documents" in batch else np.zeros(1)
+        starts = np.flatnonzero(np.diff(documents)) + 1
         for parts in zip(np.split(tokens.numpy(), starts), np.split(targets.numpy(), starts), strict=True):
             if len(scoring := Example(*parts).scoring):
                 yield Example(*(part[: scoring[-1] + 1] for part in parts))

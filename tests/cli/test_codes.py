@@ -21,7 +21,6 @@ from freetf.cli import codes
 from freetf.cli.experiments import report
 from freetf.data.corpus import prepare
 from freetf.errors import UserError
-from freetf.inference.codes import label_rows
 from freetf.inference.marks import marking_words
 from tests.jobs import train
 
@@ -133,7 +132,7 @@ def test_a_row_gets_the_posterior_that_it_has_in_a_batch_of_training(loaded, tmp
     for window, at in (batch["targets"] >= 0).nonzero().tolist():
         expected[window, batch["documents"][window, at].item()] = out.code_probs[window, at].tolist()
     for source in (rows, path):
-        found = label_rows(model, tokenizer, source, **keys)
+        found = freetf.label_rows(model, tokenizer, source, **keys)
         for own, labelled, probs in zip(rows, found, expected.values(), strict=True):
             assert 0.3 < max(probs) < 0.999
             assert labelled == own | {"code": probs.index(max(probs)), "code_probs": pytest.approx(probs)}
@@ -144,7 +143,7 @@ def test_a_row_beyond_the_context_is_scored_whole_in_overlapping_windows(loaded)
     model.config = replace(model.config, bos_id=None)
     text, end = "".join(random.Random(0).choices("abcdef", k=150)), model.config.eos_id
     ids = [end, *tokenizer.encode("q?" + text).ids, end]
-    (row,) = label_rows(model, tokenizer, [{"prompt": "q?", "completion": text}])
+    (row,) = freetf.label_rows(model, tokenizer, [{"prompt": "q?", "completion": text}])
     expected = posterior(model, [(ids[:97], 3), (ids[48:145], 49), (ids[-97:], 97 - (len(ids) - 145))])
     assert row["code_probs"] == pytest.approx(expected, rel=1e-4)
 
@@ -154,8 +153,8 @@ def test_several_references_get_a_code_each_and_a_flag_drops_no_row(loaded):
         {"prompt": "a", "references": ["b", "", "cd"]},
         {"prompt": "a", "references": ["b"], "train": False},
     ]
-    several, one = label_rows(*loaded, rows)
-    b, cd = label_rows(*loaded, [{"prompt": "a", "completion": text} for text in ("b", "cd")])
+    several, one = freetf.label_rows(*loaded, rows)
+    b, cd = freetf.label_rows(*loaded, [{"prompt": "a", "completion": text} for text in ("b", "cd")])
     assert several["code"] == [b["code"], None, cd["code"]] and one["code"] == [b["code"]]
     assert several["code_probs"] == [pytest.approx(b["code_probs"]), None, pytest.approx(cd["code_probs"])]
 
@@ -199,7 +198,7 @@ def test_other_fields_are_found_or_named_and_a_model_folder_takes_a_file(label, 
 
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts/a.txt").write_text("well")
-    (row,) = label_rows(*freetf.load(folder), tmp_path / "texts")
+    (row,) = freetf.label_rows(*freetf.load(folder), tmp_path / "texts")
     assert (row["file"], row["text"]) == (str(tmp_path / "texts/a.txt"), "well")
 
 
@@ -230,7 +229,7 @@ def test_a_model_without_modes_is_refused(loaded, command, tmp_path):
     with pytest.raises(UserError, match="has no modes"):
         command(tmp_path / "plain")
     with pytest.raises(UserError, match="has no modes"):
-        label_rows(model, loaded[1], [{"text": "a"}])
+        freetf.label_rows(model, loaded[1], [{"text": "a"}])
 
 
 def test_the_description_agrees_with_the_labels(command, label, modes):
