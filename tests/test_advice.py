@@ -61,3 +61,16 @@ def test_each_failure_of_the_latent_has_its_cure_once_the_latent_is_judged():
     for stretch, words in cures.items():
         assert all(word in advice(history(stretch)) for word in words)
         assert history(stretch).problems(judge_latent=False) == {}
+
+
+def test_modes_are_judged_by_their_codes_once_enough_examples_are_held_out():
+    def told(bits, shares, examples):
+        found = history((2.5, 2.5, 0.001, 0.005))  # which an encoder would be warned of
+        found.last |= {"code_bits": bits, "scored_examples": examples}
+        found.last |= {f"code_share/{code}": share for code, share in enumerate(shares)}
+        return advice(found)
+
+    assert told(0.7, [0.8, 0.2], 100) == ""
+    assert "all alike" in told(0.02, [0.5, 0.5], 100)
+    assert "the code 1 or 3." in told(1.0, [0.5, 0.001, 0.499, 0.0], 100)
+    assert told(1.0, [0.5, 0.0, 0.5, 0.0], 10) == told(0.0, [1.0, 0.0], 1) == ""

@@ -139,6 +139,8 @@ def prepare(
             encoding = legacy.choose_encoding(config, kinds, tokenizer, eos_id, model, stored)
         else:
             encoding = choose_encoding(config, kinds, tokenizer, eos_id, model)
+        if model.latent_posterior == "exact":
+            _require_whole_conversations(encoding, model.chat_template or "")
         tokenizer_key = tokenizer_digest(tokenizer, eos_id)
         sources = {
             name: _tokenize(name, source, splits[name], encoding.encoders[name], tokenizer_key, training)
@@ -151,6 +153,19 @@ def prepare(
         stores = [part.store for sides in splits.values() for part in sides if part]
         corpus.lease = record_corpus(corpus.fingerprint, stores)
     return corpus
+
+
+def _require_whole_conversations(encoding: Encoding, template: str) -> None:
+    """Refuses rendered text that document masks would cut at each turn, hiding a reply's prompt."""
+    eos = str(encoding.tokenizer.id_to_token(encoding.eos_id))
+    if encoding.start_id is not None or not (eos in template or "eos_token" in template):
+        return
+    for name, encoder in encoding.encoders.items():
+        if encoder.kind == "ids" or (encoder.kind == "text" and encoder.rendered):
+            raise UserError(
+                f"This model ends each turn with {eos}, so modes would take each turn in {name} for an "
+                "example of its own. Give conversations, prompts with completions, or ids with labels."
+            )
 
 
 def split_sources(

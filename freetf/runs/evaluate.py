@@ -79,6 +79,8 @@ class Evaluation:
         cluster = find_cluster(settings.trainer)
         with process_group(cluster), ExitStack() as stack:
             with failing_together():
+                if self.config.has_modes and (settings.particles or settings.samples > 1):
+                    raise UserError("with modes the likelihood is exact: leave out particles and samples.")
                 suite = TaskSuite(settings.tasks, **settings.arguments()) if settings.tasks else None
                 if suite:
                     suite.load()

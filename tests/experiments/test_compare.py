@@ -77,3 +77,11 @@ def test_a_mistake_is_refused_before_any_training(tmp_path, trained, arguments, 
     with pytest.raises(UserError, match=message):
         compare([*TINY, "--out", str(tmp_path), *arguments])
     assert trained == [] and list(tmp_path.iterdir()) == []
+
+
+def test_modes_are_ranked_against_their_baseline(tmp_path, trained):
+    modes = [*TINY, "model.latent_posterior=exact", "model.latent_bits=1"]
+    assert compare(["--probe-tokens", "0", "--out", str(tmp_path), "--seeds", "3", *modes]) == 0
+    rows = json.loads((tmp_path / "comparison.json").read_text())["models"]
+    assert [row["label"] for row in rows] == ["modes", "baseline"] and all(row["rank"] for row in rows)
+    assert rows[0]["bound"]["tightest"]["mean"] == pytest.approx(rows[0]["nll"]["mean"])

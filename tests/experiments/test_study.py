@@ -59,6 +59,18 @@ def test_the_study_trains_its_controls_pairs_them_and_resumes(arguments, tmp_pat
         command.study([*arguments, "model.d_ff=16"])
 
 
+def test_a_study_of_modes_has_no_budgets(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(study, "tune", lambda *_: {0.01: 1.0})
+    words = [word for word in arguments if "latent_groups" not in word] + ["model.latent_posterior=exact"]
+    with pytest.raises(UserError, match="leave out --budget"):
+        command.study(words)
+    assert command.study([*words[:4], *words[6:], "--seeds", "7"]) == 0
+    found = read(tmp_path / "out/study.json")["corpora"]["a_b"]
+    pairs = [(row["model"], row["minus"]) for row in found["differences"]]
+    assert pairs == [("modes", "baseline"), *[("modes", "baseline-same-time")] * 2]
+    assert "budget" not in capsys.readouterr().out.rpartition("paired differences")[2]
+
+
 def test_a_budget_is_the_best_only_if_it_is_clearly_so(likelihood):
     def best(*scores):
         return study.best_budget({budget: [likelihood(own * 4)] for budget, own in enumerate(scores)})
