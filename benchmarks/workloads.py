@@ -21,8 +21,7 @@ class Workload:
 
     @property
     def modes(self) -> "Workload":
-        config = replace(self.config, latent_posterior="exact", latent_bits=2, latent_groups=1)
-        return replace(self, config=config)
+        return replace(self, config=self.config.overridden({"latent_posterior": "exact"}))
 
 
 WORKLOADS = {

@@ -26,7 +26,6 @@ CUDA = torch.device("cuda")
 CONFIG = FreeTransformerConfig(
     vocab_size=320, d_model=128, n_layers=3, n_heads=4, n_kv_heads=2, d_ff=256, free_bits=0.01
 )
-MODES = {"latent_posterior": "exact", "latent_bits": 2, "latent_groups": 1}
 SHORT_RUN = """
 experiment=synthetic logger=none train.steps=4 train.val_tokens=64 train.particles=0 train.sample_tokens=0
 trainer.devices=1 trainer.compile=false
@@ -61,7 +60,7 @@ GRADIENT_CASES = {
     "documents, recompute": {"documents": True, "recompute": True},
     "rows too short for flex attention": {"documents": True, "length": 96},  # times 2 heads a key: over 128
     "frozen first half, recompute": {"documents": True, "recompute": True, "frozen": True},
-    "modes": {"documents": True, "config": replace(CONFIG, **MODES)},
+    "modes": {"documents": True, "config": CONFIG.overridden({"latent_posterior": "exact"})},
 }
 
 
@@ -112,7 +111,7 @@ def test_decoding_by_cuda_graph_equals_the_cpu():
         ["optimizer=adamw"],
         ["optimizer=muon", "trainer=fsdp"],
         ["trainer=ddp"],
-        ["trainer=fsdp", *(f"model.{key}={value}" for key, value in MODES.items())],
+        ["trainer=fsdp", "model.latent_posterior=exact"],
     ],
 )
 def test_a_bf16_run_learns_resumes_and_is_scored_and_sampled(extra, tmp_path, capsys, caplog):
