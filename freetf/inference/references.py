@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -29,7 +30,7 @@ def score_answers(answers: Texts, references: Texts, bleu_tokenizer: str = "13a"
     _check(answers, references)
     bleu, chrf = BLEU(tokenize=bleu_tokenizer, effective_order=True), CHRF()
     quality, sameness, coverage = [], [], []
-    for given, wanted in zip(answers, references, strict=True):
+    for given, wanted in zip(map(_composed, answers), map(_composed, references), strict=True):
         quality.append(_counts(bleu, ((answer, wanted) for answer in given)))
         sameness.append(_counts(bleu, ((a, [b]) for a, b in itertools.permutations(given, 2))))
         coverage.append(fmean(max(chrf.sentence_score(a, [one]).score for a in given) for one in wanted))
@@ -57,6 +58,11 @@ def _check(answers: Texts, references: Texts) -> None:
                 raise UserError(
                     f"{name}[{i}] is {texts!r:.40}: give each prompt a list of one or more texts."
                 )
+
+
+def _composed(texts: Sequence[str]) -> list[str]:
+    """The texts in Unicode's NFC, so that an accent matches however it was saved."""
+    return [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def _counts(bleu: BLEU, cases: Iterable[tuple[str, Sequence[str]]]) -> np.ndarray:

@@ -88,6 +88,7 @@ class Evaluation:
                 questions = None
                 if text and settings.answers:
                     questions = AnswerSuite(text.corpus, self.config, settings)
+                    log.info(text.corpus.describe())  # the fields that were read, and the rows skipped
                 model_class = find_class(name, FreeTransformer) if (name := settings.model_class) else None
             device = _launch(cluster)
             dashboard = None

@@ -203,3 +203,11 @@ def test_what_does_not_apply_is_refused(saved, data, evaluate, text_file):
     ]:
         with pytest.raises(UserError, match=words):
             evaluate(*keys)
+
+
+def test_a_row_without_a_prompt_is_reported(saved, evaluate, tmp_path, caplog):
+    saved()
+    keys = write_lines(tmp_path / "gap.jsonl", [{"prompt": p, "completion": "b"} for p in ("a", None)])
+    with caplog.at_level("INFO", "freetf"):
+        assert evaluate(*keys, "answers=1", "max_new_tokens=1")["prompts"] == 1
+    assert "skipped 1" in caplog.text

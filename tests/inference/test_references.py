@@ -45,7 +45,7 @@ def test_the_errors_are_the_spread_over_fresh_prompts_and_copied_answers_do_not_
     assert copied["stderr"]["bleu"] == pytest.approx(found[0]["stderr"]["bleu"])
 
 
-def test_short_empty_single_and_chinese_answers():
+def test_short_empty_single_accented_and_chinese_answers():
     both = score_answers([["yes", "no"]], [["no", "yes"]])
     assert [both[name] for name in ("bleu", "sameness", "coverage")] == pytest.approx([100, 0, 100])
     assert set(both["stderr"].values()) == {None}
@@ -53,6 +53,7 @@ def test_short_empty_single_and_chinese_answers():
     assert [one[name] for name in ("bleu", "sameness", "coverage")] == pytest.approx([100, 100, 50])
     empty = score_answers([[""], [""]], [["a"], ["b"]])
     assert (empty["bleu"], empty["coverage"]) == (0, 0) and "sameness" not in empty
+    assert score_answers([["caf\xe9"]], [["cafe\u0301"]])["coverage"] == 100
     assert score_answers([["今天天气很好"]], [["今天天气不好"]], bleu_tokenizer="zh")["bleu"] > 40
 
 
