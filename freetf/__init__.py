@@ -16,6 +16,7 @@ _EXPORTS = {
     "OptimizerConfig": "freetf.config.schema",
     "PairEncoder": "freetf.inference.rows",
     "describe_codes": "freetf.inference.codes",
+    "export_model": "freetf.export",
     "from_pretrained": "freetf.weights.pretrained",
     "generate": "freetf.inference.generation",
     "label_rows": "freetf.inference.codes",

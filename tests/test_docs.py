@@ -31,6 +31,7 @@ data=files data.path=books/ data.tokenizer=bytes data.seq_len=128 model=free_tin
 model.n_layers=2 model.n_heads=2 model.n_kv_heads=1 model.d_ff=32 optimizer=adamw train.steps=100
 train.batch_size=1 train.sample_tokens=0 train.particles=0 trainer.accelerator=cpu logger=none run_dir=runs/a
 """
+MODES = "model.latent_posterior=exact model.latent_bits=2 model.latent_groups=1 train.steps=2 run_dir=runs/m"
 
 
 def blocks(page, language):
@@ -160,6 +161,7 @@ def project(tmp_path_factory):
         (folder / name).write_text(content)
     with chdir(folder), mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache")):
         freetf("train", *TINY_RUN.split())
+        freetf("train", *TINY_RUN.split(), *MODES.split())
     (folder / "runs/guide").symlink_to("a")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=320, **sizes)).save_pretrained(folder / "llama")

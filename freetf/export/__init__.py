@@ -71,7 +71,7 @@ def _write_own(source: Path, target: Path) -> None:
 def _write_stock(
     source: Path, target: Path, format: str, code: int | None, strength: float, dtype: str
 ) -> list[str]:
-    config, _ = read_description(source)
+    config = read_description(source)[0]
     if name := stored_class(source):
         raise UserError(
             f"{source} holds a {name!r}, whose code no other program has: "

@@ -1,11 +1,11 @@
 """What an export is checked with: freetf's own results, in little memory, and the two comparisons."""
 
-from collections.abc import Mapping
-from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
@@ -15,32 +15,32 @@ from freetf.weights.tensors import Weights
 _OUTCOME = "Nothing was written."
 
 
+class _StreamedBlock(nn.Module):
+    """A block on the meta device, which has its weights only while it runs."""
+
+    def __init__(self, block: nn.Module, name: str, weights: Weights) -> None:
+        super().__init__()
+        self.block, self.name, self.weights = block, name, weights
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return functional_call(self.block, read_state(self.block, self.name, self.weights), inputs)
+
+
 def streamed_model(config: FreeTransformerConfig, weights: Weights) -> FreeTransformer:
-    """The float32 model in eval mode. A block has its weights only while it runs."""
+    """The float32 model in eval mode, with one block's weights in memory at a time."""
     with torch.device("meta"):
         model = FreeTransformer(config)
     for name, part in model.named_children():
         if part is not model.blocks:
-            fill(name, weights, part)
-    stream({f"blocks.{i}": block for i, block in enumerate(model.blocks)}, weights)
+            part.load_state_dict(read_state(part, name, weights), assign=True)
+    for i, block in enumerate(model.blocks):
+        model.blocks[i] = _StreamedBlock(block, f"blocks.{i}", weights)
     return model.eval()
 
 
-def stream(modules: Mapping[str, nn.Module], weights: Weights) -> None:
-    """Makes each of the named modules read its weights when it is called, and drop them afterwards."""
-
-    def drop(module: nn.Module, *_: object) -> None:
-        module.to("meta")
-
-    for name, module in modules.items():
-        module.register_forward_pre_hook(partial(fill, name, weights))
-        module.register_forward_hook(drop)
-
-
-def fill(name: str, weights: Weights, module: nn.Module, *_: object) -> None:
-    """Gives the module, which has this name in its model, its weights in float32."""
-    state = {key: weights[f"{name}.{key}"].read().float() for key in module.state_dict()}
-    module.load_state_dict(state, assign=True)
+def read_state(module: nn.Module, name: str, weights: Weights) -> dict[str, Tensor]:
+    """The float32 state of the module that has this name in its model."""
+    return {key: weights[f"{name}.{key}"].read().float() for key in module.state_dict()}
 
 
 def require_same_ids(engine: str, what: str, found: list[int], wanted: list[int]) -> None:

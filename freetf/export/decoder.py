@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from freetf.export.check import fill, streamed_model
+from freetf.export.check import read_state, streamed_model
 from freetf.export.family import find_family
 from freetf.export.prompting import Prompting, describe_prompting
 from freetf.model.config import FreeTransformerConfig
@@ -110,7 +110,7 @@ def with_biases(tensors: Weights, part: str) -> Weights:
 def _vectors(config: FreeTransformerConfig, weights: Weights, strength: float) -> Tensor:
     with torch.device("meta"):
         modes = Modes(config)
-    fill("modes", weights, modes)
+    modes.load_state_dict(read_state(modes, "modes", weights), assign=True)
     return modes.vectors(strength)
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer
-from torch import Tensor
+from torch import Tensor, nn
 
 from freetf.errors import UserError
-from freetf.export.check import require_close, require_same_ids, stream
+from freetf.export.check import require_close, require_same_ids
 from freetf.export.decoder import EMBEDDING, HEAD, Decoder, Report, with_biases
 from freetf.io import write_json, write_text
 from freetf.weights import llama, tensors
@@ -30,6 +31,7 @@ from freetf.weights.tensors import LazyTensor
 
 # Each type, and by how much a logit may differ from freetf's, as a share of the largest one.
 _TYPES = {"f32": (torch.float32, 1e-4), "f16": (torch.float16, 1e-2), "bf16": (torch.bfloat16, 5e-2)}
+_ROWS = 1024
 
 _USAGE = """\
 ```python
@@ -180,8 +182,9 @@ def _check(folder: Path, decoder: Decoder, tolerance: float) -> str:
         require_same_ids(engine, what, found, wanted)
         ours = decoder.logits(ids := wanted[: decoder.config.max_seq_len])
         theirs = model(torch.tensor([ids]), use_cache=False).logits[0]
-        allowed = tolerance * max(1.0, float(ours.abs().max()))
+        allowed = tolerance * max(1.0, float(ours.max()), -float(ours.min()))
         results.append((require_close(engine, theirs, ours, allowed), allowed))
+        del ours, theirs
     worst, allowed = max(results)
     return (
         f"Checked in {engine} on {' and '.join(probes)}: the same ids, and logits within {worst:.2g} "
@@ -190,7 +193,10 @@ def _check(folder: Path, decoder: Decoder, tolerance: float) -> str:
 
 
 def _open_streamed(folder: Path) -> Any:
-    """The folder's model, computing in float32. A layer has its weights only while it runs."""
+    """The folder's model, computing in float32. A matrix is in memory only while it is used.
+
+    transformers maps the file, and the pages that it touched would stay. Nor do all CPUs suit 16 bits.
+    """
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     model, faults = loaded
     if any(faults.values()):
@@ -198,8 +204,20 @@ def _open_streamed(folder: Path) -> Any:
     weights = tensors.in_file(folder / WEIGHTS)
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         weights[HEAD] = weights[EMBEDDING]
-    stream({name: part for name, part in model.named_modules() if f"{name}.weight" in weights}, weights)
+    for name, part in model.named_modules():
+        if isinstance(part, nn.Linear):
+            part.forward = partial(_linear, weights[f"{name}.weight"], part.bias)  # type: ignore[method-assign]
+        elif isinstance(part, nn.Embedding):
+            part.forward = lambda input: weights[EMBEDDING].read()[input].float()  # type: ignore[method-assign]
     return model
+
+
+def _linear(weight: LazyTensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """A linear layer in float32, which widens a few rows of its matrix at a time."""
+    y = x.new_empty(*x.shape[:-1], weight.shape[0])
+    for rows, outputs in zip(weight.read().split(_ROWS), y.split(_ROWS, -1), strict=True):
+        outputs.copy_(F.linear(x, rows.float()))
+    return y if bias is None else y.add_(bias)
 
 
 @contextmanager
