@@ -31,7 +31,7 @@ data=files data.path=books/ data.tokenizer=bytes data.seq_len=128 model=free_tin
 model.n_layers=2 model.n_heads=2 model.n_kv_heads=1 model.d_ff=32 optimizer=adamw train.steps=100
 train.batch_size=1 train.sample_tokens=0 train.particles=0 trainer.accelerator=cpu logger=none run_dir=runs/a
 """
-MODES = "model.latent_posterior=exact model.latent_bits=2 model.latent_groups=1 train.steps=2 run_dir=runs/m"
+MODES = "model.latent_posterior=exact model.latent_bits=2 train.steps=2 run_dir=runs/m"
 
 
 def blocks(page, language):
