@@ -72,8 +72,7 @@ class FreeTransformerConfig:
     nope_layers: list[int] | None = None  # the blocks, from 0, that have no RoPE; None: all have it
 
     # The latent
-    # bits of the latent: by default 16, or 2 with modes; 0: the plain decoder
-    latent_bits: int = _BY_POSTERIOR
+    latent_bits: int = _BY_POSTERIOR  # bits of the latent: 16, or 2 with modes; 0: the plain decoder
     latent_posterior: str = "encoder"  # or exact: modes, a few codes of which a whole example has one
     latent_groups: int = 1  # groups of bits, each with a table of its own
     latent_span: int = 1  # positions that share one latent; 0: a sequence, or a masked document
