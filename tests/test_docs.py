@@ -152,6 +152,7 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     text = " ".join(str(number**2) for number in range(1000))
     files = {"books/squares.txt": text, "test.txt": text[:300], "questions.jsonl": ""}
+    files["other.jsonl"] = '{"prompt": "2", "completion": "4"}\n'
     files["dev.csv"] = "mr,ref\n2,four\n2,4\n3,nine\n"
     for page in MANUAL:
         files |= {block.split()[1]: block for block in blocks(page, "yaml")}  # the first line names the file

@@ -3,9 +3,11 @@
 import argparse
 import base64
 import json
+import os
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
@@ -14,11 +16,10 @@ from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.config.compose import compose_eval, key_of
 from freetf.config.schema import EvalConfig
+from freetf.config.stored import exists
 from freetf.config.targets import find_class
 from freetf.console import counting, echo
-from freetf.data.cache import cache_root
 from freetf.data.examples import READING_KEYS
-from freetf.data.readers.files import find_files
 from freetf.devices import explaining_memory
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
@@ -72,7 +73,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     files = [word for word in [*options.words, options.label] if word not in (*overrides, None)]
     names = [key_of(word).removeprefix("data.") for word in overrides]
     if unknown := [key_of(word) for word in overrides if key_of(word)[5:] not in READING_KEYS]:
-        parser.error(f"{unknown[0]} does not apply here. Give a FILE, and keys that say how to read it")
+        parser.error(
+            f"the key {unknown[0]} does not apply here: give a FILE, and only keys that say how to read it"
+        )
     if len(files) > 1 or "" in files:
         parser.error("give one file, or a folder, or a glob in quotes")
     if overrides and not files:
@@ -82,8 +85,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if options.field is not None and not (options.label and options.field):
         parser.error("--field takes a name, and needs --label")
     options.file = files[0] if files else None
-    if options.file:
-        find_files(options.file, cache_root(None))
+    if options.file and not exists(Path(os.path.expanduser(options.file))):  # noqa: PTH111, as Path's may raise
+        raise UserError(f"{options.file} does not exist: give a file, a folder or a glob.")
     data = compose_eval(EvalConfig(), overrides)["data"] if overrides else {}
     options.keys = {name: data[name] for name in names}
     return options
