@@ -68,7 +68,8 @@ def _composed(texts: Sequence[str]) -> list[str]:
 def _counts(bleu: BLEU, cases: Iterable[tuple[str, Sequence[str]]]) -> np.ndarray:
     """The sums (10,) that BLEU is made of: matched and all n-grams of each order, and the two lengths."""
     scores = (bleu.sentence_score(answer, references) for answer, references in cases)
-    return sum(([*s.counts, *s.totals, s.sys_len, s.ref_len] for s in scores), np.zeros(10, dtype=np.int64))
+    rows = [[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in scores]
+    return np.array(rows, dtype=np.int64).reshape(-1, 10).sum(0)
 
 
 def _corpus_bleu(counts: np.ndarray) -> tuple[float, float | None]:
