@@ -12,6 +12,7 @@ from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 
 PROMPTS = ["a", "hello", "hello world"]
+MODES = {"latent_posterior": "exact", "latent_bits": 2}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
 
 
@@ -217,3 +218,141 @@ def test_a_newer_format_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="upgrade"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def with_modes(folder, shares=(0.1, 0.2, 0.3, 0.4)):
+    """As `opened`, with codes that differ clearly."""
+    model, wrapped, tokenizer = opened(folder, **MODES)
+    for modes in (model.modes, wrapped.modes):
+        modes.scale.fill_(50)
+        modes.shares.copy_(torch.tensor(shares))
+    return model, wrapped, tokenizer
+
+
+@pytest.mark.parametrize("design", [{}, MODES, {"embedding_rank": 8, "tie_embeddings": True}], ids=str)
+def test_inputs_embeds_and_hidden_states(tmp_path, design):
+    _, wrapped, _ = opened(tmp_path, **design)
+    tokens = torch.randint(256, (2, 9))
+    embeds = wrapped.get_input_embeddings()(tokens)
+    out = seeded(wrapped, tokens, labels=tokens, output_hidden_states=True)
+    torch.testing.assert_close(seeded(wrapped, inputs_embeds=embeds, labels=tokens).loss, out.loss)
+    assert [state.shape for state in out.hidden_states] == [(2, 9, 32)] * 3
+    torch.testing.assert_close(out.hidden_states[0], embeds)
+    torch.testing.assert_close(out.hidden_states[-1] @ wrapped.get_output_embeddings().weight.T, out.logits)
+    lengths = {"max_new_tokens": 5, "min_new_tokens": 5}
+    text = seeded(wrapped.generate, tokens, **lengths)
+    assert torch.equal(seeded(wrapped.generate, inputs_embeds=embeds, **lengths), text[:, 9:])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("design", [{}, MODES], ids=str)
+def test_gradient_checkpointing_runs_blocks_again_and_changes_no_gradient(tmp_path, design, reentrant):
+    wrapped, tokens = opened(tmp_path, **design)[1].train(), torch.randint(256, (2, 9))
+
+    def gradients():
+        wrapped.zero_grad()
+        loss, calls = seeded(wrapped, tokens, labels=tokens, use_cache=True).loss, []
+        with wrapped.blocks[1].attention.register_forward_pre_hook(lambda *_: calls.append(1)):
+            loss.backward()
+        return len(calls), [parameter.grad for parameter in wrapped.parameters()]
+
+    plain = gradients()
+    wrapped.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    calls, checkpointed = gradients()
+    assert (plain[0], calls) == (0, 1)
+    torch.testing.assert_close(checkpointed, plain[1])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_resized_vocabulary_opens_in_freetf(tmp_path, tied):
+    _, wrapped, tokenizer = opened(tmp_path / "a", tie_embeddings=tied, latent_bits=0)
+    tokenizer.add_tokens(["<end>"])
+    wrapped.resize_token_embeddings(len(tokenizer))
+    wrapped.generation_config.eos_token_id = [256, 257]
+    wrapped.save_pretrained(tmp_path / "b")
+    tokenizer.save_pretrained(tmp_path / "b")
+    model, tokens = freetf.load(tmp_path / "b")[0], torch.tensor([[1, 257]])
+    assert (model.config.vocab_size, model.config.end_ids) == (258, [256, 257])
+    torch.testing.assert_close(model(tokens).logits, wrapped(tokens).logits)
+
+
+def test_with_modes_the_loss_of_a_packed_row_is_each_examples_mixture(tmp_path):
+    model, wrapped, _ = with_modes(tmp_path)
+    examples = torch.randint(256, (3, 1, 20))  # together they exceed max_seq_len
+
+    def log_p(ids, code):
+        logits = model(ids, codes=torch.full_like(ids, code)).logits
+        return logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None]).sum()
+
+    each = torch.tensor([[log_p(ids, code).item() for code in range(4)] for ids in examples])
+    row, positions = examples.view(1, 60), torch.arange(60).unsqueeze(0) % 20
+    loss = wrapped(row, labels=row, position_ids=positions).loss
+    torch.testing.assert_close(loss, -(each + model.modes.shares.log()).logsumexp(1).sum() / 57)
+    given = wrapped(examples[:, 0], labels=examples[:, 0], code=[3, 0, 1]).loss
+    torch.testing.assert_close(given, -each[range(3), [3, 0, 1]].sum() / 57)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=str)
+def test_generate_takes_a_code_for_each_prompt_and_a_strength(tmp_path, options):
+    model, wrapped, tokenizer = with_modes(tmp_path)
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    options = options | {"max_new_tokens": 5, "min_new_tokens": 5}
+    found = wrapped.generate(**batch, code=[2, 0, 3], strength=1.5, **options)[:, -5:].unflatten(0, (3, -1))
+    vectors = model.modes.vectors(1.5) / 50
+    for prompt, code, texts in zip(PROMPTS, [2, 0, 3], found, strict=True):
+        wrapped.modes.weight.data[:] = vectors[code]  # so whichever code is drawn, it is this one
+        alone = wrapped.generate(**tokenizer(prompt, return_tensors="pt"), **options)
+        assert torch.equal(texts, alone[:, -5:])
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_each_sample_draws_one_code_from_the_prior_and_its_beams_share_it(tmp_path, use_cache):
+    _, wrapped, tokenizer = with_modes(tmp_path)
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+
+    def drawn(**options):
+        passes = []
+        with wrapped.modes.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0][:, -1])):
+            wrapped.generate(**batch, max_new_tokens=3, use_cache=use_cache, **options)
+        assert all(torch.equal(codes, passes[0]) for codes in passes)
+        return passes[0]
+
+    shares = drawn(do_sample=True, num_return_sequences=100).bincount() / 300
+    assert shares.tolist() == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.08)
+    assert (drawn(num_beams=4).view(3, 4).diff() == 0).all()
+
+
+def test_the_modes_stay_in_32_bits_in_a_16_bit_model(tmp_path):
+    model = with_modes(tmp_path / "a")[0]
+    freetf.save(model, byte_tokenizer(), tmp_path / "b")
+    wrapped = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "b", dtype=torch.bfloat16)
+    torch.testing.assert_close(wrapped.modes.state_dict(), model.modes.state_dict(), atol=0, rtol=0)
+    tokens = torch.randint(256, (2, 9))
+    assert wrapped(tokens, labels=tokens).loss.isfinite()
+
+
+def test_inputs_that_would_be_misread_are_refused(tmp_path):
+    encoder, modes = opened(tmp_path / "a")[1], opened(tmp_path / "b", **MODES)[1]
+    tokens, packed = torch.randint(256, (1, 4)), torch.tensor([[0, 1, 0, 1]])
+    for wrapped, options, reason in [
+        (encoder, {"code": 0}, "no code to choose"),
+        (encoder, {"strength": 2.0}, "no code to strengthen"),
+        (modes, {"code": 4}, "from 0 to 3"),
+        (modes, {"code": [0, 1]}, "do not fit 1 rows"),
+        (modes, {"code": 0, "codes": packed}, "only one"),
+        (modes, {"position_ids": torch.tensor([[0, 1, 5, 6]])}, "count up by 1"),
+        (modes, {"position_ids": packed, "use_cache": True}, "packed row"),
+        (modes, {"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),
+        (modes, {"attention_mask": torch.tensor([[1, 1, 2, 2]])}, "pack rows by position_ids"),
+        (modes, {"output_attentions": True}, "output_attentions"),
+        (modes, {"inputs_embeds": torch.zeros(1, 4, 32)}, "either"),
+    ]:
+        with pytest.raises(UserError, match=reason):
+            wrapped(tokens, **options)
+
+
+@pytest.mark.parametrize("design", [{}, MODES], ids=str)
+def test_no_loss_trains_through_logits_that_have_seen_the_answer(tmp_path, design):
+    wrapped, tokens = opened(tmp_path, **design)[1], torch.randint(256, (2, 9))
+    with pytest.raises(UserError, match="has seen the answer"):
+        wrapped(tokens, labels=tokens).logits.log_softmax(2)[..., 0].sum().backward()

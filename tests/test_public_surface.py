@@ -19,4 +19,6 @@ def without_value(line):
 def test_every_released_name_argument_flag_key_and_preset_is_still_there():
     released = (Path(__file__).parent / "fixtures/surface_v1.txt").read_text().splitlines()
     assert len(released) == 616
-    assert sorted(set(map(without_value, released)) - set(surface())) == []
+    today = set(surface())
+    today |= {line.replace("=...)", ")") for line in today}  # a required argument may gain a default
+    assert sorted(set(map(without_value, released)) - today) == []

@@ -1,6 +1,7 @@
 """The network's layers: the Llama block and its parts, the encoder, and the token embedding."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -218,6 +219,16 @@ def token_embedding(config: FreeTransformerConfig) -> nn.Embedding | FEDEmbeddin
     for name, factor in embedding.named_parameters("embedding"):
         nn.init.uniform_(factor, -FACTOR_BOUND, FACTOR_BOUND, generator(name))
     return embedding
+
+
+def weight_of(layer: Any) -> Tensor:
+    """The matrix of a Linear or an Embedding, with what a peft adapter adds to it: `weight` lacks that."""
+    weight = layer.weight
+    if not hasattr(layer, "base_layer"):
+        return weight
+    if isinstance(layer.base_layer, nn.Embedding):
+        return layer(torch.arange(len(weight), device=weight.device))
+    return layer(torch.eye(weight.shape[1], device=weight.device, dtype=weight.dtype)).T
 
 
 def initial_rms(d_model: int, k: int) -> float:

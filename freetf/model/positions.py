@@ -78,6 +78,13 @@ def find_segments(mask: Tensor | None, documents: Tensor | None) -> Tensor | Non
     return segments if mask is None else torch.where(mask, segments, PADDING)
 
 
+def longest_segment(tokens: Tensor, mask: Tensor | None, documents: Tensor | None) -> int:
+    """The most real tokens that one document of a row of tokens (B, T) has."""
+    if (segments := find_segments(mask, documents)) is None:
+        return tokens.shape[1]
+    return max(int(row[row != PADDING].bincount(minlength=1).max()) for row in segments)
+
+
 @dataclass
 class Spans:
     """The runs of positions that share one latent, in one forward pass. Every field is (B, T).

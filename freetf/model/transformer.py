@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -25,14 +25,14 @@ from freetf.model.layers import (
     Adapter,
     Block,
     Encoder,
-    FEDEmbedding,
     Linear,
     RMSNorm,
     tied_head_scale,
     token_embedding,
+    weight_of,
 )
 from freetf.model.modes import Modes, Trial
-from freetf.model.positions import AttentionContext, Positions, Spans, repeat_rows
+from freetf.model.positions import AttentionContext, Positions, Spans, longest_segment, repeat_rows
 from freetf.model.precision import compute_dtype, widen
 from freetf.model.rng import Rebuildable, build, model_seed, rebuild, unsharded_class
 
@@ -55,6 +55,7 @@ class Output:
     code_ce: Tensor | None = None  # (B, T, K), each code's cross-entropy
     code_probs: Tensor | None = None  # (B, T, K), the posterior of the position's example
     code_sums: Tensor | None = None  # for `Modes.update`
+    stream: Tensor | None = None  # (B, T, d), the last block's output; only without targets
 
 
 class FreeTransformer(Rebuildable):
@@ -105,6 +106,7 @@ class FreeTransformer(Rebuildable):
         kl_floor: float | None = None,
         delay: int = 0,
         strength: float = 1.0,
+        embedded: Tensor | None = None,
     ) -> Output:
         """Runs tokens (B, T) through the model.
 
@@ -125,12 +127,13 @@ class FreeTransformer(Rebuildable):
                 a text that goes on: the encoder, but the prior for a last span that is unfinished.
             delay: so many positions at the start of each span do not get its latent.
             strength: with modes, scales each code's distance from the mean of the codes.
+            embedded: (B, T, d) vectors to use in place of the tokens' own.
         """
-        self._check(tokens, targets, codes, cache, draws, draw_from)
         c, mask = self.config, None if mask is None else mask.bool()
+        self._check(tokens, targets, codes, cache, draws, draw_from, mask, documents)
         if targets is not None and mask is not None:
             targets = torch.where(mask, targets, IGNORE)
-        x = self.embed(tokens)
+        x = self.embed(tokens) if embedded is None else embedded.to(compute_dtype(embedded))
         positions = Positions(c, x, mask, documents, cache)
         context, bits, bit_logits = positions.decoder(), None, None
         x = self.first_half(x, context)
@@ -155,7 +158,7 @@ class FreeTransformer(Rebuildable):
         kl = kl if mask is None else torch.where(repeat_rows(mask, draws), kl, 0)
         out = Output(torch.zeros_like(tokens) if codes is None else codes, kl, bit_logits, distributions=bits)
         if targets is None:
-            out.logits = ops.linear(*self.head_factors(x if last is None else x[:, -last:]))
+            out.stream, out.logits = x, ops.linear(*self.head_factors(x if last is None else x[:, -last:]))
             return out
 
         targets = repeat_rows(targets, draws)
@@ -265,11 +268,12 @@ class FreeTransformer(Rebuildable):
         """Features and a (vocab, width) matrix whose product is the logits."""
         x = self.norm(x)
         if self.head is not None:
-            return x, self.head.weight
-        if isinstance(self.embedding, FEDEmbedding):
-            scale = tied_head_scale(self.embedding.d_model, self.embedding.k)
-            return x @ self.embedding.B.weight * scale, self.embedding.A.weight
-        return x, self.embedding.weight
+            return x, weight_of(self.head)
+        embedding: Any = self.embedding
+        if hasattr(embedding, "A"):  # a FEDEmbedding, which peft may have wrapped
+            scale = tied_head_scale(embedding.d_model, embedding.k)
+            return x @ weight_of(embedding.B) * scale, weight_of(embedding.A)
+        return x, weight_of(embedding)
 
     @torch.no_grad()
     def initialise(self, seed: int, assign: Callable[[Tensor, Tensor], object] = Tensor.copy_) -> None:
@@ -321,6 +325,8 @@ class FreeTransformer(Rebuildable):
         cache: KVCache | None,
         draws: int,
         source: Source = "encoder",
+        mask: Tensor | None = None,
+        documents: Tensor | None = None,
     ) -> None:
         """Refuses arguments of `forward` that do not fit each other or the model."""
         if source not in get_args(Source):
@@ -329,8 +335,9 @@ class FreeTransformer(Rebuildable):
             raise UserError(f"tokens must be (batch, length) and not empty, not {tuple(tokens.shape)}")
         rows, length = tokens.shape
         # A cache counts padding too, so there the caller watches each row's length.
-        if cache is None and length > self.config.max_seq_len:
-            raise UserError(f"{length} tokens exceed max_seq_len ({self.config.max_seq_len}): pass fewer")
+        limit = self.config.max_seq_len
+        if cache is None and length > limit and (longest := longest_segment(tokens, mask, documents)) > limit:
+            raise UserError(f"{longest} tokens exceed max_seq_len ({limit}): pass fewer")
         if targets is not None and targets.shape != tokens.shape:
             raise UserError(
                 f"targets must have the tokens' shape {(rows, length)}, not {tuple(targets.shape)}"

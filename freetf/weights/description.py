@@ -18,6 +18,7 @@ from freetf.weights.locating import CONFIG, RESTORE, read_config_json
 
 # 2 added custom classes, 3 other architectures, and 4 how the model is prompted and sampled.
 FORMAT_VERSION = 4
+ARCHITECTURE = "FreetfForCausalLM"  # the class in freetf.hf
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE, _TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 GENERATION_CONFIG = "generation_config.json"
@@ -66,6 +67,8 @@ def write_description(
     header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model_type": "freetf", "step": step}
     if model_class is not None:
         header["model_class"] = model_class
+    else:
+        header["architectures"] = [ARCHITECTURE]
     stored = read_config_json(folder) if keep_edits else {}
     kept = {key: value for key, value in stored.items() if key not in (*header, "model_class")}
     write_json(folder / CONFIG, header | config_entries(config) | kept)
