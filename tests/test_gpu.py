@@ -132,7 +132,7 @@ def test_a_bf16_run_learns_resumes_and_is_scored_and_sampled(extra, tmp_path, ca
 
 
 def test_a_sharded_model_validates_before_it_fits():
-    data = freetf.CorpusDataModule(freetf.DataConfig(source="synthetic"), val_tokens=64)
+    data = freetf.CorpusDataModule(freetf.DataConfig(source="synthetic", seq_len=65), val_tokens=64)
     module = FreeTransformerModule(FreeTransformer(CONFIG))
     strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=1)
     trainer = L.Trainer(accelerator="cuda", devices=1, strategy=strategy, max_steps=2, barebones=True)

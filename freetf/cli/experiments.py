@@ -207,11 +207,11 @@ def _budget(text: str) -> float:
 def _report(runs: Sequence["Run"], out: Path, probe_tokens: int) -> dict[str, Any]:
     """Prints the tables and their caveats, and writes the page. Returns the tables' rows and the caveats."""
     from freetf.experiments.report import PAGE, write_report
-    from freetf.experiments.report.comparison import caveats, group_runs, summarise, tables
+    from freetf.experiments.report.comparison import caveats, group_rows, group_runs, tables
     from freetf.experiments.run_reader import examine
 
     groups = group_runs(runs)
-    models, warnings = summarise(groups), caveats(groups)
+    models, warnings = group_rows(groups), caveats(groups)
     for table in tables(models):
         lines, columns = [table.header, *table.rows], shutil.get_terminal_size().columns
         width = sum(max(map(len, column)) + 3 for column in zip(*lines, strict=True))

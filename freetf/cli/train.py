@@ -72,7 +72,9 @@ def _print_outcome(outcome: "Outcome", settings: RunConfig, run_dir: Path) -> No
         echo(f"Stopped{cause} at step {outcome.step} of {outcome.steps}. The same command resumes from")
         echo(f"  {checkpoint_path(run_dir, outcome.step)}")
         return
-    print_metrics(f"Held-out metrics at step {outcome.step}", outcome.metrics)
+    from freetf.weights.card import metrics_title
+
+    print_metrics(f"{metrics_title(outcome.metrics)} at step {outcome.step}", outcome.metrics)
     if outcome.sample:
         echo(f"Sample:\n\n{outcome.sample}\n")
     echo(f"Model: {run_dir / MODEL}")

@@ -13,9 +13,6 @@ from freetf.config.schema import TARGET, RunConfig, has_role
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 
-_FROM_DATA = ("model.vocab_size", "model.eos_id")
-_WINDOW = ("data.seq_len", "model.max_seq_len")  # from the data too, under data.max_seq_len
-
 _FINGERPRINT_CAUSES = {
     "documents": "the documents' texts or their order",
     "tokenizer": "the tokenizer",
@@ -34,7 +31,7 @@ _FINGERPRINT_CAUSES = {
 
 def resume_conflicts(old: Mapping[str, Any], new: Mapping[str, Any], settled: bool) -> list[str]:
     """The changes that a resume refuses. Until it is `settled`, `new` lacks what the data decides."""
-    unsettled = (*_FROM_DATA, *_WINDOW) if new["data"].get("max_seq_len") else _FROM_DATA
+    unsettled = [Role.FROM_DATA, Role.WINDOW] if new["data"].get("max_seq_len") else [Role.FROM_DATA]
     return _described(old, new, Role.RESULT, () if settled else unsettled)
 
 
@@ -44,12 +41,12 @@ def fork_conflicts(parent: Mapping[str, Any], new: Mapping[str, Any]) -> list[st
 
 
 def _described(
-    old: Mapping[str, Any], new: Mapping[str, Any], role: Role, skip: Collection[str] = ()
+    old: Mapping[str, Any], new: Mapping[str, Any], role: Role, skip: Collection[Role] = ()
 ) -> list[str]:
     return [
         f"{key} ({before}, now {after})"
         for key, (before, after) in changes(old, new).items()
-        if has_role(key, role) and key not in skip
+        if has_role(key, role) and not any(has_role(key, other) for other in skip)
     ]
 
 
@@ -95,7 +92,9 @@ def changed_data(stored: Mapping[str, str], fingerprint: Mapping[str, str]) -> s
 
 def changed_data_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """The keys that differ and may select other data."""
-    return [key for key in changes(old, new) if key.startswith("data.") and key != "data.cache_dir"]
+    return [
+        key for key in changes(old, new) if key.startswith("data.") and not has_role(key, Role.BOOKKEEPING)
+    ]
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -120,7 +119,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[A
 def identifies_run(key: str, settings: RunConfig) -> bool:
     """Whether another value of this key makes another run, with another default folder."""
     if key.startswith("data."):
-        return key not in ("data.cache_dir", "data.max_seq_len")
+        return not has_role(key, Role.BOOKKEEPING) and key != "data.max_seq_len"
     return has_role(key, Role.RESULT) or key == settings.train.length_key
 
 

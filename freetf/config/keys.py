@@ -18,6 +18,9 @@ class Role(Enum):
     RESULT = auto()  # it changes what is trained: a resume keeps it, and the default folder depends on it
     STATE = auto()  # the weights, the optimizer's state or the tokenizer depend on it: a fork keeps it
     LATENT = auto()  # a baseline ignores it
+    SHAPE = auto()  # a model's preset stands for it, even one that leaves it at its default
+    FROM_DATA = auto()  # it is known only once the data is prepared
+    WINDOW = auto()  # likewise under data.max_seq_len
     BOOKKEEPING = auto()  # it changes neither the result nor the speed, so a comparison ignores it
     UNLISTED = auto()  # `freetf runs` does not show it
     ONE_JOB = auto()  # it is not taken over from a run's config.yaml

@@ -29,6 +29,7 @@ from freetf.data.config import VALIDATION_KEYS, DataConfig
 from freetf.model.config import NEEDS_ENCODER, FreeTransformerConfig
 
 RESULT, STATE, LATENT = Role.RESULT, Role.STATE, Role.LATENT
+SHAPE, FROM_DATA, WINDOW = Role.SHAPE, Role.FROM_DATA, Role.WINDOW
 BOOKKEEPING, UNLISTED, ONE_JOB = Role.BOOKKEEPING, Role.UNLISTED, Role.ONE_JOB
 
 TARGET = "_target_"  # Hydra's key for a class
@@ -57,15 +58,20 @@ _ALTERNATIVES = (
 # The data's other keys say where it lies, which may change; its fingerprint says what it is.
 _SECTION_ROLES = {
     "model.free_bits model.kl_floor": {RESULT, LATENT},
+    "model.latent_groups": {RESULT, STATE, LATENT, SHAPE},
     "model.latent_* model.encoder_layers": {RESULT, STATE, LATENT},
-    "model.max_seq_len model.rope_* model.vocab_size": {RESULT},
-    "model.eos_id": {RESULT, UNLISTED},
+    "model.d_* model.n_* model.head_dim model.*embedding*": {RESULT, STATE, SHAPE},
+    "model.qkv_bias model.norm_eps": {RESULT, STATE, SHAPE},
+    "model.rope_theta": {RESULT, SHAPE},
+    "model.vocab_size": {RESULT, SHAPE, FROM_DATA},
+    "model.eos_id": {RESULT, UNLISTED, FROM_DATA},
+    "model.max_seq_len data.seq_len": {RESULT, WINDOW},
+    "model.rope_* data.mask_documents": {RESULT},
     "model.stop_ids model.sampling*": {UNLISTED},  # only generation reads them
     "model.base_model*": {BOOKKEEPING, UNLISTED},
     "model.bos_id model.chat_prompts": {UNLISTED},  # the fingerprint has them
     "model.chat_*": set(),  # and these
     "model.*": {RESULT, STATE},
-    "data.seq_len data.mask_documents": {RESULT},
     "data.tokenizer data.vocab_size data.eos_token": {STATE},
     "data.cache_dir": {BOOKKEEPING, UNLISTED},
 }

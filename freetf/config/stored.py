@@ -21,11 +21,6 @@ from freetf.errors import UserError
 
 _TYPES = {key: {entry.type, *get_args(entry.type)} for key, _, entry in list_keys(RunConfig)}
 _SOURCE = [f"data.{entry.name}" for entry in fields(SourceConfig)] + ["data.sources"]
-# A model's preset stands for all of these, also for those that it leaves at their defaults.
-_SHAPE = (
-    "vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "head_dim", "d_ff", "embedding_rank",
-    "tie_embeddings", "qkv_bias", "norm_eps", "rope_theta", "latent_groups",
-)  # fmt: skip
 
 
 def read_config_file(path: Path) -> tuple[dict[str, str], Tree]:
@@ -124,7 +119,7 @@ def drop_replaced(values: Tree, groups: Collection[str], preset: Tree) -> None:
     if len(sources) == 2 and sources != ["files", "files"]:
         drop(values, *_SOURCE)
     if "model" in groups or "d_model" in preset.get("model", ()):
-        drop(values, *(f"model.{name}" for name in _SHAPE))
+        drop(values, *(key for key in _TYPES if has_role(key, Role.SHAPE)))
     drop(values, *flatten(preset))
 
 

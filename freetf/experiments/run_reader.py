@@ -69,6 +69,7 @@ def read_run(path: Path, variant: str | None = None) -> Run:
         parameters=record["parameters"],
         metrics=metrics,
         variant=variant,
+        held_out=folder.is_held_out(),
         likelihood=read_likelihood(path, metrics.validation.get("step", -1)),
     )
 

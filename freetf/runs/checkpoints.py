@@ -79,6 +79,7 @@ class RunCheckpoints(BetweenSteps):
         """Sets the loop's counters here, since each strategy would load a checkpoint in its own way."""
         # Lightning may only now have started the other ranks.
         self.resume_from = on_first_rank(lambda: self.resume_from)
+        self.held_out = on_first_rank(self.folder.is_held_out)
         self.state = state = read_state(self.resume_from) if self.resume_from else RunState()
         if every := self.config.milestone_every:  # those that a job without the key has left count too
             saved = on_first_rank(lambda: list(list_checkpoints(self.folder.path)))
@@ -210,7 +211,9 @@ class RunCheckpoints(BetweenSteps):
                 )
                 state.milestones = sorted({*state.milestones, state.best_step})
                 state.best_step = state.best_nll = None
-            state.summary = finite(module.val_metrics | progress)
+            state.summary = finite(module.val_metrics | progress) | (
+                {} if self.held_out else {"held_out": False}
+            )
             state.sample = self.samples.text if self.samples else state.sample
             nll = module.val_metrics.get("nll", math.nan)
             if nll < (math.inf if state.best_nll is None else state.best_nll):

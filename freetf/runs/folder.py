@@ -97,6 +97,17 @@ class RunFolder:
             raise UserError(f"{self.path / RECORD} is damaged. Restore it from a copy.")
         return record
 
+    def origin(self) -> dict[str, Any] | None:
+        """The record of the `run` that this one is a fork of, or took its weights from."""
+        if found := self.record().get("parent") or self.record().get("init_from"):
+            return found
+        run = starting_run(self.settings().get("init_from"))  # whose data was not compared
+        return {"run": str(run)} if run else None
+
+    def is_held_out(self) -> bool:
+        """Whether no run that this one comes from may have trained on its validation text."""
+        return (origin := self.origin()) is None or bool(origin.get("held_out"))
+
     def has_steps(self) -> bool:
         """Whether a run here has made a step. Files of another origin under a run's names are an error."""
         with writing(self.path):
@@ -269,15 +280,16 @@ class RunFolder:
         fingerprint: Mapping[str, str],
         parameters: int,
         state: RunState,
-        parent: Mapping[str, Any] | None = None,
+        origin: Mapping[str, Any],
     ) -> None:
-        """Writes the run's record and settings, and takes the folder back to `state`."""
+        """Writes the run's record and settings, and takes the folder back to `state`.
+
+        A new run's record gets the entries of `origin`.
+        """
         run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": run_id}
-        if self.has_steps():
-            record = self.record()
-        elif parent:
-            record["parent"] = dict(parent)
+        record = (
+            self.record() if self.has_steps() else {"format_version": FORMAT_VERSION, "id": run_id, **origin}
+        )
         write_json(self.path / RECORD, record | {"fingerprint": dict(fingerprint), "parameters": parameters})
         write_text(
             self.path / RUN_CONFIG, yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
@@ -333,6 +345,18 @@ class RunFolder:
             with suppress(UserError):
                 write_text(self.path / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace").decode())
             raise
+
+
+def enclosing_run(path: Path) -> Path | None:
+    """The run that `path` is, or would be a checkpoint of. The checkpoint itself may be gone."""
+    path = path.absolute()
+    near = (path, path.parent, path.parent.parent if path.parent.name == "checkpoints" else path)
+    return next((run for run in near if (run / RECORD).is_file()), None)
+
+
+def starting_run(init_from: str | None) -> Path | None:
+    """The run whose weights `init_from` names, if it names a run's."""
+    return enclosing_run(Path(init_from).expanduser().resolve()) if init_from else None
 
 
 def resume_argument(run: Path) -> str:

@@ -18,7 +18,7 @@ from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder
 from freetf.distributed import is_first_rank
 from freetf.errors import UserError
-from freetf.runs.folder import RECORD, RunFolder, RunState, read_state
+from freetf.runs.folder import RECORD, RunFolder, RunState, enclosing_run, read_state
 from freetf.weights import checkpoint
 from freetf.weights.locating import find_run, resolve, stored_step
 
@@ -113,7 +113,9 @@ class Parent:
             from_fork = os.path.relpath(self.folder.path.resolve() / base["from_run"], folder.path.resolve())
             state.lora = state.lora | {"base": base | {"from_run": from_fork}}
         parent = {"run": str(self.folder.path.absolute()), "id": self.record["id"], "step": state.step}
-        folder.begin(settings, fingerprint, parameters, RunState(), parent | {"held_out": self.held_out})
+        folder.begin(
+            settings, fingerprint, parameters, RunState(), {"parent": parent | {"held_out": self.held_out}}
+        )
         target = checkpoint.checkpoint_path(folder.path, state.step)
         checkpoint.copy_checkpoint(self.checkpoint, target, asdict(state))
 
@@ -177,13 +179,6 @@ class Parent:
 def find_parent(settings: RunConfig, folder: RunFolder) -> Parent | None:
     """The parent of a fork that has yet to begin in `folder`."""
     return Parent.at(settings.fork) if settings.fork and not folder.has_steps() else None
-
-
-def enclosing_run(path: Path) -> Path | None:
-    """The run that `path` is, or would be a checkpoint of. The checkpoint itself may be gone."""
-    path = path.absolute()
-    near = (path, path.parent, path.parent.parent if path.parent.name == "checkpoints" else path)
-    return next((run for run in near if (run / RECORD).is_file()), None)
 
 
 def position_at(path: Path) -> tuple[int, int]:

@@ -1,11 +1,14 @@
 """A run's own data, and which text of other data the run has trained on. Importing this loads no torch."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
+from freetf.config.schema import RunConfig
 from freetf.config.stored import relocated
 from freetf.data.cache import cache_root
 from freetf.data.config import DataConfig
@@ -19,10 +22,13 @@ from freetf.data.split import (
     split_fingerprint,
     trained_keys,
 )
+from freetf.distributed import is_first_rank
 from freetf.errors import UserError
 from freetf.legacy.data import has_v2_rules
 from freetf.model.config import FreeTransformerConfig
-from freetf.runs.folder import RECORD, RunFolder
+from freetf.runs.folder import RECORD, RunFolder, starting_run
+
+log = logging.getLogger(__name__)
 
 
 def stored_data(run: RunFolder) -> DataConfig:
@@ -76,10 +82,10 @@ def avoiding_trained(
     """
     if data.source == "synthetic":
         return dict(fingerprint), True
-    sources, record = split_sources(data, fingerprint, required=False), run.record()
-    if same_split(split_fingerprint(data, sources), record["fingerprint"]):
-        if record.get("parent") and not record["parent"].get("held_out"):
-            return dict(fingerprint), False  # at the fork, this split was not compared with the parent's data
+    sources, own = split_sources(data, fingerprint, required=False), run.record()["fingerprint"]
+    if same_split(split_fingerprint(data, sources), own) and has_v2_rules(fingerprint) == has_v2_rules(own):
+        if not run.is_held_out():
+            return dict(fingerprint), False
         # Earlier versions split each source by itself, and kept only exact copies together.
         doubtful = len(sources) > 1 or any(has_prompts(sides.store) for sides in sources.values())
         leaked = has_v2_rules(fingerprint) and doubtful and trained_keys(sources, sources)
@@ -92,12 +98,32 @@ def avoiding_trained(
             certain = False
         else:
             keys |= trained_keys(sources, earlier)
-        if parent := run.record().get("parent"):
-            if (Path(parent["run"]) / RECORD).is_file():
-                run = RunFolder(Path(parent["run"]))
+        if origin := run.origin():
+            if (Path(origin["run"]) / RECORD).is_file():
+                run = RunFolder(Path(origin["run"]))
             else:
                 certain = False
     return dict(fingerprint) | ({"trained": format_keys(keys)} if keys else {}), certain
+
+
+def after_start(settings: RunConfig) -> tuple[dict[str, str] | None, dict[str, Any]]:
+    """`avoiding_trained` for a new run whose `init_from` may be a run, and the entry for its record.
+
+    Weights may go on to any data, so where a fork is refused, the text only does not count as held out.
+    """
+    if (run := starting_run(settings.init_from)) is None:
+        return None, {}
+    data = settings.data
+    try:
+        fingerprint, certain = avoiding_trained(RunFolder(run), data, {})
+        if fingerprint:
+            split_sources(data, fingerprint)  # which raises if nothing is left to hold out
+    except UserError:
+        split_sources(data, {})  # a fault of the new data itself is an error
+        fingerprint, certain = {}, False
+    if not certain and is_first_rank():
+        log.warning(f"the validation text may include text that {run} trained on.")
+    return fingerprint or None, {"init_from": {"run": str(run), "held_out": certain}}
 
 
 def _sources_of(run: RunFolder) -> dict[str, SourceSplit] | None:

@@ -44,8 +44,8 @@ from freetf.data.config import DataConfig
 from freetf.errors import UserError
 from freetf.legacy.default_folders import earlier_runs
 from freetf.model.config import ENCODER_FIELDS, NEEDS_ENCODER, FreeTransformerConfig
-from freetf.runs.folder import RECORD, RunFolder, resume_argument
-from freetf.runs.fork import Parent, cooldown_settings, enclosing_run, forked_checkpoint
+from freetf.runs.folder import RECORD, RunFolder, enclosing_run, resume_argument
+from freetf.runs.fork import Parent, cooldown_settings, forked_checkpoint
 from freetf.weights.checkpoint import list_checkpoints
 from freetf.weights.locating import RUN_CONFIG
 

@@ -42,6 +42,7 @@ from freetf.runs.components import RunComponents, refuse_checkpoint_hooks, resum
 from freetf.runs.export import export
 from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.fork import Parent, find_parent
+from freetf.runs.held_out import after_start
 from freetf.runs.likelihood import add_likelihood
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import RunSpec, make_spec
@@ -153,6 +154,7 @@ class _Job:
     components: RunComponents
     folder: RunFolder
     parent: Parent | None  # of a fork that has yet to begin
+    origin: dict[str, Any]  # for the record of a new run whose `init_from` is a run
     cluster: Cluster
     data: Any
     corpus: Corpus
@@ -193,13 +195,16 @@ def _prepare(
 ) -> _Job:
     """Prepares the data, and then builds the module, whose vocabulary and steps depend on it."""
     fingerprint = parent.compare_data(draft.settings.data) if parent else folder.stored_fingerprint()
+    origin: dict[str, Any] = {}
+    if fingerprint is None and not components.has_own_loader:
+        fingerprint, origin = after_start(draft.settings)
     data, corpus = components.build_data(draft, cluster.gpu, fingerprint)
     spec = draft.settled(corpus)
     module = components.build_module(spec, cluster.gpu)
     refuse_checkpoint_hooks(module, components.callbacks)
     if components.tasks:
         components.tasks.tokenizer = corpus.tokenizer
-    return _Job(spec, components, folder, parent, cluster, data, corpus, module)
+    return _Job(spec, components, folder, parent, origin, cluster, data, corpus, module)
 
 
 def _begin(job: _Job, take_lock: Callable[[], None], lock: ExitStack) -> tuple[Path | None, RunState]:
@@ -229,7 +234,7 @@ def _begin(job: _Job, take_lock: Callable[[], None], lock: ExitStack) -> tuple[P
     elif checkpoint:
         _announce_resume(job, checkpoint, state.step)
 
-    folder.begin(resolved, fingerprint, parameters, state)
+    folder.begin(resolved, fingerprint, parameters, state, job.origin)
     lock.enter_context(folder.recording_errors())
     lock.enter_context(explaining_lost_ranks())  # so that the folder records our words, not gloo's
     if not job.components.has_own_loader:
@@ -290,7 +295,8 @@ def _build_trainer(job: _Job, step: int, saver: RunCheckpoints, dashboard: Any) 
         return any(isinstance(callback, kind) for callback in components.callbacks)
 
     norms = BlockNorms(every) if (every := settings.train.norms_every) else None
-    display = ProgressDisplay() if job.cluster.rank == 0 and not given(ProgressBar) else None
+    shown = job.cluster.rank == 0 and not given(ProgressBar)
+    display = ProgressDisplay(job.folder.is_held_out()) if shown else None
     # The display comes after the save: Ctrl-C also ends a `| tee`, and the next line printed then fails.
     ours = [saver.throughput, saver.stop, saver.samples, saver.warnings, norms, saver, display]
     callbacks = [*ours, components.tasks, *components.callbacks]

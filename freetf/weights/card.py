@@ -29,7 +29,7 @@ _MEANINGS = {
     "prior_ce": "with latents from the prior",
     "latent_gain": "`prior_ce` - `ce`; 0: latent ignored",
     "code_bits": "bits that an example's code holds; 0: the codes are alike",
-    "scored_tokens": "held-out tokens behind these figures",
+    "scored_tokens": "scored tokens behind these figures",
     "scored_examples": "held-out examples behind them",
     "step": "optimizer steps",
     "tokens": "tokens trained on",
@@ -64,7 +64,7 @@ def write_card(
         _head(config, "freetf", parameters),
         usage,
         _codes(config, weights, None, 1.0),
-        f"## Held-out metrics\n\n{_metrics_table(metrics)}",
+        f"## {metrics_title(metrics)}\n\n{_metrics_table(metrics)}",
         "## Config\n\n| field | value |\n|---|---|\n"
         + "\n".join(f"| `{k}` | {v} |" for k, v in fields.items()),
     ]
@@ -91,10 +91,14 @@ def write_export_card(
         _head(config, library, sum(math.prod(weight.shape) for weight in weights.values())),
         usage,
         _codes(config, weights, code, strength),
-        f"## Held-out metrics\n\nfreetf measured these before the export.{mixed}",
+        f"## {metrics_title(metrics)}\n\nfreetf measured these before the export.{mixed}",
         _metrics_table(metrics),
     ]
     write_text(folder / CARD, _joined(sections))
+
+
+def metrics_title(metrics: Mapping[str, Any]) -> str:
+    return "Held-out metrics" if metrics.get("held_out", True) else "Validation metrics"
 
 
 def _head(config: FreeTransformerConfig, library: str, parameters: int) -> str:

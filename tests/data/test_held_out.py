@@ -11,8 +11,12 @@ import pytest
 import freetf
 from freetf.cli import evaluation
 from freetf.errors import UserError
+from freetf.experiments.report.comparison import caveats, group_runs
+from freetf.experiments.run_reader import read_run
 from freetf.runs.folder import RunFolder
 from freetf.runs.held_out import run_corpus
+from tests.jobs import train
+from tests.test_stored_formats import FIXTURES, PAIRS_RUN
 
 pytestmark = pytest.mark.slow
 
@@ -252,6 +256,47 @@ def test_a_fork_holds_out_nothing_that_its_parent_trained_on(tmp_path, jsonl):
     assert freetf.train([f"resume={fork}"], fork).step == 4 and held(fork) == before
     with pytest.raises(UserError, match=r"no longer what .* trained on.*data\.val_path"):
         freetf.train([f"fork={parent}", "train.steps=4"], tmp_path / "second")
+
+
+def test_a_run_holds_out_nothing_that_its_starting_runs_trained_on(tmp_path, jsonl, evaluate):
+    def tune(name, numbers, *settings):
+        data = ["data=files", f"data.path={jsonl(numbered(numbers), f'{name}.jsonl')}"]
+        freetf.train([*TINY, *data, *settings], run := tmp_path / name)
+        model, tokenizer = freetf.load(run)
+        return held_out(run_corpus(RunFolder(run), model.config, tokenizer))
+
+    seen = {str(n) for n in range(100, 150)} - tune("a", range(100, 150))
+    tune("b", range(300, 350), f"init_from={tmp_path}/a/best")
+    held = tune("c", range(100, 200), f"init_from={tmp_path}/b", "data.val_fraction=0.4")
+    assert len(held) > 10 and not held & seen and evaluate(tmp_path / "c")["held_out"]
+
+
+@pytest.mark.parametrize("change", ["edited", "all trained on"])
+def test_text_that_the_starting_run_may_have_seen_is_not_called_held_out(
+    change, tmp_path, jsonl, evaluate, capsys
+):
+    path = jsonl(numbered(range(100, 150)), "a.jsonl")
+    settings = [*TINY, "data=files", f"data.path={path}"]
+    freetf.train([*settings, f"data.val_path={jsonl(numbered(range(7)), 'val.jsonl')}"], tmp_path / "a")
+    if change == "edited":
+        jsonl(numbered(range(100, 160)), "a.jsonl")
+    capsys.readouterr()
+    train(*settings, f"init_from={tmp_path}/a", f"run_dir={tmp_path}/b")
+    assert_not_held_out(tmp_path / "b", capsys.readouterr().out)
+    assert not evaluate(tmp_path / "b")["held_out"]
+
+
+def test_a_fork_of_an_old_run_with_shared_prompts_does_not_call_them_held_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "unfinished_pairs_v2", tmp_path / "project"))
+    train(f"fork={PAIRS_RUN}", "train.steps=5", "train.particles=0", "run_dir=fork")
+    assert_not_held_out(tmp_path / "project/fork", capsys.readouterr().out)
+
+
+def assert_not_held_out(run, output):
+    assert json.loads((run / "summary.json").read_text())["held_out"] is False
+    assert "may have trained on" in "".join(caveats(group_runs([read_run(run)])))
+    assert "Validation metrics" in output and "held out:" not in output
+    assert "held-out" not in (output + (run / "model/README.md").read_text()).lower()
 
 
 def test_a_run_inside_its_data_resumes(tmp_path, jsonl):

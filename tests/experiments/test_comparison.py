@@ -4,7 +4,7 @@ from statistics import stdev
 import numpy as np
 import pytest
 
-from freetf.experiments.report.comparison import caveats, group_runs, summarise, tables
+from freetf.experiments.report.comparison import caveats, group_rows, group_runs, tables
 from freetf.experiments.report.runs import MAX_POINTS, RunMetrics
 from freetf.runs.ranking import difference
 
@@ -18,7 +18,7 @@ def cells(rows):
 def test_runs_that_differ_only_by_seed_or_bookkeeping_are_one_group(make_run):
     runs = [make_run("b", 1, nll=3.0), make_run("a", 0, nll=1.0, changes={"logger.name": "wandb"})]
     groups = group_runs(runs)
-    (row,) = summarise(groups)
+    (row,) = group_rows(groups)
     assert row["runs"] == ["a", "b"] and row["settings"] == {} and caveats(groups) == []
     assert row["nll"] == {"mean": 2.0, "std": pytest.approx(2**0.5), "values": [1.0, 3.0]}
     assert row["tokens_per_s"]["mean"] == 100  # the median, which the slow first step does not move
@@ -57,7 +57,7 @@ def test_a_label_that_would_list_many_settings_names_a_run(make_run):
 def test_without_the_filter_nothing_is_ranked_and_ce_is_never_compared(make_run):
     runs = [make_run("f0", 0, nll=2.5), make_run("f1", 1, nll=3.5)]
     runs += [make_run("b1", 1, nll=3.0, latent_bits=0), make_run("b0", 0, nll=2.0, latent_bits=0)]
-    rows = summarise(group_runs(runs))
+    rows = group_rows(group_runs(runs))
     assert not any(row["rank"] or row["difference"] or row["bound"] for row in rows)
     table, notes = cells(rows)
     assert table == [{"model": "Free Transformer", "seeds": "2"}, {"model": "baseline", "seeds": "2"}]
@@ -88,7 +88,7 @@ def test_equal_settings_on_changed_data_are_told_apart(make_run):
 def test_runs_that_lag_or_diverged_stay_out_of_the_mean(make_run):
     runs = [make_run("done"), make_run("slow", 1, nll=9.0, step=2), make_run("nan", 2, nll=None)]
     groups = group_runs([*runs, make_run("new", 3, step=0)])
-    assert summarise(groups)[0]["nll"] == {"mean": 2.0, "std": None, "values": [2.0]}
+    assert group_rows(groups)[0]["nll"] == {"mean": 2.0, "std": None, "values": [2.0]}
     slow, diverged, new = caveats(groups)
     assert slow == "slow is unfinished, at step 2 of 4, and is left out of the table."
     assert "not finite" in diverged and "no validation yet" in new
@@ -97,7 +97,7 @@ def test_runs_that_lag_or_diverged_stay_out_of_the_mean(make_run):
 def test_pf_nll_ranks_and_is_paired_by_window(make_run, likelihood):
     free = make_run("f", nll=2.5, likelihood=likelihood([0.9, 2.7, 4.8] * 3, slack=0.3))
     baseline = make_run("b", nll=2.0, latent_bits=0, likelihood=likelihood([1.0, 3.0, 5.0] * 3))
-    rows = summarise(group_runs([baseline, free]))
+    rows = group_rows(group_runs([baseline, free]))
     assert [row["rank"] for row in rows] == [2, 1]
     (first, second), notes = cells(rows)
     assert (first["tokens"], first["pf_nll"]) == ("90", f"2.8000 ± {stdev([0.9, 2.7, 4.8] * 3) / 3:.4f}")
@@ -112,7 +112,9 @@ def test_without_enough_shared_text_there_is_no_rank_and_no_difference(make_run,
     if fault == "other weights":
         own["sources"]["a"]["weight"] = 0.5
     free = make_run("f", nll=2.5, likelihood=None if fault == "missing" else own)
-    rows = summarise(group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([3.0] * windows))]))
+    rows = group_rows(
+        group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([3.0] * windows))])
+    )
     assert not any(row["rank"] or row["difference"] for row in rows)
     assert ("text" in cells(rows)[0][0]) == fault.startswith("other")
 
@@ -123,7 +125,7 @@ def test_one_run_without_the_filters_result_leaves_the_others_their_rank(make_ru
         make_run("new", nll=2.5, likelihood=likelihood([1.0, 2.0] * 4)),
         make_run("b", latent_bits=0, likelihood=likelihood([2.0, 2.0] * 4)),
     ]
-    assert [row["rank"] for row in summarise(group_runs(runs))] == [None, 1, 2]
+    assert [row["rank"] for row in group_rows(group_runs(runs))] == [None, 1, 2]
 
 
 def test_a_sweep_is_measured_against_its_best_run_and_a_gap_within_its_error_is_a_tie(make_run, likelihood):
@@ -132,7 +134,7 @@ def test_a_sweep_is_measured_against_its_best_run_and_a_gap_within_its_error_is_
         make_run(f"{lr}", nll=5 - lr, changes={"optimizer.lr": lr}, likelihood=likelihood(own * 4))
         for lr, own in scores.items()
     ]
-    rows, _ = cells(summarise(group_runs(runs)))
+    rows, _ = cells(group_rows(group_runs(runs)))
     assert [(row["model"][-1], row["rank"], row["pf_nll - best"][:7]) for row in rows] == [
         ("2", "1", "-"),
         ("3", "1", "+0.0500"),

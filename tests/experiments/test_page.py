@@ -10,7 +10,7 @@ from matplotlib.image import imread
 
 from freetf.experiments.report import PAGE, PLOT_NAMES, render
 from freetf.experiments.report import plots as drawings
-from freetf.experiments.report.comparison import group_runs, summarise
+from freetf.experiments.report.comparison import group_rows, group_runs
 from freetf.experiments.report.plots import BLUE, INK, ORANGE, RED
 from freetf.experiments.report.runs import Findings
 from freetf.experiments.reproduce import draw_picture
@@ -75,7 +75,7 @@ def test_the_page_holds_its_plots_and_users_text_stays_text(make_run, likelihood
 def test_no_setting_shows_a_folder_of_this_machine(make_run, value):
     runs = [make_run("a", step=0, changes={"x": value}), make_run("b", step=0, changes={"x": "owner/name"})]
     groups = group_runs(runs)
-    for text in (Page(render(groups, [Findings()] * 2)).text, str(summarise(groups))):
+    for text in (Page(render(groups, [Findings()] * 2)).text, str(group_rows(groups))):
         assert "secret" not in text and "…/kept" in text and "owner/name" in text
 
 
@@ -90,7 +90,7 @@ def test_a_gap_within_its_error_is_drawn_small(make_run, likelihood, monkeypatch
     monkeypatch.setattr(drawings, "png", lambda figure: figure.axes[0])
     free = make_run("f", likelihood=likelihood([2.1, 1.902] * 4))
     groups = group_runs([free, make_run("b", latent_bits=0, likelihood=likelihood([2.0] * 8))])
-    axes = drawings.comparison_plots(summarise(groups))["differences"]
+    axes = drawings.comparison_plots(group_rows(groups))["differences"]
     low, high = axes.get_xlim()
     ((bar,),) = (bars[0].get_segments() for _, _, bars in axes.containers)
     assert bar[:, 0] == pytest.approx([0.001 - 2 * 0.099 / 7**0.5, 0.001 + 2 * 0.099 / 7**0.5])

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from freetf.experiments.report.comparison import Group, caveats, summarise, tables
+from freetf.experiments.report.comparison import Group, caveats, group_rows, tables
 from freetf.experiments.report.plots import MARK, comparison_plots, diversity_plots, group_plots
 from freetf.experiments.report.runs import Findings, without_folders
 from freetf.io import check_output, replacing
@@ -73,7 +73,7 @@ def render(groups: Sequence[Group], findings: Sequence[Findings]) -> dict[str, b
         section = {"group": group, "found": found, "settings": without_folders(group.lead.settings)}
         section |= {part: embed(drawn, prefix) for part, drawn in group_plots(group, found).items()}
         sections.append(section | {"shading": _shade(found.passages)})
-    rows = summarise(groups)
+    rows = group_rows(groups)
     runs = [run for group in groups for run in group.runs]
     environment = Environment(
         loader=PackageLoader(__name__, "."),

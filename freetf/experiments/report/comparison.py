@@ -21,7 +21,7 @@ from freetf.runs.ranking import (
 
 MAX_NAMED = 4  # settings in a label; with more, a run's name says it better
 
-Row = Mapping[str, Any]  # of `summarise`
+Row = Mapping[str, Any]  # of `group_rows`
 
 
 class Table(NamedTuple):
@@ -96,7 +96,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     return groups
 
 
-def summarise(groups: Sequence[Group]) -> list[dict[str, Any]]:
+def group_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """A row for each group. Metrics are means and sample standard deviations over seeds, or None.
 
     `ce` is left out on purpose: beside a baseline it would pass for a loss.
@@ -173,6 +173,11 @@ def caveats(groups: Sequence[Group]) -> list[str]:
         _differing("tokenizers", tokenizers, "Their metrics per token cannot be compared."),
         _differing("validation tokens", tokens, "They were not scored on the same text."),
         _differing("steps", {run: run.validation["step"] for run in scored}, "Some had more training."),
+    ]
+    found += [
+        f"{run.name} comes from a run that may have trained on its validation text."
+        for run in scored
+        if not run.held_out
     ]
     for group in groups:
         found += [_incomplete(run, run in group.scored) for run in group.runs]

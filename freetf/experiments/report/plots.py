@@ -87,7 +87,7 @@ def group_plots(group: Group, findings: Findings) -> dict[str, dict[str, bytes]]
 
 
 def comparison_plots(rows: Sequence[Row]) -> dict[str, bytes]:
-    """The plots of the models that have a rank, or of the only one. `rows` are those of `summarise`."""
+    """The plots of the models that have a rank, or of the only one. `rows` are those of `group_rows`."""
     coloured = ranked([{**row, "colour": colour} for row, colour in zip(rows, cycle(COLOURS))])
     plots = {}
     if differing := [row for row in coloured if row["difference"]]:

@@ -94,6 +94,7 @@ class Run:
     variant: str | None = None  # its model's name in `freetf compare`
     likelihood: Likelihood | None = None  # the particle filter's, at the last validation's step
     weights: Path | None = None  # a checkpoint to examine in place of the newest
+    held_out: bool = True  # false if a run that it comes from may have trained on its validation text
 
     @property
     def has_latent(self) -> bool:
