@@ -217,7 +217,7 @@ def test_a_huge_number_is_refused(key, digits):
 @pytest.mark.parametrize(
     ("key", "roles"),
     [
-        ("model.d_model", {Role.RESULT, Role.STATE}),
+        ("model.d_model", {Role.RESULT, Role.STATE, Role.SHAPE}),
         ("model.free_bits", {Role.RESULT, Role.LATENT}),
         ("model.sampling.top_k", {Role.UNLISTED}),
         ("optimizer.table_lr", {Role.RESULT, Role.LATENT}),
