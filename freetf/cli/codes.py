@@ -167,7 +167,11 @@ def _print(title: str, codes: Sequence["CodeDescription"]) -> None:
     ]
     print_table(title, ["code", "share", "in training", "median tokens", "marks"], rows)
     for code in codes:
-        echo(f"The clearest replies of code {code.code}:" if code.clearest else f"Code {code.code} has none.")
+        echo(
+            f"The clearest replies of code {code.code}:"
+            if code.clearest
+            else f"No reply has code {code.code}."
+        )
         for reply in code.clearest:
             text = reply.text[:_SHOWN_CHARS] + ("..." if len(reply.text) > _SHOWN_CHARS else "")
             echo("  - " + textwrap.indent(text, "    ").lstrip())

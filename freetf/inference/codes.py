@@ -25,7 +25,7 @@ from freetf.model.transformer import FreeTransformer
 MARKS, CLEAREST, PROMPTS = 8, 3, 3
 MOST_EXAMPLES, LEAST_PER_CODE = 1000, 4  # in a description, unless the user says how many
 # A description's multiplications by a weight: about a minute of two CPU cores, and far less of a GPU.
-WORK = {"cpu": 3e12, "cuda": 3e14}
+WORK = {"cpu": 2.5e12, "cuda": 3e14}
 PASS_TOKENS = {"cpu": 4096, "cuda": 32_768}  # positions in one pass, times the codes
 DOCUMENT_TOKENS = 512  # A description counts a longer document by its parts, or a book would be one example.
 OPENING_TOKENS = 4  # of a document, as a prompt
