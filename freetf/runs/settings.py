@@ -146,12 +146,6 @@ class Command:
         model = self.values["model"]
         if (posterior := model.get("latent_posterior")) is None:
             return
-        exact = posterior == "exact"
-        for name in ENCODER_OPTIONS if exact else MODES_OPTIONS:
-            if f"train.{name}" not in self.own_keys:
-                self.values["train"][name] = getattr(ModuleOptions, name)
-        if exact:
-            drop(model, *ENCODER_FIELDS)
         if "latent_bits" in model and "model.latent_bits" not in self.own_keys:
             origin = flatten(self.inherited.values)
             if "model.latent_bits" not in origin:
@@ -159,6 +153,12 @@ class Command:
                 origin = flatten(preset_values(chosen, search_path))
             if origin.get("model.latent_posterior", "encoder") != posterior:
                 del model["latent_bits"]
+        if exact := posterior == "exact":
+            drop(model, *ENCODER_FIELDS)
+        for name in ENCODER_OPTIONS if exact else MODES_OPTIONS:
+            # A baseline ignores both kinds, and must resume with the values that it has stored.
+            if f"train.{name}" not in self.own_keys and model.get("latent_bits") != 0:
+                self.values["train"][name] = getattr(ModuleOptions, name)
 
     def settings(self, own_data: bool = False) -> RunConfig:
         """The settings, with all their faults reported at once."""
