@@ -6,7 +6,7 @@ Its libraries take seconds to import, so each function imports what it needs.
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,6 +40,15 @@ def download_file(name: str, file: str, cure: str, revision: str | None = None) 
 
     with _explaining_failure(name, cure):
         return Path(hf_hub_download(name, file, revision=revision))
+
+
+def try_download(name: str, file: str, revision: str) -> None:
+    """Adds a file that is not essential to its snapshot in the hub's cache, if the hub gives it at once."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    with suppress(Exception):  # the hub's client and its HTTP library share no base class
+        get_hf_file_metadata(hf_hub_url(name, file, revision=revision))  # a download would wait and retry
+        hf_hub_download(name, file, revision=revision)
 
 
 def download_snapshot(name: str, patterns: Sequence[str], cure: str, revision: str | None = None) -> Path:

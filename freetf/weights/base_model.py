@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from freetf import hub
-from freetf.errors import UserError
 from freetf.io import parse_yaml
 from freetf.weights.locating import read_config_json
 
@@ -24,8 +23,8 @@ def describe_base_model(source: Path, name: str) -> dict[str, str]:
     """
     card, local = source / "README.md", Path(name).expanduser().exists()
     if not local:
-        with suppress(UserError):  # it has none, or the cache lacks it and the hub is out of reach
-            card = hub.download_file(name, card.name, "", revision=source.name)
+        if not card.exists():
+            hub.try_download(name, card.name, source.name)  # the cache names a snapshot by its commit
     elif cached := _CACHED.search(source.resolve().as_posix()):
         name = "/".join(cached.groups())
     else:

@@ -37,6 +37,7 @@ def hub(tmp_path):
     write(tmp_path / "model", shard="40KB")
     server = ModelHub()
     files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    files["README.md"] = b"---\nlicense: mit\n---\n"
     server.commit(files | {"trainer_state.json": b"{}", "model.fp16.safetensors": b"unused"})
     yield server
     server.shutdown()
@@ -83,6 +84,19 @@ def test_only_what_is_needed_is_downloaded_and_an_outage_is_no_wrong_name(hub, p
     hub.fails = lambda path: 503
     again = python(resolve)
     assert again.stdout == files and "Fetching" not in again.stderr
+
+
+def test_an_import_reads_the_licence_but_does_not_wait_for_it(hub, python):
+    describe = (
+        "from freetf.weights import base_model, locating\n"
+        f"found = base_model.describe_base_model(locating.resolve('{NAME}', False), '{NAME}')\n"
+        "print(found['name'], found.get('license'))"
+    )
+    asked = []
+    hub.fails = lambda path: asked.append(path) or 503 if "README" in path else None
+    assert python(describe).stdout == f"{NAME} None\n" and len(asked) == 1
+    hub.fails = lambda path: None
+    assert python(describe).stdout == python(describe, offline=True).stdout == f"{NAME} mit\n"
 
 
 def llama_2(folder, normalized=False, **settings):
