@@ -83,7 +83,7 @@ def sentencepiece(scheme):
 IMPORTS = {
     "llama3": lambda: (
         with_bos(byte_level("{1,3}", ignore_merges=True), "<s>"),
-        "{{ bos_token }}" + TURNS,
+        "{{ bos_token }}{{ date_string if date_string is defined else '1 May' }}" + TURNS,
         "Llama",
         {"rope_parameters": LLAMA3, "tie_word_embeddings": True},
         {"sampling": {"temperature": 0.6, "top_p": 0.9}},

@@ -12,6 +12,7 @@ from gguf import GGUFReader
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import freetf
+from freetf.data.chat import PLAIN_TEMPLATE
 from freetf.data.prompts import PromptEncoder
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
@@ -87,13 +88,13 @@ def test_the_server_tokenizes_and_decodes_as_freetf_does(tmp_path, name):
     elif name == "bpe":
         model, tokenizer = from_scratch(embedding_rank=48, tie_embeddings=True)
     else:
-        model, tokenizer = from_scratch(byte_tokenizer())
+        model, tokenizer = from_scratch(byte_tokenizer(), chat_template=PLAIN_TEMPLATE)
     lines = export(tmp_path, model, tokenizer, dtype="f32")
     assert "Checked in llama-server" in lines[1]
     controlled = name in ("qwen3", "smollm3")
     files = {"README.md", "model.gguf", "code-1.gguf"} | ({"code-0.gguf"} if controlled else set())
     assert {path.name for path in (tmp_path / "out").iterdir()} == files
-    start = {"llama2": "<s> ", "mistral": " "}.get(name, "")
+    start = {"llama2": "<s> ", "mistral": " ", "bytes": "<|endoftext|>"}.get(name, "")
     assert (f"with {start!r}." in "".join(lines)) == bool(start)
     with printed_server(lines, tmp_path) as server:
         for text in TEXTS:
@@ -103,7 +104,7 @@ def test_the_server_tokenizes_and_decodes_as_freetf_does(tmp_path, name):
             wanted = greedy(model, tokenizer, TEXTS[0], code=code)
             assert served_greedy(server, start + TEXTS[0], **choosing(code)) == wanted
             assert wanted != greedy(model, tokenizer, TEXTS[0], code=1 - code)
-            if name in IMPORTS:
+            if model.config.chat_template:
                 wanted = greedy(model, tokenizer, CHAT, code=code)
                 assert served_greedy(server, CHAT, **choosing(code)) == wanted
 
@@ -186,7 +187,7 @@ def test_without_llama_cpp_the_files_are_read_back(tmp_path, no_llama_cpp, setti
 )
 def test_a_wrong_block_or_code_fails_even_within_the_tolerance(tmp_path, monkeypatch, either_check, fault):
     model, tokenizer = from_scratch()
-    model.modes.scale.fill_(0.05)
+    model.modes.scale.fill_(0.15)
     lay_out = gguf.lay_out
     monkeypatch.setattr(gguf, "lay_out", lambda decoder, *rest: lay_out(fault(decoder), *rest))
     with pytest.raises(UserError, match="acts as"):

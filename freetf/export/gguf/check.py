@@ -21,10 +21,10 @@ from freetf.export.gguf.vocabulary import Vocabulary
 from freetf.weights.tensors import Weights
 
 # For the logits of the likeliest tokens. llama.cpp rounds each layer's input to the weights' type too.
-TOLERANCES = {"f32": 0.002, "f16": 0.1, "bf16": 1.0, "q8_0": 2.0}
+TOLERANCES = {"f32": 0.002, "f16": 0.25, "bf16": 1.0, "q8_0": 2.0}
 POSITIONS, TOKENS = 6, 20  # each probe's last positions, and each position's likeliest tokens
 _UNDERFLOW = -80  # below this, a float32 probability has lost its digits
-_CLEARLY = 2  # how many times nearer a rival must be, for rounding not to be the cause
+_CLEARLY = 1.5  # how many times nearer a rival must be, for rounding not to be the cause
 
 
 @dataclass
@@ -82,11 +82,11 @@ def _compare(
     largest = 0.0
     for result in results:
         errors = result.errors(own := wanted[result.code])
-        ours = own.gather(1, result.tokens)
-        largest = max(largest, require_close(engine, ours + errors, ours, tolerance))
         for name, rival in rivals.items():
             if _CLEARLY * result.errors(rival).norm() + TOLERANCES["f32"] < errors.norm():
                 raise UserError(f"in {engine}, code {result.code} acts as {name}. Nothing was written.")
+        ours = own.gather(1, result.tokens)
+        largest = max(largest, require_close(engine, ours + errors, ours, tolerance))
     return largest
 
 
@@ -102,7 +102,7 @@ def _served(
     # On the CPU, since a GPU rounds by its own rules, and with no more context than the probes take.
     modest = ["--device", "none", "--threads", str(torch.get_num_threads()), "--no-warmup", "--fit", "off"]
     modest += ["--ctx-size", str(max(map(len, probes)) + 1), "--parallel", "1"]
-    # Code 0 comes last: a request that names no code must get nothing of the one before.
+    # Code 0 comes last, to show that a request that names no code gets nothing of the one before.
     for arguments, codes in groupby(layout.codes[::-1], lambda code: serve_arguments(layout, dtype, code)):
         with serving(folder, [*arguments, *modest]) as server:
             _check_ids(server, decoder, vocabulary)

@@ -179,16 +179,14 @@ def _adds_space(spec: dict[str, Any]) -> bool:
 
 
 def _template(decoder: Decoder) -> str:
-    """The chat template, behind the variables for which llama.cpp would pass other values than freetf."""
+    """The chat template, behind freetf's values of the variables that llama.cpp passes by itself."""
     prompting = decoder.prompting
     chat = ChatTemplate.of(decoder.config, prompting.tokenizer)
-    fixed = {
-        name: chat.variables.get(name) or "" for name in ("bos_token", "eos_token") if name in chat.source
-    }
-    thinking = chat.prompt(prompting.messages, variables={"enable_thinking": True})
-    if thinking != prompting.chat_ids:
-        fixed["enable_thinking"] = False
-    settings = [f"{{% set {name} = {json.dumps(x, ensure_ascii=False)} %}}" for name, x in fixed.items()]
+    names = ["bos_token", "eos_token", "date_string", "datetime"]
+    if chat.prompt(prompting.messages, variables={"enable_thinking": True}) != prompting.chat_ids:
+        names.append("enable_thinking")  # otherwise a request may choose
+    values = {name: repr(chat.variables[name]) if name in chat.variables else "undefined" for name in names}
+    settings = [f"{{% set {name} = {value} %}}" for name, value in values.items() if name in chat.source]
     return "".join([*settings, "{{ '' }}", prompting.template])  # a tag would swallow a line end after it
 
 
