@@ -75,7 +75,7 @@ def main() -> None:
     model, tokenizer = freetf.load(options.run)
     chats, limit = model.config.chat_template is not None, options.max_new_tokens
     prompts = [row.arguments(chats, None)[0] for row in read_prompts(options.prompts)[: options.count]]
-    codes = list(range(model.config.n_codes)) or [None]
+    codes: list[int | None] = [*range(model.config.n_codes)] or [None]
 
     def generate(prompt: Any, code: int | None) -> Answer:
         (done,) = freetf.generate(model, tokenizer, [prompt], temperature=0, max_new_tokens=limit, code=code)

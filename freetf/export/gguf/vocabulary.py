@@ -141,7 +141,8 @@ def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     """A normalizer's or pre-tokenizer's steps, out of any sequences."""
     if part is None or part["type"] != "Sequence":
         return [] if part is None else [part]
-    return [step for inner in part.get("normalizers", part.get("pretokenizers")) for step in _steps(inner)]
+    members = part["normalizers" if "normalizers" in part else "pretokenizers"]
+    return [step for member in members for step in _steps(member)]
 
 
 def _step_name(step: dict[str, Any]) -> str:
