@@ -66,6 +66,27 @@ def split_rows(batch: dict[str, Any], size: int | None) -> list[dict[str, Any]]:
     return [batch | {name: batch[name][i : i + size] for name in by_rows} for i in range(0, rows, size)]
 
 
+def openings(batch: dict[str, Any], length: int) -> dict[str, Any]:
+    """The batch with each example cut off after its first `length` targets.
+
+    On a CPU what is left moves together, into shorter rows. A GPU keeps its compiled shapes.
+    """
+    shape, scored = batch["tokens"].shape, (batch["targets"] != IGNORE).long()
+    documents = batch.get("documents", torch.zeros_like(scored))
+    starts = documents.diff(dim=1, prepend=documents[:, :1]) != 0
+    before = scored.cumsum(1) - scored
+    kept = (before - torch.where(starts, before, 0).cummax(1).values < length) & batch.get("mask", True)
+    batch = _masked(batch | {"mask": kept, "documents": starts.cumsum(1)})
+    if not kept.is_cpu:
+        return batch
+    order = (~kept).argsort(dim=1, stable=True)[:, : max(1, int(kept.sum(1).max()))]
+    rows = torch.arange(shape[0]).unsqueeze(1)
+    return {
+        name: x[rows, order] if isinstance(x, Tensor) and x.shape[:2] == shape else x
+        for name, x in batch.items()
+    }
+
+
 def model_inputs(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The batch's tensors that `FreeTransformer.forward` takes, on `device`."""
     names = ("tokens", "targets", "mask", "documents", "noise", "budgeted")

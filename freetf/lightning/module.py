@@ -23,7 +23,7 @@ from freetf.config.schema import ModuleOptions, OptimizerConfig
 from freetf.devices import is_out_of_memory
 from freetf.distributed import rank_and_size
 from freetf.errors import UserError
-from freetf.inference.batches import as_batch, model_inputs, sample_noise, split_rows
+from freetf.inference.batches import as_batch, model_inputs, openings, sample_noise, split_rows
 from freetf.inference.likelihood import LN2, Metrics, WindowScorer, gather_and_summarise
 from freetf.legacy.weights import lightning_bos_id
 from freetf.lightning import parallel
@@ -39,7 +39,7 @@ from freetf.lightning.optimizers import (
 )
 from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import IGNORE
-from freetf.model.modes import N_SUMS
+from freetf.model.modes import N_SUMS, OPENING
 from freetf.model.precision import without_autocast
 from freetf.model.transformer import FreeTransformer, Output
 from freetf.weights.folder import class_name
@@ -353,18 +353,23 @@ class FreeTransformerModule(LightningModule):
             if self._is_scheduled(group):
                 steps = self._total_steps()
                 self._lr_factor = lr_factor(self.optimizer, min(self.global_step + 1, steps), steps)
-                group["lr"] = 0.0 if self._waits(group, steps) else group[PEAK_LR] * self._lr_factor
+                group["lr"] = group[PEAK_LR] * self._lr_factor
+                if self._codes_alone() and group["params"][0] is not self.model.modes.weight:
+                    group["lr"] = 0.0
 
-    def _waits(self, group: dict[str, Any], steps: int) -> bool:
-        """Whether the group stands still in the next step, while the modes' vectors train alone."""
-        early = self.model.config.has_modes and self.global_step < round(self.options.codes_first * steps)
-        return early and group["params"][0] is not self.model.modes.weight
+    def _codes_alone(self) -> bool:
+        """Whether only the modes' vectors train in the step at hand."""
+        share = self.options.codes_first if self.model.config.has_modes else 0
+        return share > 0 and self.global_step < round(share * self._total_steps())
 
     def _compute_gradient(self, batch: dict[str, Any], optimizer: Optimizer) -> dict[str, float]:
         """Leaves the clipped gradient of the mean loss over all ranks' targets; none if not finite."""
         ranks = self.trainer.world_size
         scored = batch["targets"] != IGNORE
         real = scored.any(1, keepdim=True) & batch.get("mask", torch.ones_like(scored))
+        if self._codes_alone():
+            batch = openings(batch, OPENING)
+            scored = batch["targets"] != IGNORE
         counts = parallel.sum_over_ranks(torch.stack([scored.sum(), real.sum()]).double())
         total = counts[0].clamp(min=1)
         work = partial(self._accumulate, optimizer, total)
@@ -397,7 +402,7 @@ class FreeTransformerModule(LightningModule):
     def _update_modes(self, sums: Tensor) -> dict[str, float]:
         """Moves the modes' running means by all ranks' sums. Returns their shares, and the bits they hold."""
         modes = self.model.modes
-        modes.update(parallel.sum_over_ranks(sums))
+        modes.update(parallel.sum_over_ranks(sums), whole=not self._codes_alone())
         *shares, bits = torch.cat([modes.shares, modes.information(sums) / LN2]).tolist()
         return {"train/code_bits": bits} | {f"train/code_share/{k}": share for k, share in enumerate(shares)}
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # the benchmarks need torch alone
 
 # Adapters start at zero, and need a higher rate than what trains in full.
 LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)
+MODES_LR = 0.01  # their vectors are in units of the stream's RMS, whatever the model
 PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
 
 # Tokens that pretraining never saw get the same gradients, so their rows in the head end up alike. This is
@@ -48,7 +49,7 @@ def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerCon
         if is_latent(name) or (lora and name.startswith(("embedding.", "head."))):
             lr = config.latent_lr or lr
         if name.startswith(("table.", "modes.")):
-            lr = config.table_lr or lr
+            lr = config.table_lr or (MODES_LR if name.startswith("modes.") else lr)
         decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table.", "modes."))
         # The modes' vectors have a group of their own, as they may train before the rest.
         alike[muon, lr, config.weight_decay if decays else 0.0, name.startswith("modes.")].append(parameter)

@@ -77,7 +77,8 @@ class FreeTransformerConfig:
     latent_groups: int = 1  # groups of bits, each with a table of its own
     latent_span: int = 1  # positions that share one latent; 0: a sequence, or a masked document
     latent_prior: str = "uniform"  # or learned, which reads the first half's output
-    latent_layer: int | None = None  # the block, from 0, that receives the latent; None: n_layers / 2
+    # the block, from 0, that receives the latent, or a share of the depth such as 0.8; None: n_layers / 2
+    latent_layer: int | float | None = None
     latent_residual: bool = False  # add the latent to the stream itself, not only to keys and values
     encoder_layers: int = 1  # the encoder's blocks
     latent_init: str = "live"  # live; plain, as in the paper; or gated, for a pretrained decoder
@@ -143,7 +144,8 @@ class FreeTransformerConfig:
     @property
     def first_half_layers(self) -> int:
         """How many blocks come before the latent, or would in a plain decoder."""
-        return self.n_layers // 2 if self.latent_layer is None else self.latent_layer
+        layer = 0.5 if self.latent_layer is None else self.latent_layer
+        return int(round(layer * self.n_layers, 6) if 0 < layer < 1 else layer)
 
     @property
     def has_independent_latents(self) -> bool:
@@ -226,7 +228,7 @@ class FreeTransformerConfig:
         for name in ("latent_focus", "latent_look_ahead", "free_bits", "latent_span"):
             if (value := getattr(self, name)) < 0:
                 yield f"{name} must not be negative, not {value}"
-        if self.first_half_layers not in range(self.n_layers):
+        if not (0 < (layer := self.latent_layer or 0) < 1 or layer in range(self.n_layers)):
             yield f"latent_layer must be from 0 to {self.n_layers - 1}, not {self.latent_layer}"
         if not 1 <= self.encoder_layers <= MAX_ENCODER_LAYERS:
             yield f"encoder_layers must be from 1 to {MAX_ENCODER_LAYERS}, not {self.encoder_layers}"

@@ -17,6 +17,9 @@ VECTOR_RMS = 0.02  # at first, as a share of the stream's
 ADVANTAGE_STEPS, SHARE_STEPS = 8, 50
 SHARE_FLOOR = 0.25  # of an even share: a code that wins less is helped until it wins that much
 BONUS_RATE = 1.0  # a starved code's gain in a step, in standard deviations of its advantage
+# While the vectors train alone, they see so many of an example's scored tokens. An answer's kind is decided
+# there. Later tokens follow from earlier ones, and would have the codes sort by topic.
+OPENING = 24
 N_SUMS = 6
 
 
@@ -54,6 +57,7 @@ class Modes(nn.Module):
     scale: Tensor  # the stream's typical RMS, which is the unit of `weight`
     shares: Tensor  # (K,) of the examples that each code wins: the prior
     lengths: Tensor  # (K,) scored tokens in the examples that it wins
+    measured: Tensor  # (K,) how many examples `lengths` remembers
     advantage: Tensor  # (K,) its mean advantage
     variance: Tensor  # (K,) of its advantage
     bonus: Tensor  # (K,) the help for a code that wins too little
@@ -65,7 +69,7 @@ class Modes(nn.Module):
         self.weight = nn.Parameter(normal("modes.weight", VECTOR_RMS, k, config.d_model))
         self.register_buffer("scale", torch.full((1,), 0.01))
         self.register_buffer("shares", torch.full((k,), 1 / k))
-        for name in ("lengths", "advantage", "variance", "bonus"):
+        for name in ("lengths", "measured", "advantage", "variance", "bonus"):
             self.register_buffer(name, torch.zeros(k))
         self.register_buffer("updates", torch.zeros(1))
 
@@ -131,18 +135,23 @@ class Modes(nn.Module):
         return sums[-1, :1] / sums[0].sum().clamp(min=1)
 
     @torch.no_grad()
-    def update(self, sums: Tensor) -> None:
-        """Moves the running means once for a step, by the total of all its passes' `Output.code_sums`."""
-        k, examples = len(self.shares), sums[0].sum()
-        won, tokens, advantage, variance, log_rms, _ = (sums / examples.clamp(min=1)).to(self.shares.dtype)
-        live = (examples > 0).to(self.shares.dtype)
+    def update(self, sums: Tensor, whole: bool = True) -> None:
+        """Moves the running means once for a step, by the total of all its passes' `Output.code_sums`.
+
+        Examples that were not read `whole` say nothing of the lengths.
+        """
+        k, sums = len(self.shares), sums.to(self.shares.dtype)
+        examples = sums[0].sum()
+        won, _, advantage, variance, log_rms, _ = sums / examples.clamp(min=1)
+        live = (examples > 0).to(sums.dtype)
         self.updates += live
         fast, slow = (live / self.updates.clamp(1, steps) for steps in (ADVANTAGE_STEPS, SHARE_STEPS))
         self.scale.lerp_(log_rms[:1].exp(), slow)
         self.advantage.lerp_(advantage, fast)
         self.variance.lerp_(variance, fast)
         self.bonus.add_(live * BONUS_RATE * (SHARE_FLOOR - k * won)).clamp_(min=0)
-        rate = live / (self.updates + k).clamp(max=SHARE_STEPS)  # the even start counts, so no share is 0
-        tokens = torch.lerp(self.lengths * self.shares, tokens, rate)
-        self.shares.lerp_(won, rate).clamp_(min=1e-6)
-        self.lengths.copy_(tokens / self.shares)
+        # The even start counts as k steps, so that no share is 0.
+        self.shares.lerp_(won, live / (self.updates + k).clamp(max=SHARE_STEPS)).clamp_(min=1e-6)
+        if whole:
+            self.measured.mul_(1 - 1 / SHARE_STEPS).add_(sums[0])
+            self.lengths += (sums[1] - sums[0] * self.lengths) / self.measured.clamp(min=1e-6)

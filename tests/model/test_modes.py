@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from freetf import FreeTransformer, FreeTransformerConfig
+from freetf.inference.batches import openings
 from freetf.model.cache import KVCache
 from freetf.model.modes import SHARE_FLOOR, Trial
 from tests.tiny import SIZES, gradients, tiny_model
@@ -94,3 +95,26 @@ def test_a_code_that_is_never_best_does_not_die(model):
     nll = -torch.nn.functional.one_hot(torch.randint(3, (300, 8)), 4) + 0.01 * torch.randn(300, 8, 4)
     nll[..., 3] = 5 + nll[..., 0] / 2
     assert (choices(model.modes, nll) == 3)[100:].float().mean() > 0.9 * SHARE_FLOOR / 4
+
+
+def test_openings_are_each_examples_prompt_and_first_targets(model, batch):
+    short = openings(batch | {"noise": batch["tokens"].unsqueeze(2)}, 2)
+    assert short["tokens"].shape == (2, 6)
+    assert torch.equal(short["noise"][..., 0], short["tokens"])
+    wanted = model(**batch).code_ce[[0, 0, 0, 0, 1, 1], [2, 3, 5, 6, 2, 3]]
+    torch.testing.assert_close(model(**short).code_ce[short["targets"] != -100], wanted)
+
+
+def test_lengths_are_those_of_whole_examples(model, batch):
+    out = model(**batch)
+    model.modes.update(out.code_sums, whole=False)
+    assert not model.modes.lengths.any()
+    model.modes.update(out.code_sums)
+    codes, lengths = out.codes[[0, 0, 1], [0, 5, 0]], torch.tensor([3.0, 7, 7]).double()
+    for code in codes:
+        torch.testing.assert_close(model.modes.lengths[code], lengths[codes == code].mean())
+
+
+def test_the_injection_block_may_be_a_share_of_the_depth():
+    layers = [FreeTransformerConfig(n_layers=n, latent_layer=0.8).injection_layer for n in (1, 2, 16, 30)]
+    assert layers == [0, 1, 12, 24]
