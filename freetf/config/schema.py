@@ -39,6 +39,7 @@ NO_KEYS = ("eos_id", "stop_ids", "bos_id", "chat_prompts", "sampling", "base_mod
 # The fields of ModuleOptions that only one latent_posterior uses.
 ENCODER_OPTIONS = ("final_free_bits", "final_kl_floor", "latent_delay", "latent_delay_steps")
 MODES_OPTIONS = ("codes_first",)
+MODES_LR = 0.01  # of the codes' vectors, which are in units of the stream's RMS, whatever the model
 
 _FEW_DRAWS, _FEW_PROCESSES = at_most(MAX_DRAWS), at_most(1024)
 _FEW_ANSWERS = at_most(256)  # sameness compares all pairs
@@ -182,7 +183,7 @@ class OptimizerConfig(Section):
     muon_lr: float | None = setting(None, POSITIVE)  # the rate of the hidden matrices under Muon; None: lr
     # the rate of all that the latent adds; None: as the rest
     latent_lr: float | None = setting(None, POSITIVE, LATENT)
-    # the rate of the latent table and its gate, or of the modes' vectors; None: as the latent's
+    # the rate of the latent table and its gate, or of the modes' vectors; None: latent_lr; for modes 0.01
     table_lr: float | None = setting(None, POSITIVE, LATENT)
     # never applied to norms, biases, embeddings or the latent table
     weight_decay: float = setting(0.1, NOT_NEGATIVE)

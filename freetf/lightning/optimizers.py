@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from freetf.config.schema import ModuleOptions, OptimizerConfig
+from freetf.config.schema import MODES_LR, ModuleOptions, OptimizerConfig
 from freetf.distributed import rank_and_size
 from freetf.errors import SharedError
 from freetf.lightning.parallel import gather, local, shard_like
@@ -24,7 +24,6 @@ if TYPE_CHECKING:  # the benchmarks need torch alone
 
 # Adapters start at zero, and need a higher rate than what trains in full.
 LORA_OPTIMIZER = OptimizerConfig(lr=1e-3, latent_lr=1e-4)
-MODES_LR = 0.01  # their vectors are in units of the stream's RMS, whatever the model
 PEAK_LR = "peak_lr"  # in each group that an OptimizerConfig made; the schedule scales it
 
 # Tokens that pretraining never saw get the same gradients, so their rows in the head end up alike. This is

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from freetf.config.identity import changed_data, changed_data_keys, changes, fork_conflicts, require_classes
 from freetf.config.keys import ramp
-from freetf.config.schema import RunConfig
+from freetf.config.schema import MODES_LR, RunConfig
 from freetf.config.stored import relocated
 from freetf.data.config import DataConfig, SourceConfig
 from freetf.data.order import SampleOrder
@@ -203,6 +203,8 @@ def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
     if type(steps) is not int or steps < 1:
         raise UserError(f"cooldown must be a positive number of steps, not {steps}.")
     optimizer = parent.settings["optimizer"]
+    if parent.settings["model"].get("latent_posterior") == "exact":  # their default does not follow `lr`
+        optimizer = optimizer | {"table_lr": optimizer["table_lr"] or MODES_LR}
     if not (rate := parent.learning_rate()):
         raise UserError(
             f"the log of {parent.folder.path} has no learning rate above 0 at step {parent.state.step}, "

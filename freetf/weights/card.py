@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from freetf.io import unique_suffix, write_text, writing
-from freetf.model.config import FreeTransformerConfig
+from freetf.model.config import ENCODER_FIELDS, FreeTransformerConfig
 from freetf.weights.locating import weight_files
 from freetf.weights.tensors import Weights, in_file
 
@@ -59,7 +59,8 @@ def write_card(
         ending=f", model_class=...)  # {model_class}" if model_class else ")",
         arguments='"Once", code=0' if config.has_modes else '"Once"',
     )
-    fields = {name: value for name, value in config.without_chat().items() if name != "base_model"}
+    hidden = ("base_model", *(ENCODER_FIELDS if config.has_modes else ()))
+    fields = {name: value for name, value in config.without_chat().items() if name not in hidden}
     sections = [
         _head(config, "freetf", parameters),
         usage,

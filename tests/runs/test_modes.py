@@ -13,6 +13,7 @@ import torch
 import freetf
 from freetf import CorpusDataModule, DataConfig, FreeTransformerConfig, FreeTransformerModule
 from freetf.cli import evaluation
+from freetf.config.schema import MODES_LR
 from freetf.errors import UserError
 from freetf.inference.diagnostics import latent_reach
 from freetf.inference.particles import particle_filter
@@ -22,7 +23,7 @@ from freetf.weights.loading import load_for_scoring
 from freetf.weights.tensors import stored_tensors
 from tests.hooks import with_backend
 from tests.jobs import assert_agrees, assert_identical, column, launch, train
-from tests.tiny import tiny_model
+from tests.tiny import modes_model, tiny_model
 from tests.weights.test_pretrained import write
 
 pytestmark = pytest.mark.slow
@@ -81,6 +82,7 @@ def test_the_codes_find_the_two_kinds_and_the_logs_say_so(trained, capsys):
     found = summary(trained)
     assert found["code_bits"] > 0.8 and min(found["code_share"]) > 0.3 and found["latent_gain"] > 0
     assert found["pf_nll"] == pytest.approx(found["nll"])
+    assert "free_bits" not in (trained / "model/README.md").read_text()
     assert column(trained, "val/code_share/1") == found["code_share"][1:]
     evaluation.run([str(trained)])
     printed = capsys.readouterr().out
@@ -122,6 +124,30 @@ def test_validation_is_exact_with_several_examples_in_a_window(folder, kind):
     assert found["code_bits"] == pytest.approx(bits.item(), abs=1e-5) and bits > 0.05
 
 
+def test_a_conversation_of_several_turns_has_one_code(tmp_path):
+    model = modes_model()
+    chats = [
+        [{"role": role, "content": f"{i}{turn}"} for turn in range(2) for role in ("user", "assistant")]
+        for i in range(20)
+    ]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    config = DataConfig(source="files", path=str(path), tokenizer="bytes", seq_len=256, val_fraction=0.3)
+    data, module = CorpusDataModule(config, 2), FreeTransformerModule(model)
+    L.Trainer(**QUIET, precision="64-true").validate(module, datamodule=data, verbose=False)
+
+    costs = []
+    for encoder, prompt, body in data.corpus.validation_documents():
+        ids, scored = map(torch.tensor, encoder.encode_alone(prompt.encode(), body.encode()))
+        tokens, targets = ids[None, :-1], ids[None, 1:].masked_fill(~scored[1:], -100)
+        ce = torch.stack(
+            [model(tokens, targets, codes=torch.full_like(tokens, k)).ce.sum() for k in range(4)]
+        )
+        costs.append(-(model.modes.shares.log() - ce).logsumexp(0).item())
+    (windows,), found = data.corpus.validation().values(), module.val_metrics
+    assert found["scored_examples"] == len(costs) > len(windows)
+    assert found["nll"] == pytest.approx(sum(costs) / found["scored_tokens"], abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [([], 1), (["trainer=ddp"], 2), (["trainer=fsdp", "trainer.activation_checkpointing=true"], 2)],
@@ -135,11 +161,11 @@ def test_every_layout_agrees_with_one_pass_in_one_process(tuning, tuned, run, la
 
 
 def test_a_lora_run_stores_its_codes_and_resumes_exactly(tuning, tuned, run):
-    for stop in (1, 3):
+    for stop in (1, 2, 3):  # before, at and after the end of codes_first
         train(*tuning, f"run_dir={run}", f"train.stop_at={stop}")
     train(f"resume={run}")
     assert_identical(run, tuned)
-    stored = stored_tensors(checkpoint_path(run, 1) / "weights")
+    stored = stored_tensors(checkpoint_path(run, 2) / "weights")
     assert freetf.load(run)[0].modes.state_dict(prefix="modes.").keys() <= stored.keys()
 
 
@@ -147,6 +173,27 @@ def test_a_cooldown_does_not_freeze_the_decoder_again(tuned, run):
     train(f"fork={tuned}", "cooldown=6", "train.stop_at=5", f"run_dir={run}")
     before, after = (freetf.load(path)[0].blocks.state_dict() for path in (tuned, run))
     assert not all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_a_cooldown_goes_on_from_the_vectors_default_rate(common, tmp_path):
+    sizes, parent = [word for word in SIZES if "table_lr" not in word], tmp_path / "parent"
+    train(*common, *sizes, *MODES, "optimizer.final_lr=0.01", f"run_dir={parent}")
+    train(f"fork={parent}", "cooldown=1", f"run_dir={tmp_path}/fork")
+    before, after = (freetf.load(tmp_path / name)[0].modes.weight for name in ("parent", "fork"))
+    assert (
+        0 < (after - before).abs().max() < 2 * 0.01 * MODES_LR
+    )  # Adam's steps are about as long as its rate
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_codes_first_leaves_every_other_weight_as_it_was(common, trained, run, optimizer):
+    keys = [f"optimizer.name={optimizer}", "optimizer.weight_decay=1", "train.codes_first=0.5"]
+    train(*common, f"init_from={trained}", *keys, "train.milestone_every=2", f"run_dir={run}")
+    start, alone, end = (
+        dict(freetf.load(path)[0].named_parameters()) for path in (trained, checkpoint_path(run, 2), run)
+    )
+    assert [name for name in start if not torch.equal(start[name], alone[name])] == ["modes.weight"]
+    assert not any(torch.equal(alone[name], end[name]) for name in start)
 
 
 def test_an_import_and_its_baseline_read_the_same_batches(common, tmp_path):
