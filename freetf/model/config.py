@@ -1,5 +1,6 @@
 """The model's sizes and switches."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -145,7 +146,7 @@ class FreeTransformerConfig:
     def first_half_layers(self) -> int:
         """How many blocks come before the latent, or would in a plain decoder."""
         layer = 0.5 if self.latent_layer is None else self.latent_layer
-        return int(round(layer * self.n_layers, 6) if 0 < layer < 1 else layer)
+        return math.floor(round(layer * self.n_layers, 6)) if isinstance(layer, float) else layer
 
     @property
     def has_independent_latents(self) -> bool:
@@ -206,6 +207,15 @@ class FreeTransformerConfig:
 
     def _latent_problems(self) -> Iterator[str]:
         bits, groups = self.latent_bits, self.latent_groups
+        for name, (*others, last) in _CHOICES.items():
+            if (value := getattr(self, name)) not in (*others, last) and (bits or name == "latent_posterior"):
+                yield f"{name} must be {', '.join(others)} or {last}, not {value!r}"
+        # A baseline freezes its first half by the same share.
+        if (bits or isinstance(self.latent_layer, float)) and not 0 <= self.first_half_layers < self.n_layers:
+            yield (
+                f"latent_layer must be a block from 0 to {self.n_layers - 1}, "
+                f"or a share of the depth below 1.0, not {self.latent_layer}"
+            )
         if bits == 0:
             return
         for name in ENCODER_FIELDS if self.has_modes else ():
@@ -222,14 +232,9 @@ class FreeTransformerConfig:
                 f"a table of 2^{bits // groups} rows is too large: "
                 f"raise latent_groups until a group has at most {MAX_GROUP_BITS} bits"
             )
-        for name, (*others, last) in _CHOICES.items():
-            if (value := getattr(self, name)) not in (*others, last):
-                yield f"{name} must be {', '.join(others)} or {last}, not {value!r}"
         for name in ("latent_focus", "latent_look_ahead", "free_bits", "latent_span"):
             if (value := getattr(self, name)) < 0:
                 yield f"{name} must not be negative, not {value}"
-        if not (0 < (layer := self.latent_layer or 0) < 1 or layer in range(self.n_layers)):
-            yield f"latent_layer must be from 0 to {self.n_layers - 1}, not {self.latent_layer}"
         if not 1 <= self.encoder_layers <= MAX_ENCODER_LAYERS:
             yield f"encoder_layers must be from 1 to {MAX_ENCODER_LAYERS}, not {self.encoder_layers}"
         if not 0 <= self.kl_floor <= 1:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from freetf import FreeTransformer, FreeTransformerConfig
+from freetf.errors import UserError
 from freetf.inference.batches import openings
 from freetf.model.cache import KVCache
 from freetf.model.modes import SHARE_FLOOR, Trial
@@ -118,3 +119,10 @@ def test_lengths_are_those_of_whole_examples(model, batch):
 def test_the_injection_block_may_be_a_share_of_the_depth():
     layers = [FreeTransformerConfig(n_layers=n, latent_layer=0.8).injection_layer for n in (1, 2, 16, 30)]
     assert layers == [0, 1, 12, 24]
+
+
+@pytest.mark.parametrize("bits", [0, 2])
+@pytest.mark.parametrize("share", [1.0, 2.5, -0.1])
+def test_a_share_of_the_depth_is_never_taken_for_a_block(share, bits):
+    with pytest.raises(UserError, match="share of the depth below 1"):
+        FreeTransformerConfig(latent_layer=share, latent_bits=bits)
