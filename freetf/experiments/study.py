@@ -81,7 +81,10 @@ def run_study(
     experiments = {}
     for name, corpus in zip(names, corpora, strict=True):
         data = ["data=stdlib"] if corpus == "stdlib" else ["data=files", f"data.path={corpus}"]
-        experiments[name] = controlled_experiment(out / name, [*defaults, *data], overrides, seeds, jobs)
+        unfiltered = [word for word in defaults if not word.startswith("train.particle")]  # as modes need
+        experiments[name] = controlled_experiment(out / name, [*unfiltered, *data], overrides, seeds, jobs)
+        if experiments[name].base.spec.model.has_encoder:
+            experiments[name] = controlled_experiment(out / name, [*defaults, *data], overrides, seeds, jobs)
         base = experiments[name].base
         if not (base.spec.model.latent_bits and base.spec.settings.train.particles):
             raise UserError("the study needs model.latent_bits and train.particles above 0.")

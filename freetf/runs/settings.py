@@ -36,6 +36,7 @@ from freetf.config.schema import (
     MODES_OPTIONS,
     ModuleOptions,
     RunConfig,
+    TrainConfig,
     build,
     drop_alternatives,
 )
@@ -52,10 +53,6 @@ from freetf.weights.locating import RUN_CONFIG
 log = logging.getLogger(__name__)
 
 _STARTING_KEYS = ("resume", "fork", "cooldown", "run_dir")  # which decide where the other keys come from
-_ENCODER_KEYS = (
-    *(f"model.{name}" for name in ENCODER_FIELDS),
-    *(f"train.{name}" for name in ENCODER_OPTIONS),
-)
 
 
 def read_command(arguments: Sequence[str]) -> tuple[RunConfig, Path]:
@@ -171,9 +168,7 @@ class Command:
                 "resume goes on in the run's own folder: leave out run_dir, or give fork= for a new run"
             )
         if settings.model.get("latent_posterior") == "exact":
-            problems += [f"{key} {NEEDS_ENCODER}" for key in _ENCODER_KEYS if key in self.own_keys]
-            if "data.mask_documents" in self.own_keys and not settings.data.mask_documents:
-                problems.append("with modes no document sees another: leave out data.mask_documents=false")
+            problems += [f"{key} {why}" for key, why in _idle_keys(settings).items() if key in self.own_keys]
         if settings.init_from is None:
             try:
                 FreeTransformerConfig(**settings.model_fields)
@@ -221,6 +216,20 @@ class Command:
             "or data=stdlib for the source of Python's standard library."
             + "".join(f"\nTo go on with the run that has begun, give {resume_argument(run)}" for run in begun)
         )
+
+
+def _idle_keys(settings: RunConfig) -> dict[str, str]:
+    """The keys that do nothing with modes, each with the reason and the cure."""
+    train, exact = settings.train, "does not apply to modes, whose likelihood is exact: leave it out"
+    idle = {f"model.{name}": NEEDS_ENCODER for name in ENCODER_FIELDS} | {"train.particle_tokens": exact}
+    idle |= {f"train.{name}": NEEDS_ENCODER for name in ENCODER_OPTIONS}
+    if train.particles not in (0, TrainConfig.particles):  # these two say whether the run gets a pf_nll
+        idle["train.particles"] = exact
+    if not train.lora_embeddings:
+        idle["optimizer.latent_lr"] = "does not apply to modes: optimizer.table_lr is their vectors' rate"
+    if not settings.data.mask_documents:
+        idle["data.mask_documents"] = "cannot be false, as with modes no document sees another: leave it out"
+    return idle
 
 
 def _inherit(

@@ -52,11 +52,15 @@ def test_a_users_file_is_held_to_the_rules_and_a_runs_config_is_not(tmp_path):
         [EXACT, "model.free_bits=0.5"],
         [EXACT, "train.final_free_bits=1"],
         [EXACT, "data.mask_documents=false"],
+        [EXACT, "train.particles=64"],
+        [EXACT, "train.particle_tokens=64"],
+        [EXACT, "optimizer.latent_lr=0.1"],
+        ["model.latent_bits=0", "model.latent_posterior=exakt"],
         ["train.codes_first=0.5"],
     ],
 )
 def test_a_key_that_would_do_nothing_is_refused(arguments):
-    with pytest.raises(UserError, match=arguments[-1].partition("=")[0]):
+    with pytest.raises(UserError, match=arguments[-1].partition("=")[0].removeprefix("model.")):
         model_of(*arguments)
 
 

@@ -61,7 +61,8 @@ def test_the_study_trains_its_controls_pairs_them_and_resumes(arguments, tmp_pat
 
 def test_a_study_of_modes_has_no_budgets(arguments, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(study, "tune", lambda *_: {0.01: 1.0})
-    words = [word for word in arguments if "latent_groups" not in word] + ["model.latent_posterior=exact"]
+    words = [word for word in arguments if not word.startswith(("model.latent_groups", "train.particle"))]
+    words.append("model.latent_posterior=exact")
     with pytest.raises(UserError, match="leave out --budget"):
         command.study(words)
     assert command.study([*words[:4], *words[6:], "--seeds", "7"]) == 0
