@@ -133,6 +133,13 @@ def test_the_tokenizer_pads_on_the_left_with_the_marker(tmp_path):
     assert dict(batch) == {"input_ids": [[256, 97], [98, 99]], "attention_mask": [[0, 1], [1, 1]]}
 
 
+def test_the_template_gets_the_models_variables(tmp_path):
+    tokenizer = opened(tmp_path, chat_template="{{ voice }}", chat_variables={"voice": "low"})[2]
+    chat = [{"role": "user", "content": "Hi"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "low"
+    assert tokenizer.apply_chat_template(chat, tokenize=False, voice="high") == "high"
+
+
 def test_the_loss_charges_the_whole_kl_of_real_positions(tmp_path):
     model, wrapped, tokenizer = opened(tmp_path, free_bits=8)
     batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
@@ -177,7 +184,7 @@ def test_generate_draws_each_latent_once_with_or_without_a_cache(tmp_path, optio
     for row, tokens in enumerate(cached):
         start = 11 - len(PROMPTS[row // copies])
         alone = model(tokens[None, start:-1], codes=codes[None, row, start:]).logits
-        torch.testing.assert_close(logits[row], alone[0, -6:], atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits[row], alone[0, -6:])
 
 
 def test_the_prompts_latents_are_the_encoders_and_the_rest_the_priors(tmp_path):
@@ -210,6 +217,8 @@ def test_assisted_decoding_static_caches_and_codes_are_refused(tmp_path):
         wrapped.generate(tokens, max_new_tokens=4, cache_implementation="static")
     with pytest.raises(UserError, match=r"freetf\.generate"):
         wrapped.generate(tokens, max_new_tokens=4, codes=tokens)
+    with pytest.raises(UserError, match="to generate itself"):
+        wrapped.generate(tokens, transformers.GenerationConfig(code=0))
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -303,6 +312,22 @@ def test_generate_takes_a_code_for_each_prompt_and_a_strength(tmp_path, options)
         wrapped.modes.weight.data[:] = vectors[code]  # so whichever code is drawn, it is this one
         alone = wrapped.generate(**tokenizer(prompt, return_tensors="pt"), **options)
         assert torch.equal(texts, alone[:, -5:])
+
+
+def test_a_pipeline_writes_a_codes_text_as_freetf_does(tmp_path):
+    model, wrapped, tokenizer = with_modes(tmp_path)
+    options = {"code": 3, "strength": 2.0, "max_new_tokens": 6}
+    (ours,) = freetf.generate(model, byte_tokenizer(), "hello", temperature=0, **options)
+    pipeline = transformers.pipeline("text-generation", wrapped, tokenizer=tokenizer, **options)
+    (theirs,) = pipeline("hello", do_sample=False, return_tensors=True)
+    assert theirs["generated_token_ids"] == [*b"hello", *ours.tokens]
+
+
+def test_a_gradient_in_eval_mode_leaves_the_modes_alone(tmp_path):
+    wrapped, tokens = with_modes(tmp_path)[1], torch.randint(256, (2, 9))
+    wrapped(tokens, labels=tokens).loss.backward()
+    torch.optim.SGD(wrapped.parameters(), 0).step()
+    assert wrapped.modes.updates == 0
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

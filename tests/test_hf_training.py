@@ -87,7 +87,7 @@ def test_a_step_is_the_step_of_freetfs_own_objective(tmp_path, design, layout):
     if model.config.has_modes:
         model.modes.update(sum(out.code_sums for out, *_ in outputs))
     assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-5)
-    torch.testing.assert_close(wrapped.state_dict(), model.state_dict(), atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(wrapped.state_dict(), model.state_dict(), atol=2e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_lora_trains_the_latent_and_its_adapter_merges_into_a_freetf_model(tmp_p
 
     tokens, codes = torch.randint(256, (2, 9)), torch.ones(2, 9, dtype=torch.long)
     expected = trainer.model.eval()(tokens, codes=codes).logits
-    torch.testing.assert_close(tuned(tokens, codes=codes).logits, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(tuned(tokens, codes=codes).logits, expected)
     latent = ["modes.weight", "modes.shares", "modes.lengths"]
     if model.config.has_encoder:
         latent = ["table.weight", "mapper.logit_projection.weight", "encoder.block.feed_forward.down.weight"]
@@ -133,7 +133,7 @@ def test_an_adapter_on_the_head_or_a_tied_embedding_is_not_bypassed(tmp_path, de
     out = seeded(adapted, tokens, labels=tokens, output_hidden_states=True)
     torch.testing.assert_close(adapted.get_output_embeddings()(out.hidden_states[-1]), out.logits)
     merged = seeded(adapted.merge_and_unload(), tokens, labels=tokens)
-    torch.testing.assert_close((merged.loss, merged.logits), (out.loss, out.logits), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close((merged.loss, merged.logits), (out.loss, out.logits), atol=1e-4, rtol=0)
     assert not torch.allclose(out.logits, before.logits, atol=1e-3)
 
 
@@ -153,6 +153,19 @@ def test_sft_that_would_spoil_the_latent_is_refused(tmp_path, design, options, l
     args = arguments(trl.SFTConfig, tmp_path, **options)
     with pytest.raises(UserError, match=reason):
         trl.SFTTrainer(wrapped, args, train_dataset=Dataset.from_list(ROWS), peft_config=config).train()
+
+
+@pytest.mark.parametrize("bits", [0, 6])
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_virtual_tokens_train_unless_they_hide_the_text_from_the_encoder(tmp_path, method, bits):
+    wrapped, tokens = opened(tmp_path, latent_bits=bits)[1], torch.randint(256, (2, 9))
+    adapted = peft.get_peft_model(wrapped, method(task_type="CAUSAL_LM", num_virtual_tokens=2)).train()
+    if bits and method is peft.PrefixTuningConfig:
+        with pytest.raises(UserError, match="prefix tuning"):
+            adapted(tokens, labels=tokens)
+    else:
+        adapted(tokens, labels=tokens).loss.backward()
+        assert all(parameter.grad.any() for parameter in adapted.prompt_encoder.parameters())
 
 
 @pytest.mark.parametrize("design", [{}, MODES, {"latent_bits": 0}], ids=str)

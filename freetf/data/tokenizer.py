@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import IO
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from freetf.console import progress
 from freetf.data.cache import cache_root, cached_note, digest
@@ -91,6 +91,13 @@ def parsing_markers(tokenizer: Tokenizer) -> Tokenizer:
     spec = json.loads(plain_copy(tokenizer).to_str())
     added = [token | {"special": False} for token in spec["added_tokens"]]
     return Tokenizer.from_str(json.dumps(spec | {"added_tokens": added, "post_processor": None}))
+
+
+def bos_processor(tokenizer: Tokenizer, bos_id: int | None) -> processors.PostProcessor:
+    """The post-processor with which other programs mark a text as freetf does: by `bos_id`, if any, alone."""
+    ids = [] if bos_id is None else [bos_id]
+    bos = {"id": "bos", "ids": ids, "tokens": [tokenizer.id_to_token(i) for i in ids]}
+    return processors.TemplateProcessing("bos $A", "bos $A $B:1", [bos])
 
 
 def _byte_level(model: models.Model) -> Tokenizer:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer
 
 from freetf.data.chat import ChatTemplate
 from freetf.data.prompts import PromptEncoder
+from freetf.data.tokenizer import bos_processor, plain_copy
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 
@@ -48,7 +49,8 @@ def describe_prompting(config: FreeTransformerConfig, tokenizer: Tokenizer) -> P
     markers = {"bos_token": config.bos_id, "eos_token": eos_id}
     passed = {name: tokenizer.id_to_token(i) for name, i in markers.items() if i is not None}
     template = _with_variables(encoder.chat, passed)
-    leaving = _with_bos(tokenizer, config.bos_id)
+    leaving = plain_copy(tokenizer)
+    leaving.post_processor = None if config.bos_id is None else bos_processor(tokenizer, config.bos_id)
     return Prompting(leaving, template, config.bos_id, eos_id, end_ids, text, text_ids, messages, chat_ids)
 
 
@@ -56,18 +58,6 @@ def _reply_end(chat: ChatTemplate) -> int | None:
     """The end marker that training puts after a reply. TRL and servers stop only at the tokenizer's EOS."""
     after = chat.render(_MESSAGES[:2]).partition(_MESSAGES[1]["content"])[2]
     return next((i for i in [*chat.encode_rendered(after), *chat.end_ids] if i in chat.end_ids), None)
-
-
-def _with_bos(tokenizer: Tokenizer, bos_id: int | None) -> Tokenizer:
-    """A copy that marks a text as training did. After plain pairs or documents, the marker is the EOS."""
-    copy = Tokenizer.from_str(tokenizer.to_str())
-    copy.no_truncation()
-    copy.no_padding()
-    copy.post_processor = None
-    if bos_id is not None:
-        bos = {"id": "bos", "ids": [bos_id], "tokens": [copy.id_to_token(bos_id)]}
-        copy.post_processor = processors.TemplateProcessing("bos $A", "bos $A $B:1", [bos])
-    return copy
 
 
 def _with_variables(chat: ChatTemplate, passed: dict[str, Any]) -> str:

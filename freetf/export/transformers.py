@@ -1,8 +1,7 @@
 """The transformers format: a folder that opens as a stock model of its family."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from freetf.errors import UserError
 from freetf.export.check import require_close, require_same_ids
@@ -27,10 +27,12 @@ from freetf.weights.description import (
     write_sampling,
 )
 from freetf.weights.locating import CONFIG, WEIGHTS
-from freetf.weights.tensors import LazyTensor
+from freetf.weights.tensors import LazyTensor, Weights
 
-# Each type, and by how much a logit may differ from freetf's, as a share of the largest one.
-_TYPES = {"f32": (torch.float32, 1e-4), "f16": (torch.float16, 1e-2), "bf16": (torch.bfloat16, 5e-2)}
+_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# By how much a logit may differ from freetf's, as a share of the largest one.
+_TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2}
+_NEGLIGIBLE = 1e-3  # a token's chance to be one of the embedding's spare rows
 _ROWS = 1024
 
 _USAGE = """\
@@ -42,7 +44,7 @@ print(generate({prompt}, max_new_tokens=64)[0]["generated_text"]{reply})
 ```"""
 _SGLANG = (
     "Do not serve this model with SGLang. By its source, it skips a Llama's feed-forward biases without a "
-    "word{loss}. vLLM's source reads them."
+    "word, and a code with them. vLLM's source reads them."
 )
 
 
@@ -52,33 +54,31 @@ def write(decoder: Decoder, folder: Path, target: Path, code: int | None, dtype:
         decoder = decoder.with_code(code)
     if decoder.family == "qwen2" and not _has_qwen2_tokenizer(decoder):
         decoder = replace(decoder, family="llama")
-    config, (kind, tolerance) = decoder.config, _TYPES[dtype]
-    weights = decoder.tensors
+    config, prompting = decoder.config, decoder.prompting
     if decoder.family != "qwen2" and (config.qkv_bias or config.out_bias):  # one switch gives all four a bias
-        weights = with_biases(weights, ".self_attn.")
-    stored = _model_config(decoder, kind)
-    write_json(folder / CONFIG, stored)
+        decoder = replace(decoder, tensors=with_biases(decoder.tensors, ".self_attn."))
+    probes = [ids[: config.max_seq_len] for ids in (prompting.text_ids, prompting.chat_ids) if ids]
+    wanted = torch.cat([decoder.logits(ids) for ids in probes])
+
+    write_json(folder / CONFIG, _model_config(decoder, _TYPES[dtype]))
     _write_tokenizer(folder, decoder)
-    _write_generation_config(folder, decoder)
-    rounded = {name: LazyTensor(w.shape, partial(_read_as, w, kind)) for name, w in weights.items()}
+    _write_generation_config(folder, decoder, wanted)
+    rounded = {name: _as_type(weight, _TYPES[dtype]) for name, weight in decoder.tensors.items()}
     tensors.write(folder / WEIGHTS, rounded, checksum=False)
-    with _quiet():
-        lines = [_check(folder, decoder, tolerance)]
+    checked = _check(folder, decoder, dtype, probes, wanted)
 
     chat = config.chat_template is not None
     usage = _USAGE.format(
         prompt='[{"role": "user", "content": "Hello!"}]' if chat else '"Once"',
         reply='[-1]["content"]' if chat else "",
     )
-    lines.append(f"It opens in transformers as a {stored['architectures'][0]}, and its README.md shows how.")
-    if config.mlp_bias:
-        lines.append(_SGLANG.format(loss="" if code is None else ", and the code with them"))
-        usage += f"\n\n{lines[-1]}"
-    return Report(usage, lines)
+    name, traps = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[decoder.family], [_SGLANG] if config.mlp_bias else []
+    opens = f"It opens in transformers as a {name}, and its README.md shows how."
+    return Report("\n\n".join([usage, *traps]), [checked, opens, *traps])
 
 
-def _read_as(weight: LazyTensor, dtype: torch.dtype) -> Tensor:
-    return weight.read().to(dtype)
+def _as_type(weight: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    return LazyTensor(weight.shape, lambda: weight.read().to(dtype))
 
 
 def _has_qwen2_tokenizer(decoder: Decoder) -> bool:
@@ -101,9 +101,7 @@ def _markers(decoder: Decoder) -> dict[str, Any]:
 def _model_config(decoder: Decoder, dtype: torch.dtype) -> dict[str, Any]:
     """The contents of config.json. RoPE has the older keys, which transformers 4 and 5 both read."""
     config, family = decoder.config, decoder.family
-    architecture = transformers.AutoConfig.for_model(family).__class__.__name__.replace(
-        "Config", "ForCausalLM"
-    )
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
     stored: dict[str, Any] = {"architectures": [architecture], "model_type": family}
     stored |= {theirs: getattr(config, ours) for ours, theirs in llama.SIZES.items()}
     stored |= _markers(decoder) | {
@@ -152,64 +150,68 @@ def _write_tokenizer(folder: Path, decoder: Decoder) -> None:
         write_text(folder / TEMPLATE, prompting.template)
 
 
-def _write_generation_config(folder: Path, decoder: Decoder) -> None:
-    config, prompting = decoder.config, decoder.prompting
-    settings = _markers(decoder) | {"pad_token_id": prompting.eos_id}
-    # Rows past the tokenizer's last id only pad the vocabulary, and freetf never draws them.
-    if unused := range(prompting.tokenizer.get_vocab_size(), config.vocab_size):
-        settings["suppress_tokens"] = list(unused)
+def _write_generation_config(folder: Path, decoder: Decoder, logits: Tensor) -> None:
+    """Writes the end ids and the sampling settings. `logits` (T, vocab) are freetf's on some text."""
+    config, known = decoder.config, decoder.prompting.tokenizer.get_vocab_size()
+    settings = _markers(decoder) | {"pad_token_id": decoder.prompting.eos_id}
+    # freetf never draws the rows past the tokenizer's last id. A trained model does not either, and there a
+    # ban would only silence the tokens that a user adds later.
+    if (logits[:, known:].logsumexp(1) - logits.logsumexp(1)).exp().mean() > _NEGLIGIBLE:
+        settings["suppress_tokens"] = list(range(known, config.vocab_size))
     write_json(folder / GENERATION_CONFIG, settings)
     if config.sampling:
         write_sampling(folder, config.sampling)
 
 
-@torch.no_grad()
-def _check(folder: Path, decoder: Decoder, tolerance: float) -> str:
-    """Compares the folder's ids and logits in transformers with freetf's. Returns a line on the result."""
+def _check(folder: Path, decoder: Decoder, dtype: str, probes: list[list[int]], wanted: Tensor) -> str:
+    """Compares the folder's ids in transformers, and its logits on the `probes`, with freetf's."""
     engine, prompting = f"transformers {transformers.__version__}", decoder.prompting
     try:
+        with redirect_stderr(io.StringIO()):  # its progress bar
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        model, faults = loaded
+        if any(faults.values()):
+            raise ValueError(faults)
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        probes = {"a text": (tokenizer(prompting.text).input_ids, prompting.text_ids)}
+        ids = {"a text": (tokenizer(prompting.text, verbose=False).input_ids, prompting.text_ids)}
         if prompting.messages:
-            ids = tokenizer.apply_chat_template(prompting.messages, add_generation_prompt=True).input_ids
-            probes["a conversation"] = (ids, prompting.chat_ids)
-        model = _open_streamed(folder)
+            chat = tokenizer.apply_chat_template(
+                prompting.messages, add_generation_prompt=True, tokenizer_kwargs={"verbose": False}
+            )
+            ids["a conversation"] = (chat.input_ids, prompting.chat_ids)
     except Exception as error:  # transformers raises many kinds
         reason = " ".join(str(error).split())[:300]
         raise UserError(f"{engine} cannot open this model as a {decoder.family}: {reason}") from error
-    results = []
-    for what, (found, wanted) in probes.items():
-        require_same_ids(engine, what, found, wanted)
-        ours = decoder.logits(ids := wanted[: decoder.config.max_seq_len])
-        theirs = model(torch.tensor([ids]), use_cache=False).logits[0]
-        allowed = tolerance * max(1.0, float(ours.max()), -float(ours.min()))
-        results.append((require_close(engine, theirs, ours, allowed), allowed))
-        del ours, theirs
-    worst, allowed = max(results)
+    for what, (theirs, ours) in ids.items():
+        require_same_ids(engine, what, theirs, ours)
+
+    scale = max(1.0, float(wanted.abs().max()))
+    if dtype != "f32":  # the room for rounding would also hide a weak code, or RoPE that is misread
+        require_close(engine, _logits(model, decoder.tensors, probes), wanted, _TOLERANCES["f32"] * scale)
+    tolerance = _TOLERANCES[dtype] * scale
+    found = _logits(model, tensors.in_file(folder / WEIGHTS), probes)
     return (
-        f"Checked in {engine} on {' and '.join(probes)}: the same ids, and logits within {worst:.2g} "
-        f"of freetf's (tolerance {allowed:.2g})."
+        f"Checked in {engine} on {' and '.join(ids)}: the same ids, and logits within "
+        f"{require_close(engine, found, wanted, tolerance):.2g} of freetf's (tolerance {tolerance:.2g})."
     )
 
 
-def _open_streamed(folder: Path) -> Any:
-    """The folder's model, computing in float32. A matrix is in memory only while it is used.
+@torch.no_grad()
+def _logits(model: Any, weights: Weights, probes: list[list[int]]) -> Tensor:
+    """The model's float32 logits (all positions, vocab) with these weights, one matrix in memory at a time.
 
     transformers maps the file, and the pages that it touched would stay. Nor do all CPUs suit 16 bits.
     """
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    model, faults = loaded
-    if any(faults.values()):
-        raise ValueError(faults)
-    weights = tensors.in_file(folder / WEIGHTS)
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
-        weights[HEAD] = weights[EMBEDDING]
+        weights = weights | {HEAD: weights[EMBEDDING]}
+    vectors = {name: weight.read().float() for name, weight in weights.items() if len(weight.shape) == 1}
+    model.load_state_dict(vectors, strict=False, assign=True)
     for name, part in model.named_modules():
         if isinstance(part, nn.Linear):
             part.forward = partial(_linear, weights[f"{name}.weight"], part.bias)  # type: ignore[method-assign]
         elif isinstance(part, nn.Embedding):
             part.forward = lambda input: weights[EMBEDDING].read()[input].float()  # type: ignore[method-assign]
-    return model
+    return torch.cat([model(torch.tensor([ids]), use_cache=False).logits[0] for ids in probes])
 
 
 def _linear(weight: LazyTensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -218,18 +220,3 @@ def _linear(weight: LazyTensor, bias: Tensor | None, x: Tensor) -> Tensor:
     for rows, outputs in zip(weight.read().split(_ROWS), y.split(_ROWS, -1), strict=True):
         outputs.copy_(F.linear(x, rows.float()))
     return y if bias is None else y.add_(bias)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silences transformers' bars and warnings, which would be about the staging folder."""
-    control = transformers.logging
-    level, bars = control.get_verbosity(), control.is_progress_bar_enabled()
-    control.set_verbosity(logging.ERROR)
-    control.disable_progress_bar()
-    try:
-        yield
-    finally:
-        control.set_verbosity(level)
-        if bars:
-            control.enable_progress_bar()

@@ -107,7 +107,7 @@ class Backbone(nn.Module):
         if prompt:
             latents.fix(out.codes, config.latent_bits)
         last = network.norm(out.stream)
-        if trial is not None and out.stream.requires_grad:
+        if trial is not None and self.training and out.stream.requires_grad:
             out.stream.register_hook(lambda _: count_in_next_step(network.modes, trial.code_sums))
         cost = (
             0.0 if targets is None else self._latent_cost(out, trial, targets, find_segments(mask, documents))

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import transformers
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
+from freetf.data.tokenizer import bos_processor
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.weights.description import (
@@ -52,6 +53,7 @@ class FreetfConfig(transformers.PretrainedConfig):
             del self.freetf["bos_id"]
         self.vocab_size, self.hidden_size = ours.vocab_size, ours.d_model
         self.num_hidden_layers, self.max_position_embeddings = ours.n_layers, ours.max_seq_len
+        self.num_attention_heads, self.num_key_value_heads = ours.n_heads, ours.kv_heads
 
     def to_dict(self) -> dict[str, Any]:
         """Flat, so that `save_pretrained` writes a config that freetf reads."""
@@ -74,12 +76,12 @@ class FreetfTokenizer(transformers.PreTrainedTokenizerFast):
             if marker is not None and not getattr(tokenizer, f"{role}_token"):
                 setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(marker))
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        ids = [] if config.bos_id is None else [config.bos_id]
-        bos = {"id": "bos", "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)}
-        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-            "bos $A", "bos $A $B:1", [bos]
-        )
+        tokenizer.backend_tokenizer.post_processor = bos_processor(described[1], config.bos_id)
         return tokenizer
+
+    def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `apply_chat_template`, with the model's `chat_variables` as defaults."""
+        return super().apply_chat_template(*args, **self.init_kwargs.get("chat_variables", {}) | kwargs)
 
 
 def describe(name: Any, options: dict[str, Any]) -> tuple[FreeTransformerConfig, Tokenizer] | None:

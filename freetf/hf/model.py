@@ -167,15 +167,17 @@ class FreetfForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
 
         With modes, `code` is one for all prompts or one for each. Without it, each sample draws its own.
         """
+        configs = (generation_config, self.generation_config)
 
         def setting(name: str) -> Any:
-            configured = (getattr(c, name, None) for c in (generation_config, self.generation_config))
-            return kwargs.get(name) or next(filter(None, configured), None)
+            return kwargs.get(name) or next(filter(None, (getattr(c, name, None) for c in configs)), None)
 
         if setting("assistant_model") or setting("prompt_lookup_num_tokens"):
             raise UserError("assisted decoding would show its draft to the encoder: generate without it.")
         if kwargs.get("codes") is not None:
             raise UserError("transformers' generate draws its own latents: give codes to freetf.generate.")
+        if any(hasattr(config, name) for config in configs for name in ("code", "strength")):
+            raise UserError("a GenerationConfig cannot hold code or strength: pass them to generate itself.")
         if kwargs.get("code") is not None:  # as a tensor, it is repeated for a prompt's beams and samples
             prompts = (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
             rows = next((x for x in prompts if x is not None), torch.empty(1, device=self.device))

@@ -60,7 +60,7 @@ def for_reading_only(logits: Tensor) -> Tensor:
 def fit_to_trl(model: Any, tags: list[str]) -> None:
     """Readies a model with a latent for the TRL trainer that has these tags, or refuses the trainer."""
     if "sft" in tags:
-        model.forward = MethodType(_with_latent_cost(model.forward), model)
+        model.forward = MethodType(_with_latent_cost(model.forward.__func__), model)
         return
     way = (
         "Export a code with `freetf export --format transformers --code K` and train that"
@@ -80,13 +80,13 @@ def _with_latent_cost(forward: Callable) -> Callable:
     Here the latent gets the labels, and the labels share its cost evenly.
     """
 
-    @wraps(getattr(forward, "__func__", forward))
+    @wraps(forward)
     def wrapped(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
-            return forward(*args, **kwargs)
+            return forward(model, *args, **kwargs)
         passes = []
         with model.base_model.register_forward_hook(lambda _, inputs, output: passes.append(output)):
-            out = forward(*args, latent_labels=kwargs.get("labels"), **kwargs)
+            out = forward(model, *args, latent_labels=kwargs.get("labels"), **kwargs)
         cost, scored = passes[0].latent_cost, out.label_mask
         count = scored.sum().clamp(min=1)
         out.log_probs = out.log_probs - scored * cost / count

@@ -175,7 +175,14 @@ def test_the_variables_of_a_template_and_the_sampling_settings_leave_too(tmp_pat
     assert theirs.decode(chat_ids(theirs, voice="", enable_thinking=True)).startswith("\non<|im_start|>")
     settings = stock.generation_config
     assert (settings.do_sample, settings.temperature, settings.top_k) == (True, 0.7, 0)
-    assert settings.suppress_tokens == [259]  # the row that no token has
+
+
+@pytest.mark.parametrize(("spare", "banned"), [(0.0, [257, 258, 259]), (-1.0, None)])
+def test_rows_without_a_token_are_banned_only_if_the_model_would_draw_them(tmp_path, spare, banned):
+    model = baseline().requires_grad_(False)
+    model.embedding.weight[:, 0] = 1e3  # so this channel decides the logits
+    model.head.weight[257:, 0] = 5 * spare
+    assert exported(model, byte_tokenizer(), tmp_path)[0].generation_config.suppress_tokens == banned
 
 
 def test_a_tokenizer_of_numbers_leaves_without_a_template(tmp_path):
@@ -252,6 +259,18 @@ def test_an_export_that_differs_fails_and_leaves_nothing(tmp_path, monkeypatch):
         with pytest.raises(UserError, match=message):
             export_model(tmp_path / "ours", out, "transformers", code=1)
     assert {path.name: path.read_text() for path in out.iterdir()} == {"config.json": "mine"}
+
+
+def test_the_room_for_rounding_hides_no_wrong_setting(tmp_path, monkeypatch):
+    model = baseline(rope_scaling={"rope_type": "linear", "factor": 1.002})
+    written = transformers.AutoModelForCausalLM.from_pretrained
+
+    def without_scaling(folder, **options):
+        return written(folder, rope_parameters={"rope_type": "default", "rope_theta": 1e4}, **options)
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", without_scaling)
+    with pytest.raises(UserError, match="differ from freetf's"):
+        exported(model, byte_tokenizer(), tmp_path, dtype="bf16")
 
 
 def test_the_card_names_the_base_model_through_runs_and_forks(tiny, tmp_path, text_file):
