@@ -33,27 +33,24 @@ def export_model(
     `format` is "transformers", "gguf", or None for freetf's own model folder. With modes, `code` is the one
     to build in. An export that differs from freetf's own results raises a UserError, and leaves nothing.
     """
-    dtype = _choose_dtype(format, dtype)
-    if format is None and (code is not None or strength != 1):
-        raise UserError("freetf's own model folder keeps every code: give --format, or no code and strength.")
+    if format is None and (code, strength, dtype) != (None, 1, None):
+        raise UserError("freetf's own model folder keeps every code and the weights' type: give --format.")
     require_free(target := Path(folder).expanduser())
     with holding(Path(source).expanduser().absolute()) as origin:  # and so never a hub name
+        lines: list[str] = []
         if format is None:
             _write_own(origin, target)
-            return [f"Wrote the weights of step {stored_step(origin)} to {target}"]
-        return _write_stock(origin, target, format, code, strength, dtype)
+        else:
+            lines = _write_stock(origin, target, format, code, strength, dtype)
+        return [f"Wrote the weights of step {stored_step(origin)} to {target}", *lines]
 
 
-def _choose_dtype(format: str | None, dtype: str | None) -> str:
-    if format is None:
-        if dtype is not None:
-            raise UserError("freetf's own model folder keeps the weights' type: give --format, or no dtype.")
-        return ""
+def _choose_dtype(format: str, dtype: str | None) -> str:
     if format not in DTYPES:
         raise UserError(f"the format must be {' or '.join(DTYPES)}, not {format!r}.")
-    if dtype is not None and str(dtype).lower() not in DTYPES[format]:
+    if (chosen := str(dtype or DTYPES[format][0]).lower()) not in DTYPES[format]:
         raise UserError(f"the dtype for {format} must be one of {', '.join(DTYPES[format])}, not {dtype!r}.")
-    return str(dtype or DTYPES[format][0]).lower()
+    return chosen
 
 
 def _write_own(source: Path, target: Path) -> None:
@@ -69,9 +66,9 @@ def _write_own(source: Path, target: Path) -> None:
 
 
 def _write_stock(
-    source: Path, target: Path, format: str, code: int | None, strength: float, dtype: str
+    source: Path, target: Path, format: str, code: int | None, strength: float, dtype: str | None
 ) -> list[str]:
-    config = read_description(source)[0]
+    dtype, config = _choose_dtype(format, dtype), read_description(source)[0]
     if name := stored_class(source):
         raise UserError(
             f"{source} holds a {name!r}, whose code no other program has: "
@@ -90,7 +87,7 @@ def _write_stock(
         write_export_card(
             folder, config, decoder.stored, _figures(source), format, report.usage, code, strength
         )
-    return [f"Wrote the weights of step {stored_step(source)} to {target}", *report.lines]
+    return report.lines
 
 
 def _figures(source: Path) -> dict[str, Any]:

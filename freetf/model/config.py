@@ -251,6 +251,9 @@ class FreeTransformerConfig:
                 yield f"{name} ({getattr(self, name)}) must be below vocab_size ({self.vocab_size})"
         if self.chat_template is not None and "{" not in self.chat_template:
             yield f"chat_template must be the template's own text, not {self.chat_template[:40]!r}"
+        base = self.base_model or {}
+        if not (isinstance(base, dict) and all(isinstance(value, str) for value in base.values())):
+            yield 'base_model must be like {"name": "owner/model", "license": "mit"}'
         for key, value in (self.sampling or {}).items():
             if key not in _SAMPLING_RULES:
                 yield f"sampling takes {', '.join(_SAMPLING_RULES)}, not {key!r}"

@@ -55,9 +55,10 @@ def write_card(
     weights: Weights = {}
     for file in weight_files(folder) if config.has_modes else ():
         weights |= in_file(file)
+    prompt = '"Once"' if config.chat_template is None else '[[{"role": "user", "content": "Hello!"}]]'
     usage = _USAGE.format(
         ending=f", model_class=...)  # {model_class}" if model_class else ")",
-        arguments='"Once", code=0' if config.has_modes else '"Once"',
+        arguments=f"{prompt}, code=0" if config.has_modes else prompt,
     )
     hidden = ("base_model", *(ENCODER_FIELDS if config.has_modes else ()))
     fields = {name: value for name, value in config.without_chat().items() if name not in hidden}

@@ -318,6 +318,25 @@ def test_a_local_base_model_has_only_its_folders_name(tmp_path, card, said):
     assert "base model `tiny-1`" in text and said in text and tmp_path.name not in text
 
 
+def test_a_base_model_that_is_edited_wrongly_is_explained(tmp_path):
+    freetf.save(baseline(), byte_tokenizer(), tmp_path / "ours")
+    path = tmp_path / "ours/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model": "acme/tiny-1"}))
+    with pytest.raises(UserError, match="base_model must be like"):
+        export_model(tmp_path / "ours", tmp_path / "out", "transformers")
+
+
+def test_the_program_on_each_card_runs(tmp_path, capsys):
+    model = modes_model(vocab_size=259, chat_template=CHATML, max_seq_len=128, sampling={"temperature": 0})
+    exported(model.float(), tokenizer := family_tokenizer("Llama"), tmp_path, code=0)
+    hello = [[{"role": "user", "content": "Hello!"}]]
+    (reply,) = freetf.generate(model, tokenizer, hello, code=0, max_new_tokens=3)
+    for folder in (tmp_path / "ours", tmp_path / "out"):
+        program = (folder / "README.md").read_text().split("```")[1].removeprefix("python")
+        exec(program.replace("FOLDER_OR_HUB_NAME", str(folder)), {})
+        assert reply.text and capsys.readouterr().out.startswith(reply.text)
+
+
 def test_a_pipeline_peft_and_trl_run_without_freetf(tmp_path):
     model = modes_model(vocab_size=259, chat_template=CHATML, max_seq_len=128).float()
     model.config = replace(model.config, sampling={"temperature": 0.0})
