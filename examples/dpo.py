@@ -2,55 +2,44 @@
 
 python examples/dpo.py runs/a preferences.jsonl tuned-model
 
-Each line of the file has a `prompt`, a `chosen` reply and a `rejected` one, as texts or as lists of turns.
+Each row of the file has a `prompt`, a `chosen` reply and a `rejected` one, as texts or as lists of turns.
 """
 
 import argparse
-import json
 import random
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 import freetf
 from freetf.errors import UserError
 
 
-def read_preferences(path):
-    """Each line's (prompt, chosen, rejected)."""
-    rows = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        if line.strip():
-            try:
-                row = json.loads(line)
-                rows.append((row["prompt"], row["chosen"], row["rejected"]))
-            except (ValueError, KeyError, TypeError):
-                raise UserError(
-                    f"{path}, line {number}: give JSON with prompt, chosen and rejected."
-                ) from None
-    if not rows:
-        raise UserError(f"{path} is empty: give one preference a line.")
-    return rows
-
-
 def tune(args):
     if args.out.exists():
         raise UserError(f"{args.out} exists: name a new folder.")
-    rows, rng = read_preferences(args.preferences), random.Random(0)
-    rng.shuffle(rows)
     model, tokenizer = freetf.load(args.model, args.device)
     model.float()  # small updates would vanish in bf16
-    encode = freetf.PairEncoder(model.config, tokenizer, args.device)
-    batches = []
-    for start in range(0, len(rows), args.batch_size):
-        part = rows[start : start + args.batch_size]
-        batches.append(encode([(prompt, reply) for prompt, *replies in part for reply in replies]))
+    sides = [
+        freetf.encode_rows(model, tokenizer, args.preferences, prompt_field="prompt", completion_field=name)
+        for name in ("chosen", "rejected")
+    ]
+    if len(sides[0]) != len(sides[1]):
+        raise UserError(
+            f"{args.preferences} has rows with several replies: give one chosen and one rejected."
+        )
+    pairs, rng = list(zip(*sides, strict=True)), random.Random(0)
+    rng.shuffle(pairs)
+    batches = [pairs[start : start + args.batch_size] for start in range(0, len(pairs), args.batch_size)]
 
     def log_odds(index):
         """log p(chosen) - log p(rejected), for each preference of a batch."""
+        rows = [row for pair in batches[index] for row in pair]
+        batch = {name: pad_sequence([row[name] for row in rows], True).to(args.device) for name in rows[0]}
         torch.manual_seed(index)  # an encoder draws its latents with the same noise every time
-        chosen, rejected = freetf.log_likelihood(model, **batches[index]).view(-1, 2).unbind(1)
+        chosen, rejected = freetf.log_likelihood(model, **batch).view(-1, 2).unbind(1)
         return chosen - rejected
 
     # The reference is the model before tuning. Its scores never change, so no copy of it is kept.
@@ -82,7 +71,7 @@ def positive(text):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a run or a model folder")
-    parser.add_argument("preferences", type=Path, help="a JSON Lines file")
+    parser.add_argument("preferences", type=Path, help="a file in any format that training reads")
     parser.add_argument("out", type=Path, help="a new folder for the tuned model")
     parser.add_argument("--beta", type=float, default=0.1, help="a higher one stays closer to the reference")
     parser.add_argument("--lr", type=float, default=5e-6)

@@ -115,9 +115,10 @@ def test_dpo_raises_the_margin_on_other_prompts(latent, tmp_path):
     printed = run_example("dpo.py", tmp_path, "before", "rows.jsonl", "after", "--lr=1e-3", "--epochs=3")
     first, _, last = map(float, re.findall(r"margin (\S+),", printed))
     assert 0 < first < last
-    batch = freetf.PairEncoder(model.config, tokenizer)([("42?", "yes"), ("42?", "never")])
-    batch["noise"] = torch.rand(*batch["tokens"].shape, model.config.latent_bits)
-    gain = freetf.log_likelihood(freetf.load(tmp_path / "after")[0], **batch) - freetf.log_likelihood(
-        model, **batch
-    )
-    assert gain[0] > gain[1] + 1
+    rows = [{"prompt": "42?", "references": ["yes", "never"]}]
+    after, gains = freetf.load(tmp_path / "after")[0], []
+    for row in freetf.encode_rows(model, tokenizer, rows):
+        batch = {name: tensor[None] for name, tensor in row.items()}
+        batch["noise"] = torch.rand(*batch["tokens"].shape, model.config.latent_bits)
+        gains.append(freetf.log_likelihood(after, **batch) - freetf.log_likelihood(model, **batch))
+    assert gains[0] > gains[1] + 1

@@ -10,8 +10,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import Tokenizer
-
 from freetf.cli.flags import Parser, positive
 from freetf.cli.output import print_table
 from freetf.config.compose import compose_eval, key_of
@@ -19,16 +17,17 @@ from freetf.config.schema import EvalConfig
 from freetf.config.stored import exists
 from freetf.config.targets import find_class
 from freetf.console import counting, echo
-from freetf.data.examples import READING_KEYS
+from freetf.data.examples import READING_KEYS, Rows
 from freetf.devices import explaining_memory
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig
 from freetf.process import heavy_imports
 from freetf.runs.folder import RunFolder, finite
 from freetf.weights.description import is_ours, read_description
 from freetf.weights.locating import find_run, holding
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
     from freetf.inference.codes import CodeDescription
     from freetf.model.transformer import FreeTransformer
 
@@ -46,10 +45,15 @@ def run(arguments: list[str]) -> int:
     if options.file is None and own is None:
         raise UserError(f"{options.model} is not part of a run that names its data: give a FILE after it.")
     with heavy_imports():
-        import freetf.runs.codes  # noqa: F401
+        from freetf.runs.codes import rows_as_run
 
     with explaining_memory("shorten the longest rows, or use a machine with more memory"):
-        (_describe if options.label is None else _label)(options, own, config, tokenizer)
+        if options.label:
+            _label(options, rows_as_run(options.file, own, config, tokenizer, options.keys))
+        elif options.file:
+            _describe(options, rows_as_run(options.file, own, config, tokenizer, options.keys))
+        elif own:
+            _describe(options, own)
     return 0
 
 
@@ -72,10 +76,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     overrides = [word for word in options.words if "=" in word and key_of(word).partition(".")[0] == "data"]
     files = [word for word in [*options.words, options.label] if word not in (*overrides, None)]
     names = [key_of(word).removeprefix("data.") for word in overrides]
-    if unknown := [key_of(word) for word in overrides if key_of(word)[5:] not in READING_KEYS]:
-        parser.error(
-            f"the key {unknown[0]} does not apply here: give a FILE, and only keys that say how to read it"
-        )
+    if unknown := [name for name in names if name not in READING_KEYS]:
+        parser.error(f"{unknown[0]} does not apply here: give a FILE, and only keys that say how to read it")
     if len(files) > 1 or "" in files:
         parser.error("give one file, or a folder, or a glob in quotes")
     if overrides and not files:
@@ -92,25 +94,20 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _load(options: argparse.Namespace) -> "FreeTransformer":
+def _load(options: argparse.Namespace) -> tuple["FreeTransformer", "Tokenizer"]:
     from freetf.model.transformer import FreeTransformer
     from freetf.weights.loading import load_for_sampling
 
     model_class = find_class(options.model_class, FreeTransformer) if options.model_class else None
-    return load_for_sampling(options.model, model_class=model_class)[0]
+    return load_for_sampling(options.model, model_class=model_class)
 
 
-def _label(
-    options: argparse.Namespace, own: RunFolder | None, config: FreeTransformerConfig, tokenizer: Tokenizer
-) -> None:
+def _label(options: argparse.Namespace, rows: Rows) -> None:
     from freetf.inference.codes import check_rows, labelled
-    from freetf.runs.codes import read_as_run
 
     field = options.field or "code"
-    rows, tokens = read_as_run(
-        options.file, own, config, tokenizer, options.keys, lambda rows: check_rows(rows, field)
-    )
-    model = _load(options)
+    tokens = check_rows(rows, field)
+    model, _ = _load(options)
     with counting("Labelling", tokens) as advance:
         for row in labelled(model, rows, field, advance):
             echo(json.dumps(finite(row), default=_as_text))
@@ -121,29 +118,17 @@ def _as_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _describe(
-    options: argparse.Namespace, own: RunFolder | None, config: FreeTransformerConfig, tokenizer: Tokenizer
-) -> None:
-    from freetf.inference.codes import affordable, describe_examples, sample_rows
-    from freetf.runs.codes import examples_in_words, read_as_run, run_examples
+def _describe(options: argparse.Namespace, source: Rows | RunFolder) -> None:
+    from freetf.inference.codes import describe_examples, sample_rows
+    from freetf.runs.codes import examples_in_words, run_examples
 
-    if options.file:
-        _, examples = read_as_run(
-            options.file,
-            own,
-            config,
-            tokenizer,
-            options.keys,
-            lambda rows: sample_rows(rows, options.examples),
-        )
-        model, held_out = _load(options), None
-        examples = examples if options.examples else affordable(model, examples)
+    model, tokenizer = _load(options)
+    if isinstance(source, Rows):
+        examples, held_out = sample_rows(model, source, options.examples), None
         title = f"{len(examples):,} of the examples in {options.file}"
     else:
-        assert own
-        model = _load(options)
         try:
-            examples, held_out = run_examples(own, model, tokenizer, options.examples)
+            examples, held_out = run_examples(source, model, tokenizer, options.examples)
         except UserError as error:
             raise UserError(f"cannot use the run's examples: {error} Give a FILE after the run.") from error
         title = examples_in_words(len(examples), held_out)

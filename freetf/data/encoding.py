@@ -1,6 +1,7 @@
 """From documents to token ids: plain text a bounded piece at a time, and examples whole."""
 
 import codecs
+import io
 import itertools
 import json
 import re
@@ -20,7 +21,7 @@ from freetf.data.prompts import completion_ids
 from freetf.data.readers.conversations import plain_text
 from freetf.data.readers.records import MAX_RECORD_CHARS
 from freetf.data.sharing import own_cores
-from freetf.data.split import Part
+from freetf.data.split import Part, Span
 from freetf.data.tokenizer import encode_text, parsing_markers, plain_copy, splits_at_word_ends
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
@@ -130,35 +131,34 @@ class Encoder:
 
     def blocks(self, part: Part, start: int, end: int) -> Generator[Block, None, None]:
         """The tokens of the part between two byte offsets, each between documents or from `next_cut`."""
-        if self.marked or self.kind == "ids":
-            yield from self._example_blocks(part, start, end)
-            return
-        # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
-        with ThreadPoolExecutor(2) as pool:
-            pending: deque[Future[Block]] = deque()
-            for batch in _batches(_pieces(part, self._text_tokenizer, start, end)):
-                pending.append(pool.submit(self._encode_pieces, batch))
-                if len(pending) > 2:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+        with part.store.text.open() as file:
+            yield from self._blocks(file, part.spans(start, end), start, end)
 
     def encode_alone(self, prompt: bytes, body: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """A document's (n,) ids as a stream has them, from the marker before it on, and its loss mask."""
-        if self.marked or self.kind == "ids":
-            listed, scored = self.encode_example(prompt + body, len(prompt))
-            ids = np.array(listed)
-        else:
-            asked = prompt.decode()
-            pieces = [Piece("", asked, True, True, False)] if asked else []
-            pieces.append(Piece(asked[-_CONTEXT_CHARS:], body.decode(), False, not asked, True))
-            ids, flags = self._encode_pieces(pieces)
-            scored = ~flags
+        """The (n,) ids and the (n,) loss mask of a stream that has only this document."""
+        size = len(prompt) + len(body)
+        blocks = self._blocks(io.BytesIO(prompt + body), [Span(0, len(prompt), size)], 0, size)
+        ids, flags = map(np.concatenate, zip(*blocks, strict=True))
+        scored = (flags & UNSCORED == 0) | (self.kind == "ids")  # A stream of bare ids stores no flags.
         if self.marked:
             return ids, scored
         if self.start_id is None:  # The EOS of the document before it opens this one.
             return np.append(self.eos_id, ids), np.append(False, scored)
         return ids, scored & (ids != self.start_id)
+
+    def _blocks(self, file: IO[bytes], spans: Iterable[Span], start: int, end: int) -> Iterator[Block]:
+        if self.marked or self.kind == "ids":
+            yield from self._example_blocks(file, spans)
+            return
+        # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
+        with ThreadPoolExecutor(2) as pool:
+            pending: deque[Future[Block]] = deque()
+            for batch in _batches(_pieces(file, spans, self._text_tokenizer, start, end)):
+                pending.append(pool.submit(self._encode_pieces, batch))
+                if len(pending) > 2:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
     def next_cut(self, part: Part, near: int, stop: int) -> int:
         """The first offset from `near` on at which a document that ends at `stop` can be tokenized in two."""
@@ -197,19 +197,18 @@ class Encoder:
         """The piece's ids where a token would span its start. The ids of the `prompt` before it stay."""
         return completion_ids(self._text_tokenizer, piece.context, piece.text)
 
-    def _example_blocks(self, part: Part, offset: int, until: int) -> Iterator[Block]:
+    def _example_blocks(self, file: IO[bytes], spans: Iterable[Span]) -> Iterator[Block]:
         ids: list[int] = []
         flags = []
-        with part.store.text.open() as file:
-            for start, body, end in part.spans(offset, until):
-                file.seek(start)
-                more, scored = self.encode_example(file.read(end - start), body - start)
-                flags.append(np.where(scored, 0, UNSCORED).astype(np.uint8))
-                flags[-1][0] = UNSCORED | OPENS
-                ids += more
-                if len(ids) >= _BLOCK_TOKENS:
-                    yield Block(np.array(ids, self.dtype), np.concatenate(flags))
-                    ids, flags = [], []
+        for start, body, end in spans:
+            file.seek(start)
+            more, scored = self.encode_example(file.read(end - start), body - start)
+            flags.append(np.where(scored, 0, UNSCORED).astype(np.uint8))
+            flags[-1][0] = UNSCORED | OPENS
+            ids += more
+            if len(ids) >= _BLOCK_TOKENS:
+                yield Block(np.array(ids, self.dtype), np.concatenate(flags))
+                ids, flags = [], []
         if ids:
             yield Block(np.array(ids, self.dtype), np.concatenate(flags))
 
@@ -268,25 +267,26 @@ class Encoder:
         return plain_copy(parsing_markers(self.tokenizer) if self.rendered else self.tokenizer)
 
 
-def _pieces(part: Part, tokenizer: Tokenizer, offset: int, until: int) -> Iterator[Piece]:
-    """The part's text between two offsets, in pieces of about PIECE_BYTES."""
+def _pieces(
+    file: IO[bytes], spans: Iterable[Span], tokenizer: Tokenizer, offset: int, until: int
+) -> Iterator[Piece]:
+    """The documents' text between two offsets, in pieces of about PIECE_BYTES."""
     by_words = splits_at_word_ends(tokenizer)
-    with part.store.text.open() as file:
-        for span in part.spans(offset, until):
-            at, afresh = max(span.start, offset), False
-            while at < min(span.end, until):
-                stop = span.body if at < span.body else min(span.end, until)
-                end, safe = stop, None
-                if stop - at > PIECE_BYTES:
-                    safe = _word_end(file, at + PIECE_BYTES // 2, stop) if by_words else None
-                    end = safe or _cut(file, tokenizer, at + PIECE_BYTES, stop, at)
-                context = ""
-                if at > span.start and not afresh:
-                    context = _read(file, max(span.start, at - 4 * _CONTEXT_CHARS), at)[1][-_CONTEXT_CHARS:]
-                file.seek(at)
-                text = file.read(end - at).decode()
-                yield Piece(context, text, at < span.body, at == span.start, end == span.end)
-                at, afresh = end, safe is not None
+    for span in spans:
+        at, afresh = max(span.start, offset), False
+        while at < min(span.end, until):
+            stop = span.body if at < span.body else min(span.end, until)
+            end, safe = stop, None
+            if stop - at > PIECE_BYTES:
+                safe = _word_end(file, at + PIECE_BYTES // 2, stop) if by_words else None
+                end = safe or _cut(file, tokenizer, at + PIECE_BYTES, stop, at)
+            context = ""
+            if at > span.start and not afresh:
+                context = _read(file, max(span.start, at - 4 * _CONTEXT_CHARS), at)[1][-_CONTEXT_CHARS:]
+            file.seek(at)
+            text = file.read(end - at).decode()
+            yield Piece(context, text, at < span.body, at == span.start, end == span.end)
+            at, afresh = end, safe is not None
 
 
 def _batches(items: Iterable[Piece]) -> Iterator[list[Piece]]:

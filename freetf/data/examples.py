@@ -1,7 +1,9 @@
 """Examples one by one, encoded as training encodes them: those of a user's rows, and those of a batch."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from typing import Any, NamedTuple
 
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 FIELD_KEYS = ("text_field", "prompt_field", "prompt_template", "completion_field")
 READING_KEYS = (*FIELD_KEYS, "parse_markers", "encoding")
 _PROMPT_NAMES = ("prompt", "question", "instruction", "input", "query", "problem")
+_LIST = "the list"  # in messages, for rows that come from no file
 
 RowSource = str | PathLike | Iterable[Row]  # a file, folder or glob, or the rows themselves
 
@@ -75,7 +78,7 @@ class Rows:
     """A user's rows for a model. Each pass reads the files again, so they may be of any size.
 
     `keys` are those of READING_KEYS. Without `documents`, a plain text counts as a row that lacks its reply,
-    unless `text_field` is set.
+    unless `text_field` is set. By default a model has documents if it has no chat template.
     """
 
     def __init__(
@@ -84,55 +87,38 @@ class Rows:
         model: FreeTransformerConfig,
         tokenizer: Tokenizer,
         keys: Mapping[str, Any],
-        documents: bool,
+        documents: bool | None = None,
     ) -> None:
         if unknown := sorted(keys.keys() - set(READING_KEYS)):
             raise UserError(f"{unknown[0]} does not say how rows are read: use {', '.join(READING_KEYS)}.")
-        path = fspath(source) if isinstance(source, str | PathLike) else None
-        self._data = DataConfig(source="files", path=path or "the list", **keys)
-        self._model, self._tokenizer, self._documents = model, tokenizer, documents
+        path = fspath(source) if isinstance(source, str | PathLike) else _LIST
+        self._data = DataConfig(source="files", path=path, **keys)
+        self._model, self._tokenizer = model, tokenizer
+        self._documents = not model.chat_template if documents is None else documents
         self._encoders: dict[str, Encoder] = {}
-        self._left_out: set[str] = set()
-        self._rows = [] if isinstance(source, str | PathLike) else list(source)
-        if not all(isinstance(row, Mapping) for row in self._rows):
-            raise UserError('a row is a dictionary, such as {"prompt": "...", "completion": "..."}.')
-        found = [] if path is None else find_files(path, cache_root(None))[0]
-        self._files, splits = without_other_splits(found)
-        if splits:
-            raise UserError(f"{path} holds several splits of a dataset. Give the folder of one.")
+        self._readers = _readers(source, self._data)
 
     def __iter__(self) -> Iterator[EncodedRow]:
         """Every row, in order. One that has no reply is an error."""
-        fields, count = None, 0
-        for record in self._records():
-            if isinstance(record, WholeRow):
-                count += 1
-                yield self._encode(record, fields)
-                continue
-            if fields:  # its file has ended
-                fields.check_guess()
-            fields = record
-        if not count:
-            raise UserError(f"{self._data.path} has no rows. Check the path and the fields.")
-
-    def _records(self) -> Iterator[WholeRow | Fields | None]:
-        """Each table's fields, its rows, and None. A text file is one row, with no fields."""
-        given = read_mappings("the list", "row", enumerate(self._rows, 1), self._data, whole=True)
-        alone = len(self._files) == 1
-        readers: dict[str, Iterable[Record]] = {
-            str(path): read_files([path], [], self._data, alone, whole=True) for path in self._files
-        }
-        for name, records in (readers or {"the list": given}).items():
-            used, reason = False, "no rows"
-            for record in records:
-                if isinstance(record, Skip):  # a blank line or a title, or else the whole file
+        for name, read in list(self._readers.items()):
+            fields, used, reason = None, False, "no rows"
+            for found in read():
+                record = _file_row(name, found) if isinstance(found, Document) else found
+                if isinstance(record, Fields):
+                    fields = record
+                elif isinstance(record, Skip):  # a blank line or a title, or else the whole file
                     reason = record.reason
-                    continue
-                used = True
-                yield _file_row(name, record) if isinstance(record, Document) else record
-            yield None
-            if not used and name not in self._left_out and self._files:
-                self._left_out.add(name)
+                else:
+                    used = True
+                    yield self._encode(record, fields)
+            if fields:
+                fields.check_guess()
+            if not used:
+                if len(self._readers) == 1:
+                    raise UserError(
+                        f"{self._data.path} has no rows ({reason}). Check the path and the fields."
+                    )
+                del self._readers[name]  # A later pass might find its own output in this file.
                 log.warning(f"left out {name}: {reason}")
 
     def _encode(self, row: WholeRow, fields: Fields | None) -> EncodedRow:
@@ -164,17 +150,38 @@ class Rows:
     def _example(self, record: Document | Skip) -> Example | None:
         if isinstance(record, Skip) or not (body := b"".join(record.chunks)):
             return None
-        if record.kind not in self._encoders:
-            model, tokenizer, name = self._model, self._tokenizer, self._data.source
-            eos_id = find_eos(tokenizer, None) if model.eos_id is None else model.eos_id
-            encoding = choose_encoding(self._data, {name: record.kind}, tokenizer, eos_id, model)
-            self._encoders[record.kind] = encoding.encoders[name]
-        ids, scored = self._encoders[record.kind].encode_alone(record.prompt, body)
+        ids, scored = self._encoder(record.kind).encode_alone(record.prompt, body)
         ids = ids.astype(np.int64)
         return Example(ids[:-1], np.where(scored[1:], ids[1:], IGNORE)) if scored[1:].any() else None
 
+    def _encoder(self, kind: str) -> Encoder:
+        if kind not in self._encoders:
+            model, tokenizer, name = self._model, self._tokenizer, self._data.source
+            eos_id = find_eos(tokenizer, None) if model.eos_id is None else model.eos_id
+            encoder = choose_encoding(self._data, {name: kind}, tokenizer, eos_id, model).encoders[name]
+            if (
+                kind == "pair" and encoder.rendered
+            ):  # In training, the other sources decided its first marker.
+                encoder = replace(encoder, start_id=model.bos_id)
+            self._encoders[kind] = encoder
+        return self._encoders[kind]
 
-def _file_row(name: str, document: Document) -> WholeRow:
+
+def _readers(source: RowSource, data: DataConfig) -> dict[str, Callable[[], Iterator[Record]]]:
+    """For each file, or for the list of rows, its name and the function that reads its records."""
+    if isinstance(source, str | PathLike):
+        files, splits = without_other_splits(find_files(fspath(source), cache_root(None))[0])
+        if splits:
+            raise UserError(f"{source} holds several splits of a dataset. Give the folder of one.")
+        return {str(file): partial(read_files, [file], [], data, len(files) == 1, True) for file in files}
+    rows = list(source)
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise UserError('give a list of dictionaries, such as [{"prompt": "...", "completion": "..."}].')
+    return {_LIST: lambda: read_mappings(_LIST, "row", enumerate(rows, 1), data, whole=True)}
+
+
+def _file_row(name: str, document: Document) -> WholeRow | Skip:
     """A text file as a row that says which file it was."""
-    text = b"".join(document.chunks)
+    if not (text := b"".join(document.chunks)):
+        return Skip("empty file")
     return WholeRow(name, {"file": name, "text": text.decode()}, [Document([text])])

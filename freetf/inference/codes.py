@@ -70,14 +70,14 @@ def describe_codes(
     model: FreeTransformer, tokenizer: Tokenizer, rows: RowSource, *, examples: int | None = None, **keys: Any
 ) -> list[CodeDescription]:
     """Each code's share, length, marks and clearest replies, in a sample of so many of the rows' examples."""
-    drawn = sample_rows(_open(model, tokenizer, rows, keys), examples)
-    return describe_examples(model, tokenizer, drawn if examples else affordable(model, drawn))
+    opened = _open(model, tokenizer, rows, keys)
+    return describe_examples(model, tokenizer, sample_rows(model, opened, examples))
 
 
 def _open(model: FreeTransformer, tokenizer: Tokenizer, rows: RowSource, keys: dict[str, Any]) -> Rows:
     if not model.config.has_modes:
         raise UserError("this model has no modes, and so no codes: train one with experiment=modes.")
-    return Rows(rows, model.config, tokenizer, keys, documents=not model.config.chat_template)
+    return Rows(rows, model.config, tokenizer, keys)
 
 
 def check_rows(rows: Rows, field: str) -> int:
@@ -133,8 +133,8 @@ def code_log_probs(
     return scores.log_softmax(1).numpy()
 
 
-def sample_rows(rows: Rows, count: int | None) -> list[Example]:
-    """A sample of the rows' examples, in which a long document counts by its parts."""
+def sample_rows(model: FreeTransformer, rows: Rows, count: int | None) -> list[Example]:
+    """So many of the rows' examples, or as many as are affordable. A long document counts by its parts."""
 
     def parts(example: Example) -> Iterator[Example]:
         length = len(example.tokens)
@@ -142,15 +142,16 @@ def sample_rows(rows: Rows, count: int | None) -> list[Example]:
         for start in range(0, length, size):
             yield Example(*(array[start : start + size] for array in example))
 
-    return sample_examples(
-        (part for row in rows for one in row.examples if one for part in parts(one)), count
+    every = (part for row in rows for one in row.examples if one for part in parts(one))
+    return (
+        sample_examples(every, count) if count else affordable(model, sample_examples(every, MOST_EXAMPLES))
     )
 
 
-def sample_examples(examples: Iterable[Example], count: int | None) -> list[Example]:
+def sample_examples(examples: Iterable[Example], count: int) -> list[Example]:
     """So many of the examples, in a random order that is always the same."""
     generator = random.Random(0)
-    return heapq.nsmallest(count or MOST_EXAMPLES, examples, key=lambda _: generator.random())
+    return heapq.nsmallest(count, examples, key=lambda _: generator.random())
 
 
 def affordable(model: FreeTransformer, examples: list[Example]) -> list[Example]:

@@ -1,26 +1,39 @@
-"""Each row's log-likelihood with its gradient, for objectives such as DPO, and rows made from pairs."""
+"""A user's rows as tensors, and each row's log-likelihood with its gradient, for objectives such as DPO."""
 
-import json
-from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from freetf.data.chat import ChatTemplate
-from freetf.data.prompts import PromptEncoder, completion_ids
-from freetf.data.readers.conversations import pack_conversation, read_turns
+from freetf.data.examples import Rows, RowSource
 from freetf.errors import UserError
-from freetf.model.config import FreeTransformerConfig
 from freetf.model.latent import IGNORE, charged_positions
 from freetf.model.modes import Trial
 from freetf.model.positions import find_segments, repeat_rows
 from freetf.model.precision import widen
 from freetf.model.transformer import FreeTransformer
+
+
+def encode_rows(
+    model: FreeTransformer, tokenizer: Tokenizer, rows: RowSource, **keys: Any
+) -> list[dict[str, Tensor]]:
+    """The `tokens`, shifted `targets` and `mask`, each (T,), that training gives each of the rows' replies.
+
+    `rows` and `keys` are as for `label_rows`. Padded with zeros, these are a batch for `log_likelihood`.
+    """
+    encoded, context = [], model.config.max_seq_len
+    for row in Rows(rows, model.config, tokenizer, keys):
+        for example in filter(None, row.examples):
+            tokens, targets = map(torch.from_numpy, example)
+            if len(tokens) > context:
+                raise UserError(
+                    f"{row.place}: there are {len(tokens)} tokens, and the model's context holds {context}. "
+                    "Shorten or remove the row."
+                )
+            encoded.append({"tokens": tokens, "targets": targets, "mask": torch.ones_like(tokens).bool()})
+    return encoded
 
 
 def log_likelihood(
@@ -62,61 +75,3 @@ def log_likelihood(
     trial = Trial.of(ce.view(rows, draws, length).transpose(1, 2), scored, segments)
     mixtures = (model.modes.log_prior() - trial.nll).logsumexp(2, keepdim=True)
     return (mixtures * trial.weight).sum((1, 2)).to(ce.dtype)
-
-
-class PairEncoder:
-    """Turns (prompt, reply) pairs into a batch for `log_likelihood`, with the ids that training gives them.
-
-    A prompt and a reply are each a text or a list of turns. Turns go through the chat template, and so do
-    texts if the model has a template. Only the reply and its end marker are targets.
-    """
-
-    def __init__(
-        self, config: FreeTransformerConfig, tokenizer: Tokenizer, device: str | torch.device = "cpu"
-    ) -> None:
-        self._config, self._tokenizer, self._device = config, tokenizer, device
-        self._prompts = PromptEncoder(config, tokenizer, raw=True)
-
-    def __call__(self, pairs: Sequence[tuple[Any, Any]]) -> dict[str, Tensor]:
-        """`tokens`, shifted `targets` and `mask`, each (pairs, T) and padded on the right."""
-        if not pairs or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-            raise UserError(f"{pairs!r:.60} is no batch of pairs: give a list of (prompt, reply).")
-        tokens, targets = [], []
-        for prompt, reply in pairs:
-            try:
-                ids, scored = self._encode(prompt, reply)
-            except ValueError as error:
-                raise UserError(f"In the pair with the prompt {prompt!r:.60}, {error}") from error
-            tokens.append(torch.tensor(ids[:-1]))
-            targets.append(torch.where(torch.as_tensor(scored[1:]), torch.tensor(ids[1:]), IGNORE))
-        batch = {
-            "tokens": pad_sequence(tokens, batch_first=True),
-            "targets": pad_sequence(targets, batch_first=True, padding_value=IGNORE),
-            "mask": pad_sequence(
-                [torch.ones_like(row, dtype=torch.bool) for row in tokens], batch_first=True
-            ),
-        }
-        return {name: tensor.to(self._device) for name, tensor in batch.items()}
-
-    @cached_property
-    def _chat(self) -> ChatTemplate:
-        return ChatTemplate.of(self._config, self._tokenizer, today=False)
-
-    def _encode(self, prompt: Any, reply: Any) -> tuple[list[int], Any]:
-        """The pair's ids, and for each whether it is scored."""
-        config = self._config
-        if isinstance(prompt, str) and isinstance(reply, str) and not config.chat_template:
-            asked = self._prompts.encode(prompt)
-            ids = [*asked, *completion_ids(self._tokenizer, prompt, reply), *config.end_ids[:1]]
-            scored: Any = torch.arange(len(ids)) >= len(asked)
-        else:
-            turns = read_turns(prompt, "prompt", "user"), read_turns(reply, "reply", "assistant")
-            if (stored := pack_conversation(*turns, {})) is None:
-                raise UserError("there is no reply to score: add one, or remove the pair.")
-            ids, scored = self._chat.encode(**json.loads(stored))
-        if len(ids) > config.max_seq_len + 1:  # the last id is only a target
-            raise UserError(
-                f"there are {len(ids)} tokens, and the model's context holds {config.max_seq_len}: "
-                "shorten or remove the pair."
-            )
-        return ids, scored

@@ -1,8 +1,8 @@
 """What a run brings to its codes: its examples, and the keys by which it read its files."""
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -18,8 +18,6 @@ from freetf.runs.folder import RunFolder
 from freetf.runs.held_out import run_corpus, stored_data
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 FEW_EXAMPLES = 200  # Fewer held-out ones are topped up, as they would show few marks.
 
@@ -46,37 +44,42 @@ def examples_in_words(count: int, held_out: int) -> str:
     return f"{held_out:,} held-out example{'s' * (held_out != 1)}{trained}"
 
 
-def read_as_run(
+def rows_as_run(
     path: str,
     run: RunFolder | None,
     config: FreeTransformerConfig,
     tokenizer: Tokenizer,
     given: Mapping[str, Any],
-    read: Callable[[Rows], Result],
-) -> tuple[Rows, Result]:
-    """The rows of `path` by the run's keys and the `given` ones, and what a first `read` makes of them.
+) -> Rows:
+    """The rows of `path`, by the run's keys and the `given` ones.
 
     A file that lacks the run's fields may still be in a layout that training knows.
     """
-    keys, documents = _run_keys(run, path) if run else ({}, not config.chat_template)
-    unnamed = dict.fromkeys(FIELD_KEYS)
+    keys, documents = _run_keys(run, path) if run else ({}, None)
+    unnamed = keys | dict.fromkeys(FIELD_KEYS)
 
-    def attempt(changes: Mapping[str, Any]) -> tuple[Rows, Result]:
-        rows = Rows(path, config, tokenizer, {**keys, **changes, **given}, documents)
-        return rows, read(rows)
+    def opened(stored: dict[str, Any]) -> Rows:
+        rows = Rows(path, config, tokenizer, {**stored, **given}, documents)
+        next(iter(rows))  # which looks for the fields
+        return rows
 
-    if given.keys() & unnamed.keys():
-        return attempt(unnamed)
+    if given.keys() & set(FIELD_KEYS):
+        return opened(unnamed)
     try:
-        return attempt({})
+        return opened(keys)
     except MissingFieldError as missing:
+        if template := keys["prompt_template"]:  # Bare prompts would lack its words.
+            raise UserError(
+                f"{missing} The run made its prompts by {template!r}: give data.prompt_template with this "
+                "file's names, and data.completion_field."
+            ) from None
         try:
-            found = attempt(unnamed)
+            rows = opened(unnamed)
         except GuessError:
             cure = "Here, give data.prompt_field=NAME data.completion_field=NAME, or data.text_field=NAME."
             raise UserError(f"{missing} {cure}") from None
     log.warning(f"{path} lacks the run's fields, so its own were found by their usual names.")
-    return found
+    return rows
 
 
 def _run_keys(run: RunFolder, path: str) -> tuple[dict[str, Any], bool]:

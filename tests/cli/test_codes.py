@@ -8,6 +8,7 @@ import math
 import random
 import re
 import shutil
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import pyarrow as pa
@@ -198,8 +199,27 @@ def test_other_fields_are_found_or_named_and_a_model_folder_takes_a_file(label, 
 
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts/a.txt").write_text("well")
+    (tmp_path / "texts/empty.txt").touch()
     (row,) = freetf.label_rows(*freetf.load(folder), tmp_path / "texts")
     assert (row["file"], row["text"]) == (str(tmp_path / "texts/a.txt"), "well")
+
+
+def test_labels_that_go_into_the_labelled_folder_are_not_read_again(label, modes, tmp_path):
+    expected = label(write(tmp_path / "a.jsonl", ROWS * 2))
+    with (tmp_path / "b.jsonl").open("w") as file, redirect_stdout(file):
+        assert codes.run([str(modes), "--label", str(tmp_path)]) == 0
+    assert list(map(json.loads, (tmp_path / "b.jsonl").read_text().splitlines())) == expected
+
+
+def test_a_runs_prompt_template_is_applied_or_asked_for(command, tmp_path):
+    keys = {"prompt_template": "Q: {question}", "completion_field": "answer"}
+    path, run = write(tmp_path / "rows.jsonl", ROWS), tmp_path / "run"
+    settings = SETTINGS.replace("data.prompt_field=question", "").split()
+    train(*settings, f"data.prompt_template={keys['prompt_template']}", f"data.path={path}", f"run_dir={run}")
+    found = list(map(json.loads, command(run, "--label", path).splitlines()))
+    assert found == freetf.label_rows(*freetf.load(run), ROWS, **keys)
+    with pytest.raises(UserError, match="made its prompts by 'Q: "):
+        command(run, "--label", write(tmp_path / "other.jsonl", [{"prompt": "a", "completion": "b"}]))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,40 +95,53 @@ def assistant(text):
 
 @pytest.fixture
 def trained(tmp_path):
-    """Gives a model's encoder after training on one row, and that row's tokens and targets in training."""
+    """Gives the encoding of a model that was trained on one row, and that row's tensors in training."""
 
-    def get(line):
-        (tmp_path / "row.jsonl").write_text(line)
+    def get(row):
+        (tmp_path / "row.jsonl").write_text(json.dumps(row))
         data = freetf.DataConfig(source="files", path=str(tmp_path / "row.jsonl"), tokenizer="bytes")
         corpus = prepare(data, split="all")
-        config = freetf.FreeTransformerConfig(vocab_size=257, eos_id=corpus.eos_id, max_seq_len=80)
+        model = tiny_model(vocab_size=257, eos_id=corpus.eos_id, max_seq_len=80)
+        model.config = corpus.apply_to_config(model.config)
         batch = corpus.validation()["files"].batch([0])
-        length = int((batch["targets"][0] >= 0).nonzero().max()) + 1
-        rows = {name: batch[name][0, :length].tolist() for name in ("tokens", "targets")}
-        return freetf.PairEncoder(corpus.apply_to_config(config), corpus.tokenizer), rows
+        length = int(batch["mask"].sum())
+
+        def encode(prompt, reply):
+            (found,) = freetf.encode_rows(model, corpus.tokenizer, [{"prompt": prompt, "completion": reply}])
+            return {name: tensor.tolist() for name, tensor in found.items()}
+
+        return encode, {name: batch[name][0, :length].tolist() for name in ("tokens", "targets", "mask")}
 
     return get
 
 
 def test_a_pair_gets_the_ids_of_training(trained):
-    encode, rows = trained('{"prompt": "1+1=", "completion": "two"}')
-    batch = encode([("1+1=", "two"), ("", "")])
-    assert {name: batch[name][0].tolist() for name in rows} == rows
-    assert batch["mask"].sum(1).tolist() == [8, 1] and (batch["targets"] >= 0).sum(1).tolist() == [4, 1]
+    encode, expected = trained({"prompt": "1+1=", "completion": "two"})
+    assert encode("1+1=", "two") == expected
 
-    encode, rows = trained('[[{"role": "user", "content": "1+1="}, {"role": "assistant", "content": "two"}]]')
     asked, reply = [user("1+1=")], [assistant("two")]
-    batch = encode([("1+1=", "two"), (asked, "two"), (asked, reply), (asked, asked + reply)])
-    length = len(rows["tokens"])
-    assert all(batch[name][:, :length].tolist() == [rows[name]] * 4 for name in rows)
-    later = encode([([user("Hi"), assistant("Hello"), *asked], "two")])["targets"]
-    assert later[later >= 0].tolist() == [target for target in rows["targets"] if target >= 0]
+    encode, expected = trained({"messages": asked + reply})
+    for pair in [("1+1=", "two"), (asked, "two"), (asked, reply), (asked, asked + reply)]:
+        assert encode(*pair) == expected
+    later = encode([user("Hi"), assistant("Hello"), *asked], "two")["targets"]
+    assert [target for target in later if target >= 0] == [one for one in expected["targets"] if one >= 0]
 
-    for pairs, words in [
-        ([("1+1=", "two" * 30)], "context holds 80"),
-        ([("1+1=", "")], "no reply"),
-        ([("1+1=", None)], "not a list of turns"),
-        (("1+1=", "two"), "list of \\(prompt, reply\\)"),
-    ]:
+    for reply, words in [("two" * 30, "row 1: .* context holds 80"), ("", "no reply"), (None, "no reply")]:
         with pytest.raises(UserError, match=words):
-            encode(pairs)
+            encode("1+1=", reply)
+
+
+def test_a_rendered_pair_opens_as_it_did_in_a_mixture(tmp_path):
+    row = {"prompt": "1+1=", "completion": "two"}
+    (tmp_path / "pair.jsonl").write_text(json.dumps(row))
+    (tmp_path / "text.txt").write_text("plain")
+    sources = {
+        "pair": {"path": str(tmp_path / "pair.jsonl"), "parse_markers": True},
+        "text": {"path": str(tmp_path / "text.txt")},
+    }
+    corpus = prepare(freetf.DataConfig("mixture", sources=sources, tokenizer="bytes"), split="all")
+    model = tiny_model(vocab_size=257, eos_id=corpus.eos_id)
+    model.config = corpus.apply_to_config(model.config)
+    (found,) = freetf.encode_rows(model, corpus.tokenizer, [row], parse_markers=True)
+    batch = corpus.validation()["pair"].batch([0])
+    assert found["tokens"].tolist() == batch["tokens"][batch["mask"]].tolist()
