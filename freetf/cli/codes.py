@@ -65,7 +65,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("model", metavar="RUN", help="a run folder, a checkpoint, a model folder or a hub name")
-    add("words", nargs="*", metavar="FILE | data.KEY=VALUE", help=f"the keys: {', '.join(READING_KEYS)}")
+    add("words", nargs="*", default=[], metavar="FILE | data.KEY=VALUE", help=", ".join(READING_KEYS))
     add("--label", metavar="FILE", help="print each row as a line of JSON, with code and code_probs")
     add("--field", metavar="NAME", help="with --label, call those NAME and NAME_probs")
     add("--examples", type=positive, metavar="N", help="how many to read; default: about a minute's worth")
@@ -75,13 +75,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
     overrides = [word for word in options.words if "=" in word and key_of(word).partition(".")[0] == "data"]
     files = [word for word in [*options.words, options.label] if word not in (*overrides, None)]
-    names = [key_of(word).removeprefix("data.") for word in overrides]
-    if unknown := [name for name in names if name not in READING_KEYS]:
+    keys = [key_of(word) for word in overrides]
+    if unknown := [key for key in keys if key.removeprefix("data.") not in READING_KEYS]:
         parser.error(f"{unknown[0]} does not apply here: give a FILE, and only keys that say how to read it")
     if len(files) > 1 or "" in files:
         parser.error("give one file, or a folder, or a glob in quotes")
     if overrides and not files:
-        parser.error(f"{key_of(overrides[0])} says how to read a FILE: give one")
+        parser.error(f"{keys[0]} says how to read a FILE: give one")
     if options.label and options.examples:
         parser.error("--label reads every row: leave out --examples")
     if options.field is not None and not (options.label and options.field):
@@ -90,7 +90,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if options.file and not exists(Path(os.path.expanduser(options.file))):  # noqa: PTH111, as Path's may raise
         raise UserError(f"{options.file} does not exist: give a file, a folder or a glob.")
     data = compose_eval(EvalConfig(), overrides)["data"] if overrides else {}
-    options.keys = {name: data[name] for name in names}
+    options.keys = {name: data[name] for name in READING_KEYS if f"data.{name}" in keys}
     return options
 
 

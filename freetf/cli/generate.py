@@ -99,12 +99,7 @@ def _parser() -> Parser:
     add = parser.add_argument_group("choosing a code, for a model with modes").add_argument
     add("--code", type=int, metavar="K", help="the code of all samples; by default each draws one")
     add("--each-code", action="store_true", help="answer once for each code; greedy unless --temperature")
-    add(
-        "--strength",
-        type=float,
-        metavar="S",
-        help="scales a code's distance from the codes' mean; 1 by default",
-    )
+    add("--strength", type=float, metavar="S", help="scales a code's distance from their mean; 1 by default")
     add = parser.add_argument_group("steering the latent, for a model with an encoder").add_argument
     add("--latent-seed", type=int, metavar="SEED", help="for the latents alone; by default --seed")
     add("--share-latents", action="store_true", help="one sequence from the prior for all samples")
@@ -144,11 +139,10 @@ def _check_mode(options: argparse.Namespace) -> None:
         raise UserError("--raw continues a prompt, and --chat or --system answers it: give one of them.")
     if options.prompt and options.prompts:
         raise UserError("--prompt and --prompts both give the prompts: use one of them.")
-    several = options.num_samples > 1 or options.each_code
-    if options.interactive and (options.prompts or options.save_latents or several):
+    if options.interactive and (options.prompts or options.save_latents or options.num_samples > 1):
         raise UserError(
-            "an interactive session answers each typed line once: leave out --prompts, --num-samples, "
-            "--each-code and --save-latents, or give --prompt and no --interactive."
+            "an interactive session answers each typed line once: leave out --prompts, --num-samples "
+            "and --save-latents, or give --prompt and no --interactive."
         )
 
 

@@ -183,13 +183,17 @@ class SamplePrinter:
     def interactively(self) -> None:
         """Answers each line. A chat remembers its turns, and neither a bad line nor Ctrl-C ends it."""
         history: list[dict[str, str]] = []
-        modes, code = self.model.config.has_modes, self.code
-        for line in chain(self.options.prompt or (), _typed_lines(self.chat, modes)):
+        modes, code, each = self.model.config.has_modes, self.code, self.options.each_code
+        for line in chain(
+            self.options.prompt or (), _typed_lines(self.chat and not each, modes and not each)
+        ):
             try:
                 if self.chat and line.strip() == CLEAR:
                     history, code = [], self.code
                 elif (self.chat or modes) and (typed := re.fullmatch(rf"{CODE}(?:\s+(\S+))?", line.strip())):
                     code = self._switch_code(typed[1], code)
+                elif line.strip() and each:  # The codes' answers make no one history, so a line stands alone.
+                    self.in_batches([PromptRow.of(line)], self.options.batch_size, self.options.json)
                 elif line.strip():
                     history, code = self._reply(history, line, code)
             except UserError as error:
@@ -203,6 +207,8 @@ class SamplePrinter:
 
     def _switch_code(self, word: str | None, code: int | None) -> int | None:
         """The code to go on with after `/code WORD`. With no word, it shows the `code` in force."""
+        if self.options.each_code:
+            raise UserError(f"every code answers under --each-code: leave that out to use {CODE}.")
         if word is None and self.model.config.has_modes:
             echo("The next answer draws a code." if code is None else f"Code {code}.", file=sys.stderr)
             return code

@@ -294,6 +294,8 @@ class TaskOptions(Section):
     def conflicts(self, prefix: str) -> list[str]:
         if self.particles > 0 and (self.draws or 1) > 1:
             return ["particles take the place of draws: give only one of the two"]
+        if self.limit and self.limit > 1 and self.limit % 1:
+            return [f"{prefix}limit must be a number of rows, or a share between 0 and 1, not {self.limit}"]
         return []
 
 

@@ -101,7 +101,7 @@ class Rows:
     def __iter__(self) -> Iterator[EncodedRow]:
         """Every row, in order. One that has no reply is an error."""
         for name, read in list(self._readers.items()):
-            fields, used, reason = None, False, "no rows"
+            fields, used, reason = None, False, "only a header"
             for found in read():
                 record = _file_row(name, found) if isinstance(found, Document) else found
                 if isinstance(record, Fields):
@@ -127,7 +127,7 @@ class Rows:
             examples = [self._example(record) for record in row.records]
             if not any(examples):
                 reason = row.records[0].reason if isinstance(row.records[0], Skip) else "empty text"
-                raise UserError(f"there is no reply ({reason}). Add one, or remove the row.")
+                raise UserError(f"there is no reply to score ({reason}). Complete or remove the row.")
         except UserError as error:
             raise UserError(f"{row.place}: {error}") from error
         listed = len(examples) > 1

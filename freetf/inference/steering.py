@@ -1,6 +1,5 @@
 """Steering: choosing the latents that generation uses, and encoding, blending and storing them."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -22,6 +21,7 @@ from freetf.model.rng import stream_key, uniform
 from freetf.model.transformer import FreeTransformer
 
 FORMAT_VERSION = 3  # of a latents file
+MAX_STRENGTH = 100  # far beyond any use, and short of an overflow
 
 # Noise outside [0, 1] decides a bit whatever its probability.
 _ON, _OFF = -1.0, 2.0
@@ -43,8 +43,8 @@ def check_code(config: FreeTransformerConfig, code: Any) -> int:
 
 def check_strength(config: FreeTransformerConfig, strength: float) -> None:
     """Refuses a strength that the model cannot apply."""
-    if not math.isfinite(strength):
-        raise UserError(f"the strength must be a finite number, such as 1.5, not {strength}.")
+    if not abs(strength) <= MAX_STRENGTH:
+        raise UserError(f"the strength must be finite, within ±{MAX_STRENGTH}, such as 1.5, not {strength}.")
     if strength != 1 and not config.has_modes:
         raise UserError(f"{_NO_MODES}, so this one has no code to strengthen: leave out the strength.")
 

@@ -66,8 +66,6 @@ class TaskSuite(TaskOptions):
             raise UserError("there are no tasks to run: name at least one, such as tasks=[arc_easy].")
         if problems := self.problems():
             raise UserError(f"{'; '.join(problems)}.")
-        if limit is not None and limit > 1 and limit % 1:
-            raise UserError(f"limit must be a number of rows, or a share between 0 and 1, not {limit}.")
         self.limit = int(limit) if limit is not None and limit >= 1 else limit
         self._manager = find_tasks(names, self.include_path or self.task_dir, self.allow_code)
         self._loaded: dict[str, Any] = {}

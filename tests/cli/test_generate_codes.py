@@ -85,6 +85,14 @@ def test_a_conversation_keeps_its_code_until_another_is_chosen(run):
     assert len(set(found[:8])) > 1 and found[8:] == [3, 3]
 
 
+def test_each_code_answers_each_typed_line_by_itself(run, folder):
+    chats = [[{"role": "user", "content": text}] for text in "aaaabbbb"]
+    printed = run("--chat --each-code --json", Terminal("a\nb\n"))  # as training suggests it
+    found = [json.loads(line.lstrip("> ")) for line in printed.out.splitlines() if line.strip("> ")]
+    greedy = expected(folder, chats, code=[0, 1, 2, 3] * 2, temperature=0)
+    assert [(sample["code"], sample["text"]) for sample in found] == greedy
+
+
 def test_a_terminal_survives_a_wrong_code_and_is_told_the_one_in_force(run):
     printed = run("--chat --json", Terminal("/code\n/code 2\n/code 4\n/code two\n/code\nhi\n"))
     for words in ("/code K chooses", "draws a code", "no code 4", "no code 'two'", "Code 2."):
@@ -97,8 +105,9 @@ def test_a_terminal_survives_a_wrong_code_and_is_told_the_one_in_force(run):
     [
         ("modes --code=4", "from 0 to 3"),
         ("modes --code=0 --each-code", "give one of them"),
-        ("modes --each-code -i", "interactive"),
+        ("modes --each-code -i", "leave that out to use /code"),
         ("modes --strength=inf", "finite"),
+        ("modes --strength=1e300", "within"),
         ("modes --prompts rows.jsonl", "rows.jsonl, line 2: there is no code 'print()'"),
         *(
             (f"modes {flags}", "use --code")

@@ -196,6 +196,7 @@ def test_what_does_not_apply_is_refused(saved, data, evaluate, text_file):
     for keys, words in [
         ([*data, "answers=2", "strength=2"], "has modes"),
         ([*data, "answers=0"], "answers must be positive"),
+        ([*data, "answers=2", "limit=1.5"], "limit must be a number of rows"),
         ([*data, "answers=2", "stride=4"], "stride does not apply"),
         ([*data, "strength=2"], "strength applies to answers"),
         ([*data, "temperature=0"], "temperature applies to tasks and answers"),

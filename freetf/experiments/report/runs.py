@@ -147,9 +147,7 @@ class Findings:
     sample_scores: list[Any] = field(default_factory=list)
     codes: list[Any] = field(default_factory=list)  # with modes, the description of each
     code_source: str = ""  # the examples behind those, in words
-    code_answers: list[tuple[str, list[str]]] = field(
-        default_factory=list
-    )  # a prompt, and each code's answer
+    code_answers: list[Any] = field(default_factory=list)  # prompts, each with every code's answer
 
 
 def without_folders(value: Any) -> Any:
