@@ -131,13 +131,27 @@ class Encoder:
 
     def blocks(self, part: Part, start: int, end: int) -> Generator[Block, None, None]:
         """The tokens of the part between two byte offsets, each between documents or from `next_cut`."""
-        with part.store.text.open() as file:
-            yield from self._blocks(file, part.spans(start, end), start, end)
+        # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
+        with part.store.text.open() as file, ThreadPoolExecutor(2) as pool:
+            if self.marked or self.kind == "ids":
+                yield from self._example_blocks(file, part.spans(start, end))
+                return
+            pending: deque[Future[Block]] = deque()
+            for batch in _batches(_pieces(file, part.spans(start, end), self._text_tokenizer, start, end)):
+                pending.append(pool.submit(self._encode_pieces, batch))
+                if len(pending) > 2:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
     def encode_alone(self, prompt: bytes, body: bytes) -> tuple[np.ndarray, np.ndarray]:
         """The (n,) ids and the (n,) loss mask of a stream that has only this document."""
-        size = len(prompt) + len(body)
-        blocks = self._blocks(io.BytesIO(prompt + body), [Span(0, len(prompt), size)], 0, size)
+        file, span = io.BytesIO(prompt + body), Span(0, len(prompt), len(prompt) + len(body))
+        if self.marked or self.kind == "ids":
+            blocks = self._example_blocks(file, [span])
+        else:
+            pieces = _pieces(file, [span], self._text_tokenizer, 0, span.end)
+            blocks = map(self._encode_pieces, _batches(pieces))
         ids, flags = map(np.concatenate, zip(*blocks, strict=True))
         scored = (flags & UNSCORED == 0) | (self.kind == "ids")  # A stream of bare ids stores no flags.
         if self.marked:
@@ -145,20 +159,6 @@ class Encoder:
         if self.start_id is None:  # The EOS of the document before it opens this one.
             return np.append(self.eos_id, ids), np.append(False, scored)
         return ids, scored & (ids != self.start_id)
-
-    def _blocks(self, file: IO[bytes], spans: Iterable[Span], start: int, end: int) -> Iterator[Block]:
-        if self.marked or self.kind == "ids":
-            yield from self._example_blocks(file, spans)
-            return
-        # With two batches in flight, the tokenizer's threads stay busy while Python reads and writes.
-        with ThreadPoolExecutor(2) as pool:
-            pending: deque[Future[Block]] = deque()
-            for batch in _batches(_pieces(file, spans, self._text_tokenizer, start, end)):
-                pending.append(pool.submit(self._encode_pieces, batch))
-                if len(pending) > 2:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
 
     def next_cut(self, part: Part, near: int, stop: int) -> int:
         """The first offset from `near` on at which a document that ends at `stop` can be tokenized in two."""
