@@ -262,7 +262,7 @@ def test_an_export_that_differs_fails_and_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_the_room_for_rounding_hides_no_wrong_setting(tmp_path, monkeypatch):
-    model = baseline(rope_scaling={"rope_type": "linear", "factor": 1.002})
+    model = baseline(rope_scaling={"rope_type": "linear", "factor": 1.0001})
     written = transformers.AutoModelForCausalLM.from_pretrained
 
     def without_scaling(folder, **options):
