@@ -19,7 +19,6 @@ from freetf.distributed import STOP_SIGNALS, launched_rank
 from freetf.errors import UserError
 from freetf.io import read_json
 from freetf.runs.folder import SUMMARY, RunFolder
-from freetf.runs.held_out import after_start
 from freetf.runs.ranking import Likelihood, read_likelihood
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import RunSpec, make_spec
@@ -90,7 +89,7 @@ class Trial:
         """Prepares the data, which settles `train.steps`. Refuses a folder whose run had other data."""
         folder = RunFolder(self.folder)
         with _naming_out():
-            corpus = self.spec.prepare_data(folder.stored_fingerprint() or after_start(self.spec.settings)[0])
+            corpus = self.spec.prepare_data(folder.stored_fingerprint())
             self.spec = self.spec.settled(corpus)
             corpus.require_batch(self.spec.settings.train.batch_size)
             folder.refuse_if_different(self.spec.resolved(), corpus.fingerprint)

@@ -355,8 +355,12 @@ def enclosing_run(path: Path) -> Path | None:
 
 
 def starting_run(init_from: str | None) -> Path | None:
-    """The run whose weights `init_from` names, if it names a run's."""
-    return enclosing_run(Path(init_from).expanduser().resolve()) if init_from else None
+    """The run whose weights `init_from` names, if it names a run's. A link may lead into a run, or out."""
+    if not init_from:
+        return None
+    path = Path(init_from).expanduser()
+    run = enclosing_run(path.resolve()) or enclosing_run(path)
+    return run and run.resolve()
 
 
 def resume_argument(run: Path) -> str:

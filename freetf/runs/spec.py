@@ -16,6 +16,7 @@ from freetf.data.corpus import Corpus, prepare
 from freetf.errors import UserError
 from freetf.model.config import FreeTransformerConfig
 from freetf.runs.fork import Parent, position_at
+from freetf.runs.held_out import after_start
 from freetf.weights.description import is_ours, read_description
 from freetf.weights.locating import resolve
 
@@ -41,6 +42,7 @@ class RunSpec:
 
     def prepare_data(self, fingerprint: Mapping[str, str] | None = None) -> Corpus:
         """The run's corpus. A run that has made steps keeps the text of its stored `fingerprint`."""
+        fingerprint = fingerprint or after_start(self.settings)[0]
         return prepare(self.settings.data, **self.data_options, stored_fingerprint=fingerprint)
 
     def settled(self, corpus: Corpus) -> Self:

@@ -30,7 +30,7 @@ _MEANINGS = {
     "latent_gain": "`prior_ce` - `ce`; 0: latent ignored",
     "code_bits": "bits that an example's code holds; 0: the codes are alike",
     "scored_tokens": "scored tokens behind these figures",
-    "scored_examples": "held-out examples behind them",
+    "scored_examples": "scored examples behind them",
     "step": "optimizer steps",
     "tokens": "tokens trained on",
 }

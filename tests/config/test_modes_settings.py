@@ -72,3 +72,9 @@ def test_the_help_and_a_dry_run_know_modes(capsys):
         train.run([EXACT, f"model.latent_bits={bits}", "dry_run=true"])
         sizes.append(int(capsys.readouterr().out.partition("parameters")[2].split()[0].replace(",", "")))
     assert sizes[1] - sizes[0] == 4 * 256
+
+
+def test_a_baseline_keeps_the_stored_options_that_a_resume_compares(tmp_path):
+    file, first = tmp_path / "config.yaml", as_settings(["model.latent_bits=0", "train.codes_first=0.5"])
+    file.write_text(yaml.safe_dump(make_spec(first).resolved()))
+    assert as_settings(["--config", str(file)]).train.codes_first == 0.5

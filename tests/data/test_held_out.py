@@ -9,7 +9,7 @@ import stat
 import pytest
 
 import freetf
-from freetf.cli import evaluation
+from freetf.cli import evaluation, prepare
 from freetf.errors import UserError
 from freetf.experiments.report.comparison import caveats, group_runs
 from freetf.experiments.run_reader import read_run
@@ -266,9 +266,22 @@ def test_a_run_holds_out_nothing_that_its_starting_runs_trained_on(tmp_path, jso
         return held_out(run_corpus(RunFolder(run), model.config, tokenizer))
 
     seen = {str(n) for n in range(100, 150)} - tune("a", range(100, 150))
-    tune("b", range(300, 350), f"init_from={tmp_path}/a/best")
-    held = tune("c", range(100, 200), f"init_from={tmp_path}/b", "data.val_fraction=0.4")
+    (tmp_path / "a/checkpoints").symlink_to((tmp_path / "a/checkpoints").rename(tmp_path / "scratch"))
+    tune("b", range(300, 350), f"init_from={tmp_path}/a/checkpoints/step_000002")
+    held = tune("c", range(100, 200), f"init_from={tmp_path}/b/best", "data.val_fraction=0.4")
     assert len(held) > 10 and not held & seen and evaluate(tmp_path / "c")["held_out"]
+
+
+def test_prepare_leaves_nothing_to_tokenize_for_a_run_that_starts_from_another(tmp_path, jsonl):
+    cache = tmp_path / "cache"
+    settings = [*TINY, "data=files", "data.val_fraction=0.4", f"data.cache_dir={cache}"]
+    freetf.train([*settings, f"data.path={jsonl(numbered(range(100, 150)), 'a.jsonl')}"], tmp_path / "a")
+    settings += [f"init_from={tmp_path}/a", f"data.path={jsonl(numbered(range(100, 300)), 'b.jsonl')}"]
+    prepare.run(settings)
+    prepared = set(cache.rglob("shards/*"))
+    freetf.train(settings, tmp_path / "b")
+    assert "trained" in RunFolder(tmp_path / "b").record()["fingerprint"]
+    assert prepared and set(cache.rglob("shards/*")) == prepared
 
 
 @pytest.mark.parametrize("change", ["edited", "all trained on"])
