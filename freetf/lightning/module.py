@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
@@ -115,7 +116,7 @@ class FreeTransformerModule(LightningModule):
         self.train_metrics: dict[str, float] = {}  # of the last step
         self.val_metrics: Metrics = {}  # of the last validation
 
-    @classmethod
+    @_restricted_classmethod  # as Lightning's own: on an instance it would leave the weights as they were
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
         """Lightning's method. It hands every stored argument to `__init__`, which has to know of that."""
         return super().load_from_checkpoint(*args, **kwargs, from_checkpoint=True)

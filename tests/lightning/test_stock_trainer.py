@@ -391,6 +391,8 @@ def test_the_stock_module_opens_the_checkpoint_of_a_subclass(text_file):
     assert_equal(FreeTransformerModule.load_from_checkpoint("a.ckpt", model=fresh().model), module)
     with pytest.raises(TypeError, match="weight"):
         fresh(weight=0.25)
+    with pytest.raises(TypeError, match="cannot be called on an instance"):
+        fresh().load_from_checkpoint("a.ckpt")
 
 
 def validate_then_fit(text_file):
