@@ -26,6 +26,7 @@ CUDA = torch.device("cuda")
 CONFIG = FreeTransformerConfig(
     vocab_size=320, d_model=128, n_layers=3, n_heads=4, n_kv_heads=2, d_ff=256, free_bits=0.01
 )
+MODES = CONFIG.overridden({"latent_posterior": "exact"})
 SHORT_RUN = """
 experiment=synthetic logger=none train.steps=4 train.val_tokens=64 train.particles=0 train.sample_tokens=0
 trainer.devices=1 trainer.compile=false
@@ -60,7 +61,8 @@ GRADIENT_CASES = {
     "documents, recompute": {"documents": True, "recompute": True},
     "rows too short for flex attention": {"documents": True, "length": 96},  # times 2 heads a key: over 128
     "frozen first half, recompute": {"documents": True, "recompute": True, "frozen": True},
-    "modes": {"documents": True, "config": CONFIG.overridden({"latent_posterior": "exact"})},
+    "modes": {"documents": True, "config": MODES},
+    "modes, frozen first half, recompute": {"config": MODES, "recompute": True, "frozen": True},
 }
 
 
@@ -111,7 +113,7 @@ def test_decoding_by_cuda_graph_equals_the_cpu():
         ["optimizer=adamw"],
         ["optimizer=muon", "trainer=fsdp"],
         ["trainer=ddp"],
-        ["trainer=fsdp", "model.latent_posterior=exact"],
+        ["trainer=fsdp", "model.latent_posterior=exact", "train.codes_first=0.1"],
     ],
 )
 def test_a_bf16_run_learns_resumes_and_is_scored_and_sampled(extra, tmp_path, capsys, caplog):
@@ -150,7 +152,8 @@ def test_scoring_does_not_use_cudnn():
     assert kernels and not any("cudnn" in name for name in kernels), kernels
 
 
-def test_the_host_waits_for_the_gpu_once_a_step(tmp_path):
+@pytest.mark.parametrize(("posterior", "waits"), [("encoder", 1), ("exact", 2)])
+def test_the_host_waits_for_the_gpu_only_to_read_a_steps_metrics(posterior, waits, tmp_path):
     class Watch(L.Callback):
         def on_train_batch_start(self, trainer, *_):
             torch.cuda.set_sync_debug_mode("warn" if trainer.global_step == 2 else "default")
@@ -158,11 +161,11 @@ def test_the_host_waits_for_the_gpu_once_a_step(tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            freetf.train(SHORT_RUN, tmp_path, callbacks=[Watch()])
+            freetf.train([*SHORT_RUN, f"model.latent_posterior={posterior}"], tmp_path, callbacks=[Watch()])
         finally:
             torch.cuda.set_sync_debug_mode("default")
     syncs = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
-    assert len(syncs) == 1, syncs
+    assert len(syncs) == waits, syncs
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, partial(torch.optim.LBFGS, lr=0.01, max_iter=2)])

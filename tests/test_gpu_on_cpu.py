@@ -32,6 +32,8 @@ from freetf.model.precision import autocast
 from freetf.runs import checkpoints
 from freetf.runs.cluster import find_cluster, process_group
 from freetf.weights.loading import load_for_scoring
+from tests.hooks import with_backend
+from tests.jobs import column, launch
 from tests.tiny import gradients, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -65,6 +67,32 @@ def test_flex_attention_gives_the_gradients_of_a_plain_mask(monkeypatch, compile
         wrap_blocks(model, recompute=True, compiler=partial(compile_block, backend="aot_eager"))
     torch.testing.assert_close(gradients(model, model(**batch).loss), expected, rtol=1e-3, atol=1e-5)
     assert masks == [True, False]
+
+
+def test_a_step_with_modes_reads_no_value():
+    """Meta tensors have none, so anything that would stall a GPU fails here."""
+    with torch.device("meta"):
+        model, batch = tiny_model(latent_posterior="exact", latent_bits=2), padded_documents(9)
+    out = model(**batches.openings(batch, 3))
+    out.loss.backward()
+    model.modes.update(out.code_sums)
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def compile_without_inductor():
+    torch.compile = with_backend("aot_eager")
+
+
+def test_modes_train_with_all_of_a_gpus_settings_at_once(tiny, run, tmp_path):
+    job = [key for key in tiny if not key.startswith(("model.latent_", "model.free_bits"))]
+    job += ["model.latent_posterior=exact", "train.codes_first=0.5", "train.freeze_first_half=true"]
+    job += ["train.steps=2", "train.particles=0"]
+    layout = ["trainer=fsdp", "trainer.compile=true", "trainer.activation_checkpointing=true"]
+    layout += ["trainer.precision=bf16"]
+    launch([*job, *layout, f"run_dir={run}"], hooks=[compile_without_inductor]).succeeded()
+    freetf.train(job, plain := tmp_path / "plain")
+    for name in ("train/loss", "train/grad_norm"):
+        assert column(run, name) == pytest.approx(column(plain, name), rel=0.02)
 
 
 class OnGPU(torch.Tensor):
