@@ -226,5 +226,5 @@ def test_the_keys_in_the_text_exist():
     listing = re.findall(rf"^(?:{sections}):\n(?:  .*\n)+", freetf("train", "--help"), re.MULTILINE)
     keys = {f"{name}.{key}" for name, section in yaml.safe_load("".join(listing)).items() for key in section}
     named = re.findall(rf"[` ]((?:{sections})\.\w+)[`= ]", "\n".join(map(prose, MANUAL)))
-    not_keys = {"model.head", "model.blocks", "model.safetensors", "trainer.test"}
+    not_keys = {"model.head", "model.blocks", "model.safetensors", "model.gguf", "trainer.test"}
     assert set(named) - keys - not_keys == set()

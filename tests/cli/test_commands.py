@@ -277,7 +277,7 @@ def test_every_command_has_help_and_a_script(command, capsys):
 )
 def test_every_config_builds(path):
     needs = {"files": ["data.path=a"], "hf": ["data.path=a"], "mixture": ["+data.sources.a={path:a}"]}
-    needs |= {"finetune": ["data=stdlib"], "chat_lora": ["data=stdlib"]}
+    needs |= {name: ["data=stdlib"] for name in ("finetune", "chat_lora", "modes")}
     command = Command([f"{path.parent.name}={path.stem}", *needs.get(path.stem, [])])
     config = command.settings()
     assert command.presets[path.parent.name] == path.stem
