@@ -12,7 +12,7 @@ from freetf.export import export_model
 from freetf.weights.description import read_description
 from freetf.weights.locating import resolve
 
-CASES = ["transformers:f32", "transformers:bf16", "gguf:f16", "gguf:q8_0"]
+CASES = ["transformers:f32", "transformers:bf16", "gguf:f16", "gguf:bf16", "gguf:q8_0"]
 
 
 def status_bytes(key: str) -> int:
@@ -25,7 +25,7 @@ def measure(model: str, case: str) -> list[str]:
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
     format, dtype = case.split(":")
-    code = 0 if read_description(resolve(model))[0].has_modes else None
+    code = 0 if format == "transformers" and read_description(resolve(model))[0].has_modes else None
     libraries, start = status_bytes("VmRSS"), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         print(*export_model(model, folder, format, code=code, dtype=dtype)[1:2])

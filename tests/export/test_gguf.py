@@ -176,22 +176,44 @@ def test_matrices_have_the_type_and_codes_keep_float32(tmp_path, either_check, d
 )
 def test_without_llama_cpp_the_files_are_read_back(tmp_path, no_llama_cpp, settings):
     lines = export(tmp_path, *from_scratch(**settings), dtype="f32")
-    assert "reading the files back" in lines[1]
+    assert "reading the tensors back" in lines[1]
     assert "Not checked, since llama-server is not on the PATH" in lines[2]
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [lambda d: replace(d, block=d.block + 1), lambda d: replace(d, vectors=d.vectors.flip(0))],
-    ids=["block", "code"],
-)
-def test_a_wrong_block_or_code_fails_even_within_the_tolerance(tmp_path, monkeypatch, either_check, fault):
-    model, tokenizer = from_scratch()
-    model.modes.scale.fill_(0.15)
+def with_decoder(change):
     lay_out = gguf.lay_out
-    monkeypatch.setattr(gguf, "lay_out", lambda decoder, *rest: lay_out(fault(decoder), *rest))
-    with pytest.raises(UserError, match="acts as"):
-        export(tmp_path, model, tokenizer)
+    return gguf, "lay_out", lambda decoder, *rest: lay_out(change(decoder), *rest)
+
+
+def with_settings(**changes):
+    add = gguf.add_settings
+    return gguf, "add_settings", lambda writer, config: add(writer, replace(config, **changes))
+
+
+FAULTS = {
+    "block": with_decoder(lambda d: replace(d, block=d.block + 1)),
+    "code": with_decoder(lambda d: replace(d, vectors=d.vectors.flip(0))),
+    "permutation": (gguf.network, "_is_interleaved", lambda *_: False),
+    "RoPE's base": with_settings(rope_theta=11000.0),
+    "RoPE's scaling": with_settings(rope_scaling=None),
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "either_check"),
+    [
+        *(pytest.param(fault, "served", marks=needs_llama_cpp) for fault in FAULTS),
+        *((fault, "read back") for fault in ("block", "code")),
+    ],
+    indirect=["either_check"],
+)
+def test_a_fault_fails_even_where_rounding_hides_it(tmp_path, monkeypatch, either_check, fault):
+    model, tokenizer = from_scratch(rope_scaling={"rope_type": "linear", "factor": 1.1})
+    with torch.no_grad():
+        model.head.weight *= 0.1  # so that no logit leaves the tolerance
+    monkeypatch.setattr(*FAULTS[fault])
+    with pytest.raises(UserError, match="a miniature with this model's settings"):
+        export(tmp_path, model, tokenizer, dtype="q8_0")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 

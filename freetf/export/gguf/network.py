@@ -129,7 +129,8 @@ def restore_tensors(
 
     def read(ours: str, shape: tuple[int, ...]) -> Tensor:
         names = [rename(name if "lm_head" in name else f"model.{name}") for name in llama_names(ours)]
-        return torch.cat([read_part(name, (shape[0] // len(names), *shape[1:])) for name in names])
+        parts = [read_part(name, (shape[0] // len(names), *shape[1:])) for name in names]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]  # which spares the embedding a copy
 
     with torch.device("meta"):
         shapes = {name: tuple(x.shape) for name, x in FreeTransformer(config).state_dict().items()}
