@@ -64,9 +64,9 @@ def _pieces(tensor: LazyTensor, kind: Type, limit: float) -> Iterator[bytes]:
 
 
 def _read(path: Path, offset: int, shape: tuple[int, ...], kind: Type) -> Tensor:
-    data = np.memmap(path, np.uint8, "c", offset, quants.quant_shape_to_byte_shape(shape, kind))
+    mapped = np.memmap(path, np.uint8, "c", offset, quants.quant_shape_to_byte_shape(shape, kind))
     tensor = torch.empty(shape)
-    data, rows = np.atleast_2d(np.asarray(data)), np.atleast_2d(tensor.numpy())
+    data, rows = np.atleast_2d(np.asarray(mapped)), np.atleast_2d(tensor.numpy())
     for start in range(0, len(rows), _ROWS):  # all at once would take twice the memory
         rows[start : start + _ROWS] = quants.dequantize(data[start : start + _ROWS], kind)
     return tensor

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,11 +18,11 @@ from freetf.weights.folder import save
 def miniature(config: FreeTransformerConfig, folder: Path) -> Decoder:
     """The miniature, stored in `folder`. Every weight and code moves its logits."""
     tokenizer = byte_tokenizer()
-    widths = {"n_heads": 2, "n_kv_heads": 1, "d_model": 2 * config.head_size, "d_ff": 32}
-    markers = dict.fromkeys(("bos_id", "stop_ids", "chat_template", "chat_variables"))
-    markers |= {"vocab_size": tokenizer.get_vocab_size(), "eos_id": find_eos(tokenizer, None)}
+    fields: dict[str, Any] = {"n_heads": 2, "n_kv_heads": 1, "d_model": 2 * config.head_size, "d_ff": 32}
+    fields |= {"vocab_size": tokenizer.get_vocab_size(), "eos_id": find_eos(tokenizer, None)}
+    fields |= dict.fromkeys(("bos_id", "stop_ids", "chat_template", "chat_variables"))
     with seeded(0, "miniature"):
-        model = FreeTransformer(replace(config, **widths, **markers, chat_prompts=False))
+        model = FreeTransformer(replace(config, **fields, chat_prompts=False))
         for name, weight in model.named_parameters():
             weight.normal_(float("norm" in name), weight.shape[-1] ** -0.5)
     if config.has_modes:
