@@ -75,7 +75,7 @@ def compare_gradients(config=CONFIG, documents=False, length=256, recompute=Fals
     model, fast, inputs = FreeTransformer(config), FreeTransformer(config).to(CUDA), batch(documents, length)
     if config.has_modes:
         model.modes.variance += 1
-        model.modes.bonus[1] = 10  # or rounding could choose another code
+        model.modes.shares[1] = 1e-3  # or rounding could choose another code
     fast.load_state_dict(model.state_dict())
     for each in (model, fast):
         FreeTransformerModule(each, freeze_first_half=frozen)

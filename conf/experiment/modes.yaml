@@ -22,6 +22,6 @@ train:
   freeze_first_half: true
   codes_first: 0.6
 optimizer:
-  lr: ${rate:2e-5,{lora:1e-3}}
-  table_lr: 3e-2
+  lr: ${rate:2e-5,{lora:2e-3}}
+  table_lr: 1.5e-2
   schedule: constant

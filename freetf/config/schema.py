@@ -93,7 +93,7 @@ class ModuleOptions(Section):
     # positions at the start of each span that at first do not get its latent
     latent_delay: int = setting(0, NOT_NEGATIVE, RESULT, LATENT)
     latent_delay_steps: int = setting(300, POSITIVE, RESULT, LATENT)  # steps for which that holds
-    # with modes, the share of the steps in which only the codes' vectors train
+    # with new modes, the share of the steps in which only the codes' vectors train, on the replies' openings
     codes_first: float = setting(0.0, SHARE, RESULT, LATENT)
 
     # freeze the embedding and the blocks before the injection

@@ -359,9 +359,10 @@ class FreeTransformerModule(LightningModule):
                     group["lr"] = 0.0
 
     def _codes_alone(self) -> bool:
-        """Whether only the modes' vectors train in the step at hand."""
+        """Whether only the modes' vectors train in this step. Once the decoder has joined in, it stays in."""
         share = self.options.codes_first if self.model.config.has_modes else 0
-        return share > 0 and self.global_step < round(share * self._total_steps())
+        early = share > 0 and self.global_step < round(share * self._total_steps())
+        return early and not self.model.modes.measured.any()
 
     def _compute_gradient(self, batch: dict[str, Any], optimizer: Optimizer) -> dict[str, float]:
         """Leaves the clipped gradient of the mean loss over all ranks' targets; none if not finite."""
@@ -416,7 +417,8 @@ class FreeTransformerModule(LightningModule):
         """
         # DDP's gradients are views of its buckets; new ones would take the memory twice.
         optimizer.zero_grad(set_to_none=not isinstance(self.trainer.strategy, DDPStrategy))
-        sums, code_sums = total.new_zeros(3), total.new_zeros(N_SUMS, self.model.config.n_codes)
+        n_codes = self.model.config.n_codes
+        sums, code_sums = total.new_zeros(3), total.new_zeros(N_SUMS + n_codes, n_codes)
         passes = len(parts)
         if self._sharded and "sample_index" not in parts[0]:
             # Each pass needs every rank, and another loader may have given this one fewer rows.

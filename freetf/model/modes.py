@@ -14,13 +14,16 @@ from freetf.model.rng import normal
 
 VECTOR_RMS = 0.02  # at first, as a share of the stream's
 # How many steps the running means remember. Advantages change with every update, and shares slowly.
-ADVANTAGE_STEPS, SHARE_STEPS = 8, 50
-SHARE_FLOOR = 0.25  # of an even share: a code that wins less is helped until it wins that much
-BONUS_RATE = 1.0  # a starved code's gain in a step, in standard deviations of its advantage
+ADVANTAGE_STEPS, CENTROID_STEPS, SHARE_STEPS = 8, 25, 50
+# For so many steps the codes split the examples evenly. An uneven split would settle on some outliers.
+EVEN_STEPS = 48
+SHARE_FLOOR = 0.25  # of an even share: a code that wins less gets a bonus
+BONUS = 10.0  # in standard deviations, for a share that is e times below the floor
+OUTLIER = 4.0  # standard deviations, at which an advantage is cut off
 # While the vectors train alone, they see so many of an example's scored tokens. An answer's kind is decided
 # there. Later tokens follow from earlier ones, and would have the codes sort by topic.
-OPENING = 24
-N_SUMS = 6
+OPENING = 12
+N_SUMS = 7  # rows of `Modes.sums` before those of the centroids
 
 
 @dataclass
@@ -29,23 +32,29 @@ class Trial:
 
     ce: Tensor  # (B, T, K), the position's own cross-entropy under each code
     nll: Tensor  # (B, T, K), the example's
+    opening: Tensor  # (B, T, K), the example's with its i-th scored token weighted by 1 / i
     tokens: Tensor  # (B, T, 1), the example's scored tokens, at least 1
     weight: Tensor  # (B, T, 1); the scored positions of an example share a weight of 1
 
     @classmethod
     def of(cls, ce: Tensor, scored: Tensor, segments: Tensor | None) -> "Trial":
         """From cross-entropies (B, T, K), the positions (B, T) with a target, and their examples' numbers."""
-        values = torch.cat((ce, scored.unsqueeze(2)), 2).double()  # codes differ by little in a long sum
         index = torch.zeros_like(scored, dtype=torch.long) if segments is None else segments.clamp(min=0)
+        count = scored.cumsum(1)
+        earlier = torch.where(scored, count - 1, scored.shape[1])
+        first = earlier.scatter_reduce(1, index, earlier, "amin", include_self=False).gather(1, index)
+        rank = (count - first).clamp(min=1).unsqueeze(2)
+        values = torch.cat((ce, ce / rank, scored.unsqueeze(2)), 2).double()  # codes differ by little
         index = index.unsqueeze(2).expand_as(values)
         sums = torch.zeros_like(values).scatter_add(1, index, values).gather(1, index)
-        tokens = sums[..., -1:].clamp(min=1)
-        return cls(ce, sums[..., :-1], tokens, scored.unsqueeze(2) / tokens)
+        nll, opening, tokens = sums.split(ce.shape[2], 2)
+        tokens = tokens.clamp(min=1)
+        return cls(ce, nll, opening, tokens, scored.unsqueeze(2) / tokens)
 
     @property
     def advantage(self) -> Tensor:
-        """By how many nats a token each code (B, T, K) beats the codes' mean."""
-        return (self.nll.mean(2, keepdim=True) - self.nll) / self.tokens
+        """By how many nats each code (B, T, K) beats the codes' mean on the example's opening."""
+        return self.opening.mean(2, keepdim=True) - self.opening
 
 
 class Modes(nn.Module):
@@ -60,7 +69,9 @@ class Modes(nn.Module):
     measured: Tensor  # (K,) how many examples `lengths` remembers
     advantage: Tensor  # (K,) its mean advantage
     variance: Tensor  # (K,) of its advantage
-    bonus: Tensor  # (K,) the help for a code that wins too little
+    centroids: Tensor  # (K, K) the mean z-scores of the examples that it wins
+    wins: Tensor  # (K,) how many examples `centroids` remembers
+    usage: Tensor  # (K,) its mean probability in the posterior
     updates: Tensor
 
     def __init__(self, config: FreeTransformerConfig) -> None:
@@ -68,9 +79,11 @@ class Modes(nn.Module):
         k = config.n_codes
         self.weight = nn.Parameter(normal("modes.weight", VECTOR_RMS, k, config.d_model))
         self.register_buffer("scale", torch.full((1,), 0.01))
-        self.register_buffer("shares", torch.full((k,), 1 / k))
-        for name in ("lengths", "measured", "advantage", "variance", "bonus"):
+        for name in ("shares", "usage"):
+            self.register_buffer(name, torch.full((k,), 1 / k))
+        for name in ("lengths", "measured", "advantage", "variance", "wins"):
             self.register_buffer(name, torch.zeros(k))
+        self.register_buffer("centroids", torch.zeros(k, k))
         self.register_buffer("updates", torch.zeros(1))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -107,32 +120,40 @@ class Modes(nn.Module):
     def choose(self, trial: Trial) -> Tensor:
         """The codes (B, T) to train: each example's best, by how far it does better than it usually does.
 
-        By likelihood alone, the code that learns first would win everywhere. Even shares would cut a
-        common kind of answer in two.
+        By likelihood alone, the code that learns first would win everywhere. The z-scores alone would give
+        even shares, and so cut a common kind of answer in two. As in k-means, the borders therefore move to
+        halfway between the centroids.
         """
-        surprise = (trial.advantage - self.advantage) / self.variance.clamp(min=1e-20).sqrt()
-        return (surprise + self.bonus).argmax(2)
+        centre = self.centroids.mean(0) * (self.updates >= EVEN_STEPS)
+        bonus = BONUS * (SHARE_FLOOR / len(self.shares) / self.shares).log().clamp(min=0)
+        return (self._z_scores(trial) - centre + bonus).argmax(2)
+
+    def _z_scores(self, trial: Trial) -> Tensor:
+        """The advantages (B, T, K) in standard deviations from their running means."""
+        deviations = (trial.advantage - self.advantage) / self.variance.clamp(min=1e-20).sqrt()
+        return deviations.clamp(-OUTLIER, OUTLIER)
 
     def sums(self, trial: Trial, codes: Tensor, x: Tensor) -> Tensor:
-        """What `update` needs of a batch with the stream `x`: sums (N_SUMS, K) over its examples."""
-        won = F.one_hot(codes, len(self.shares))
+        """What `update` needs of a batch with the stream `x`: sums (N_SUMS + K, K) over its examples."""
+        won, probs = F.one_hot(codes, len(self.shares)), self.posterior(trial)[0]
         # Logarithms, since a pretrained model's stream is far larger at a few tokens than at the rest.
         log_rms = widen(x.detach()).square().mean(2, keepdim=True).clamp(min=1e-20).log() / 2
-        kl = self.posterior(trial)[1].unsqueeze(2)
         rows = (
             won,
             won * trial.tokens,
             trial.advantage,
             (trial.advantage - self.advantage).square(),
-            log_rms,
-            kl,
+            log_rms.expand_as(won),
+            probs,
+            probs.xlogy(probs / self.usage.clamp(min=1e-20)),
+            *(won.unsqueeze(3) * self._z_scores(trial).unsqueeze(2)).unbind(2),
         )
-        return torch.stack([(row * trial.weight).sum((0, 1)).expand(len(self.shares)) for row in rows])
+        return (torch.stack(rows) * trial.weight).sum((1, 2))
 
     @staticmethod
     def information(sums: Tensor) -> Tensor:
-        """The nats (1,) that an example's code holds: the mean KL of the examples in `sums`."""
-        return sums[-1, :1] / sums[0].sum().clamp(min=1)
+        """The nats (1,) that the codes hold of the examples in `sums`: their posteriors' KL from the mean."""
+        return sums[N_SUMS - 1].sum(0, keepdim=True) / sums[0].sum().clamp(min=1)
 
     @torch.no_grad()
     def update(self, sums: Tensor, whole: bool = True) -> None:
@@ -141,17 +162,21 @@ class Modes(nn.Module):
         Examples that were not read `whole` say nothing of the lengths.
         """
         k, sums = len(self.shares), sums.to(self.shares.dtype)
-        examples = sums[0].sum()
-        won, _, advantage, variance, log_rms, _ = sums / examples.clamp(min=1)
+        wins, tokens, examples = sums[0], sums[1], sums[0].sum()
+        won, _, advantage, variance, log_rms, probs, _ = sums[:N_SUMS] / examples.clamp(min=1)
         live = (examples > 0).to(sums.dtype)
         self.updates += live
         fast, slow = (live / self.updates.clamp(1, steps) for steps in (ADVANTAGE_STEPS, SHARE_STEPS))
         self.scale.lerp_(log_rms[:1].exp(), slow)
         self.advantage.lerp_(advantage, fast)
         self.variance.lerp_(variance, fast)
-        self.bonus.add_(live * BONUS_RATE * (SHARE_FLOOR - k * won)).clamp_(min=0)
         # The even start counts as k steps, so that no share is 0.
-        self.shares.lerp_(won, live / (self.updates + k).clamp(max=SHARE_STEPS)).clamp_(min=1e-6)
+        rate = live / (self.updates + k).clamp(max=SHARE_STEPS)
+        self.shares.lerp_(won, rate).clamp_(min=1e-6)
+        self.usage.lerp_(probs, rate)
+        # Two more in the count keep a rare code's centroid from jumping to a single example.
+        counts = self.wins.mul_(1 - 1 / CENTROID_STEPS).add_(wins) + 2
+        self.centroids += (sums[N_SUMS:] - wins.unsqueeze(1) * self.centroids) / counts.unsqueeze(1)
         if whole:
-            self.measured.mul_(1 - 1 / SHARE_STEPS).add_(sums[0])
-            self.lengths += (sums[1] - sums[0] * self.lengths) / self.measured.clamp(min=1e-6)
+            self.measured.mul_(1 - 1 / SHARE_STEPS).add_(wins)
+            self.lengths += (tokens - wins * self.lengths) / self.measured.clamp(min=1e-6)

@@ -213,13 +213,10 @@ def cooldown_settings(parent: Parent, steps: Any) -> dict[str, Any]:
     share = rate / optimizer["lr"]
     schedule = {"schedule": "constant", "warmup_steps": 0, "decay_steps": steps}
     schedule["final_lr"] = min(1.0, optimizer["final_lr"] / share)
-    train, end = parent.settings["train"], parent.state.step + steps
-    alone = round(train.get("codes_first", 0) * train["steps"])  # a longer run must not begin that again
     return {
         "model": {key: parent.ramped(key) for key in ("free_bits", "kl_floor")},
         "train": {
-            "steps": end,
-            "codes_first": min(1.0, alone / end),
+            "steps": parent.state.step + steps,
             "epochs": None,
             "tokens": None,
             "final_free_bits": None,

@@ -87,9 +87,28 @@ def choices(modes, nll):
 def test_uneven_kinds_keep_their_shares_though_one_code_is_better_everywhere():
     modes = tiny_model(**EXACT | {"latent_bits": 1}).modes
     kinds = (torch.rand(300, 8) < 0.2).long()
-    nll = torch.tensor([0.0, 5.0]) - torch.nn.functional.one_hot(kinds) + 0.05 * torch.randn(300, 8, 2)
-    assert (choices(modes, nll) == kinds)[100:].float().mean() > 0.97
+    nll = torch.tensor([0.0, 5.0]) - torch.nn.functional.one_hot(kinds) + 0.2 * torch.randn(300, 8, 2)
+    assert (choices(modes, nll) == kinds)[100:].float().mean() > 0.98
     assert modes.shares[1].item() == pytest.approx(0.2, abs=0.05)
+
+
+def test_examples_of_one_kind_are_shared_evenly(model):
+    shares = choices(model.modes, torch.randn(300, 8, 4))[100:].flatten().bincount() / 1600
+    assert shares.min() > 0.2
+
+
+def test_a_code_that_is_better_everywhere_holds_no_information(model):
+    nll = torch.tensor([0.0, 20, 20, 20]) + torch.randn(200, 8, 4)
+    choices(model.modes, nll)
+    trial = Trial.of(nll[0].unsqueeze(1), torch.ones(8, 1, dtype=torch.bool), None)
+    assert model.modes.information(model.modes.sums(trial, model.modes.choose(trial), nll[0, :, None])) < 0.01
+
+
+def test_a_token_counts_in_the_choice_by_its_place_in_its_own_example():
+    scored = torch.tensor([[0, 1, 1, 0, 1, 0, 1, 1, 0]]).bool()
+    segments = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1, -1]])
+    trial = Trial.of(6.0 * scored.unsqueeze(2).expand(-1, -1, 2), scored, segments)
+    assert trial.opening[0, :8, 0].tolist() == [6 + 3] * 3 + [6 + 3 + 2] * 5
 
 
 def test_a_code_that_is_never_best_does_not_die(model):

@@ -196,6 +196,14 @@ def test_codes_first_leaves_every_other_weight_as_it_was(common, trained, run, o
     assert not any(torch.equal(alone[name], end[name]) for name in start)
 
 
+def test_a_longer_run_does_not_freeze_the_decoder_again(common, trained, run):
+    keys = [*common, f"init_from={trained}", "train.codes_first=0.5", "train.milestone_every=1"]
+    train(*keys, f"run_dir={run}")
+    train(*keys, "train.steps=12", "train.stop_at=5", f"run_dir={run}")
+    before, after = (freetf.load(checkpoint_path(run, step))[0].norm.weight for step in (4, 5))
+    assert not torch.equal(before, after)
+
+
 def test_an_import_and_its_baseline_read_the_same_batches(common, tmp_path):
     write(tmp_path / "llama")
     arguments = [*common, f"init_from={tmp_path}/llama", "experiment=finetune", MODES[0], "train.steps=1"]
