@@ -152,7 +152,7 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     quiet_lightning()
     pairs = list(zip(conversations(args.plain), conversations(args.socratic), strict=True))
-    columns, table = ["agreement", "greedy", "nll", "seconds"], []
+    columns, table = ["agreement", "greedy", "nll"], []
     for name in args.cases:
         runs = [run(name, seed, pairs, args.folder, args.keys) for seed in args.seeds]
         table.append([name, *(summary([r[column] for r in runs if column in r]) for column in columns)])

@@ -15,8 +15,10 @@ from freetf.model.rng import normal
 VECTOR_RMS = 0.02  # at first, as a share of the stream's
 # How many steps the running means remember. Advantages change with every update, and shares slowly.
 ADVANTAGE_STEPS, CENTROID_STEPS, SHARE_STEPS = 8, 25, 50
-# For so many steps the codes split the examples evenly. An uneven split would settle on some outliers.
+# For so many steps the codes are pushed to even shares. Left free, one would settle on some outliers, or two
+# would share a kind of answer while a third holds two kinds.
 EVEN_STEPS = 48
+PUSH = 0.15  # in standard deviations, for each step in which a code has won nothing
 SHARE_FLOOR = 0.25  # of an even share: a code that wins less gets a bonus
 BONUS = 10.0  # in standard deviations, for a share that is e times below the floor
 OUTLIER = 4.0  # standard deviations, at which an advantage is cut off
@@ -120,13 +122,14 @@ class Modes(nn.Module):
     def choose(self, trial: Trial) -> Tensor:
         """The codes (B, T) to train: each example's best, by how far it does better than it usually does.
 
-        By likelihood alone, the code that learns first would win everywhere. The z-scores alone would give
-        even shares, and so cut a common kind of answer in two. As in k-means, the borders therefore move to
-        halfway between the centroids.
+        By likelihood alone, the code that learns first would win everywhere. Even shares cut a common kind
+        of answer in two, so after the first steps the borders lie halfway between centroids, as in k-means.
         """
-        centre = self.centroids.mean(0) * (self.updates >= EVEN_STEPS)
-        bonus = BONUS * (SHARE_FLOOR / len(self.shares) / self.shares).log().clamp(min=0)
-        return (self._z_scores(trial) - centre + bonus).argmax(2)
+        relative = self.shares * len(self.shares)
+        push = PUSH * self.updates * (1 - relative)
+        offset = torch.where(self.updates < EVEN_STEPS, push, -self.centroids.mean(0))
+        bonus = BONUS * (SHARE_FLOOR / relative).log().clamp(min=0)
+        return (self._z_scores(trial) + offset + bonus).argmax(2)
 
     def _z_scores(self, trial: Trial) -> Tensor:
         """The advantages (B, T, K) in standard deviations from their running means."""

@@ -7,7 +7,7 @@ from freetf import FreeTransformer, FreeTransformerConfig
 from freetf.errors import UserError
 from freetf.inference.batches import openings
 from freetf.model.cache import KVCache
-from freetf.model.modes import SHARE_FLOOR, Trial
+from freetf.model.modes import EVEN_STEPS, SHARE_FLOOR, Trial
 from tests.tiny import SIZES, gradients, tiny_model
 
 EXACT = {"latent_posterior": "exact", "latent_bits": 2}
@@ -90,6 +90,12 @@ def test_uneven_kinds_keep_their_shares_though_one_code_is_better_everywhere():
     nll = torch.tensor([0.0, 5.0]) - torch.nn.functional.one_hot(kinds) + 0.2 * torch.randn(300, 8, 2)
     assert (choices(modes, nll) == kinds)[100:].float().mean() > 0.98
     assert modes.shares[1].item() == pytest.approx(0.2, abs=0.05)
+
+
+def test_the_first_steps_take_examples_from_a_code_that_holds_two_kinds(model):
+    nll = -torch.tensor([[1.0, 0, 0, 0], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 1]]).repeat(EVEN_STEPS, 4, 1)
+    chosen = choices(model.modes, nll + 0.2 * torch.randn_like(nll))
+    assert (chosen[-16:] == 0).float().mean() < 0.35
 
 
 def test_examples_of_one_kind_are_shared_evenly(model):
