@@ -168,7 +168,8 @@ class Comparison:
 
 def coverage_lead(ours: list[Scores], theirs: list[Scores]) -> tuple[float, float]:
     """The mean difference in coverage, paired by seed and prompt, and its standard error from both."""
-    gaps = np.subtract(*([scores["prompt_coverage"] for scores in seeds] for seeds in (ours, theirs)))
+    first, second = ([scores["prompt_coverage"] for scores in seeds] for seeds in (ours, theirs))
+    gaps = np.subtract(first, second)
     by_seed, by_prompt = gaps.mean(1), gaps.mean(0)
     return gaps.mean(), math.sqrt(sum(means.var(ddof=1) / len(means) for means in (by_seed, by_prompt)))
 
