@@ -163,7 +163,7 @@ def project(tmp_path_factory):
     with chdir(folder), mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache")):
         freetf("train", *TINY_RUN.split())
         freetf("train", *TINY_RUN.split(), *MODES.split())
-    (folder / "runs/guide").symlink_to("a")
+    (folder / "runs/guide").symlink_to("m")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=320, **sizes)).save_pretrained(folder / "llama")
     (folder / "llama/tokenizer.json").symlink_to(folder / "runs/a/model/tokenizer.json")
