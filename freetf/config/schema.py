@@ -221,7 +221,7 @@ class DeviceConfig(Section):
     # per node; auto: as the launcher says, else every GPU or one CPU process
     devices: int | str = setting("auto", POSITIVE_OR_AUTO, _FEW_PROCESSES)
     num_nodes: int | None = setting(None, POSITIVE)  # machines; None: as the launcher says, else 1
-    # fp32 or bf16; auto: bf16 autocast on a GPU, fp32 on a CPU
+    # fp32 or bf16; auto: bf16 on a GPU; on a CPU fp32, but a new model's steps in bf16 where that is faster
     precision: str = setting("auto", one_of("auto", "fp32", "bf16"))
 
 

@@ -13,6 +13,12 @@ def resolve_precision(device: torch.device, precision: str = "auto") -> str:
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
 
 
+def cpu_has_bf16() -> bool:
+    """Whether the processor multiplies in bf16, by AVX512-BF16 or AMX, and torch may use that."""
+    usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return usable and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def autocast(device: torch.device, precision: str = "auto", cache: bool = True) -> torch.autocast:
     enabled = resolve_precision(device, precision) == "bf16"
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=cache)

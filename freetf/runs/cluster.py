@@ -17,6 +17,7 @@ from lightning.fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 from lightning.fabric.utilities.distributed import _destroy_dist_connection
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.config.schema import DeviceConfig
@@ -53,8 +54,8 @@ class Cluster:
     def gpu(self) -> bool:
         return self.accelerator == "cuda"
 
-    def trainer_arguments(self, name: str) -> dict[str, Any]:
-        """The arguments of a Lightning Trainer on these devices. `name` is `trainer.strategy`."""
+    def trainer_arguments(self, name: str, plugin: Precision | None = None) -> dict[str, Any]:
+        """A Trainer's arguments for these devices. `name` is `trainer.strategy`; a `plugin` sets precision."""
         strategy: Any = OneDeviceStrategy("cuda:0" if self.gpu else "cpu")
         if name == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)
@@ -68,9 +69,9 @@ class Cluster:
             "accelerator": self.accelerator,
             "devices": self.devices,
             "num_nodes": self.nodes,
-            "precision": "bf16-mixed" if self.precision == "bf16" else "32-true",
+            "precision": None if plugin else "bf16-mixed" if self.precision == "bf16" else "32-true",
             "strategy": strategy,
-            "plugins": [self.environment] if alone else None,
+            "plugins": [one for one in (self.environment if alone else None, plugin) if one],
         }
 
     def __str__(self) -> str:

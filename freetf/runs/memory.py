@@ -11,6 +11,7 @@ from freetf.model.latent import CPU_TILE, GPU_TILE
 from freetf.model.ops import attention as short_attention
 from freetf.model.ops.cross_entropy import chunk_tokens
 from freetf.model.transformer import FreeTransformer, is_latent
+from freetf.runs.precision import has_bf16_steps
 
 
 def estimate_memory(
@@ -29,6 +30,7 @@ def estimate_memory(
     table = model.table.weight.numel() if c.has_encoder else 0
 
     bf16 = trainer.precision == "bf16" or (gpu and trainer.precision == "auto")
+    bf16 = bf16 or has_bf16_steps(settings, c, gpu)
     size = 2 if bf16 else 4
     sharded = trainer.strategy == "fsdp"
     shards = (devices if trainer.shard_within_node else devices * nodes) if sharded else 1
@@ -40,7 +42,7 @@ def estimate_memory(
     per_block = size * tokens * (4 * c.d_model + 2 * width + 3 * kv_width + 3 * c.d_ff)
     if c.qk_norm:
         per_block += size * tokens * (width + kv_width)
-    if not (gpu or bf16) and settings.data.seq_len in short_attention.LENGTHS:  # it keeps its weights
+    if not gpu and settings.data.seq_len in short_attention.LENGTHS:  # it keeps its weights
         per_block += size * tokens * c.n_heads * (settings.data.seq_len + short_attention.BLOCK) // 2
     if trainer.activation_checkpointing:
         activations = blocks * size * tokens * c.d_model + per_block

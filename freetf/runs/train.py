@@ -44,6 +44,7 @@ from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.fork import Parent, find_parent
 from freetf.runs.held_out import after_start
 from freetf.runs.likelihood import add_likelihood
+from freetf.runs.precision import Bf16Steps, has_bf16_steps
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import RunSpec, make_spec
 from freetf.weights.checkpoint import checkpoint_path
@@ -163,6 +164,10 @@ class _Job:
     @property
     def settings(self) -> RunConfig:
         return self.spec.settings
+
+    @property
+    def bf16_steps(self) -> bool:
+        return has_bf16_steps(self.settings, self.module.model.config, self.cluster.gpu)
 
 
 def _check(
@@ -301,7 +306,7 @@ def _build_trainer(job: _Job, step: int, saver: RunCheckpoints, dashboard: Any) 
     ours = [saver.throughput, saver.stop, saver.samples, saver.warnings, norms, saver, display]
     callbacks = [*ours, components.tasks, *components.callbacks]
     return Trainer(
-        **job.cluster.trainer_arguments(settings.trainer.strategy),
+        **job.cluster.trainer_arguments(settings.trainer.strategy, Bf16Steps() if job.bf16_steps else None),
         max_steps=settings.train.steps,
         val_check_interval=settings.train.val_every,
         check_val_every_n_epoch=None,
@@ -393,7 +398,8 @@ def _announce_job(job: _Job, parameters: int, state: RunState) -> None:
     """Logs the data, the model and the length, and warns of a schedule that has no room in the run."""
     config, optimizer = job.settings.train, job.settings.optimizer
     log.info(job.corpus.describe())
-    log.info(f"model: {parameters:,} parameters, on {job.cluster}\nrun folder: {job.folder.path}")
+    where = f"{job.cluster} with steps in bf16" if job.bf16_steps else job.cluster
+    log.info(f"model: {parameters:,} parameters, on {where}\nrun folder: {job.folder.path}")
     if rank := job.module.options.lora_rank:
         trained = sum(p.numel() for p in job.module.model.parameters() if p.requires_grad)
         log.info(f"LoRA of rank {rank}: {trained:,} parameters train, the latent's included")

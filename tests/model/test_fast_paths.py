@@ -12,7 +12,8 @@ from freetf.lightning import optimizers
 from freetf.lightning.parallel import wrap_blocks
 from freetf.model import latent
 from freetf.model.cache import KVCache
-from freetf.model.ops import attention, cross_entropy, pointwise, products
+from freetf.model.ops import attention, cross_entropy, packing, pointwise, products
+from freetf.model.precision import autocast
 from tests.tiny import gradients, tiny_model
 
 
@@ -246,3 +247,39 @@ def test_onednn_orthogonalises_as_float64_does(onednn, shape):
     exact = optimizers.orthogonalise(matrices.double())
     torch.testing.assert_close(optimizers.orthogonalise(matrices).double(), exact, atol=1e-4, rtol=0)
     assert onednn
+
+
+def test_training_in_bf16_uses_the_kernels_and_is_as_close_to_float64_as_the_plain_formulas(
+    monkeypatch, short_blocks
+):
+    model, tokens = tiny_model(), torch.randint(40, (4, 16))
+    codes = torch.randint(64, tokens.shape)
+
+    def gradient(precision):
+        with autocast(tokens.device, precision):
+            loss = model(tokens, targets=tokens, codes=codes).loss
+        found = torch.autograd.grad(loss, list(model.blocks.parameters()))
+        return torch.cat([part.flatten() for part in found]).double()
+
+    exact = gradient("fp32")
+    model.float()
+    fast = gradient("bf16")
+    assert len(short_blocks) == 2 * model.config.n_layers
+    plain_formulas(monkeypatch)
+    assert (fast - exact).norm() < 2 * (gradient("bf16") - exact).norm() < 0.2 * exact.norm()
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="needs FBGEMM")
+@torch.no_grad()
+def test_packing_takes_only_weights_that_it_keeps_exactly():
+    precise, x, bias = torch.randn(256, 256) / 10, torch.randn(3, 1, 256), torch.randn(256)
+    published, vast = precise.bfloat16().float(), (precise * 1e6).bfloat16().float()
+    packing.pack_for_decoding([precise, published, vast, bias])
+    assert [packing.packed_linear(x, w) is not None for w in (precise, published, vast)] == [
+        False,
+        True,
+        False,
+    ]
+    expected = F.linear(x.double(), published.double(), bias.double()).float()
+    published.zero_()  # so that only its copy can give the result
+    torch.testing.assert_close(products.linear(x, published, bias), expected)

@@ -33,7 +33,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
         folded = q.reshape(len(q), k.shape[1], -1, q.shape[3])
         return _fused(folded, k, v, mask, False).reshape(q.shape)
     training = causal and q.requires_grad
-    short = training and use_cpu_kernels(q) and q.shape[2] in LENGTHS and not torch.is_autocast_enabled("cpu")
+    short = training and use_cpu_kernels(q) and q.shape[2] in LENGTHS
     if group > 1 and (short or not _fuses_groups(q, mask)):
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     if short:

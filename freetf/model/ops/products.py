@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
+from freetf.model.ops.packing import packed_linear
+
 FEW_ROWS = 32  # up to here a product's time goes to reading the weights
 FEWER_ROWS = 8  # up to here it is faster with the weights on the left
 ONEDNN_WORK = 2**24  # the fewest multiplications that repay its set-up
@@ -31,9 +33,9 @@ def in_func_transform() -> bool:
 
 
 def use_cpu_kernels(x: Tensor) -> bool:
-    return (
-        x.is_cpu and x.dtype.itemsize >= 4 and not torch.compiler.is_compiling() and not in_func_transform()
-    )
+    """Whether the CPU's own kernels apply. They round more often, so in 16 bits only training has them."""
+    precise_enough = x.dtype.itemsize >= 4 or torch.is_grad_enabled()
+    return x.is_cpu and precise_enough and not torch.compiler.is_compiling() and not in_func_transform()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,6 +45,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, width = weight.shape
     rows = x.numel() // width
     if 0 < rows <= FEW_ROWS and not torch.is_grad_enabled():
+        if (y := packed_linear(x, weight)) is not None:
+            return y if bias is None else y.add_(bias)
         onednn = (
             rows >= ONEDNN_FEW_ROWS and outputs * width >= ONEDNN_FEW_WEIGHTS and _may_use_onednn(x, weight)
         )
