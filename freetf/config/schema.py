@@ -62,7 +62,7 @@ _SECTION_ROLES = {
     "model.latent_groups": {RESULT, STATE, LATENT, SHAPE},
     "model.latent_* model.encoder_layers": {RESULT, STATE, LATENT},
     "model.d_* model.n_* model.head_dim model.*embedding*": {RESULT, STATE, SHAPE},
-    "model.qkv_bias model.norm_eps": {RESULT, STATE, SHAPE},
+    "model.qkv_bias model.look_back model.norm_eps": {RESULT, STATE, SHAPE},
     "model.rope_theta": {RESULT, SHAPE},
     "model.vocab_size": {RESULT, SHAPE, FROM_DATA},
     "model.eos_id": {RESULT, UNLISTED, FROM_DATA},
@@ -185,6 +185,8 @@ class OptimizerConfig(Section):
     latent_lr: float | None = setting(None, POSITIVE, LATENT)
     # the rate of the latent table and its gate, or of the modes' vectors; None: latent_lr; for modes 0.01
     table_lr: float | None = setting(None, POSITIVE, LATENT)
+    # the rate of a factorised embedding's projection, as a multiple of its table's
+    projection_lr_scale: float = setting(1.0, POSITIVE)
     # never applied to norms, biases, embeddings or the latent table
     weight_decay: float = setting(0.1, NOT_NEGATIVE)
     beta1: float = setting(0.9, _DECAY_RATE)  # AdamW's decay of the first moment

@@ -49,6 +49,8 @@ def build_optimizer(parameters: Mapping[str, torch.Tensor], config: OptimizerCon
             lr = config.latent_lr or lr
         if name.startswith(("table.", "modes.")):
             lr = config.table_lr or (MODES_LR if name.startswith("modes.") else lr)
+        if name.startswith("embedding.B."):  # its steps are magnified by sqrt(d_model), and move every token
+            lr *= config.projection_lr_scale
         decays = parameter.ndim == 2 and not name.startswith(("embedding.", "table.", "modes."))
         # The modes' vectors have a group of their own, as they may train before the rest.
         alike[muon, lr, config.weight_decay if decays else 0.0, name.startswith("modes.")].append(parameter)

@@ -66,6 +66,8 @@ class FreeTransformerConfig:
     norm_eps: float = 1e-5  # added to the mean square in each RMSNorm
     qk_norm: bool = False  # an RMSNorm on each head's queries and keys, before RoPE
     qkv_bias: bool = False  # biases on the queries, keys and values
+    # with qkv_bias, the first length of the biases that aim block 0's head j at j + 1 positions back
+    look_back: float = 0.0
     out_bias: bool = False  # a bias on the attention's output
     mlp_bias: bool = False  # biases in the feed-forward layers
     rope_theta: float = 10000.0  # the base of the rotary frequencies

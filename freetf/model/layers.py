@@ -69,6 +69,8 @@ class Attention(nn.Module):
         self.query = Linear(f"{name}.query", c.d_model, width, c.qkv_bias)
         self.key_value = Linear(f"{name}.key_value", c.d_model, 2 * kv_width, c.qkv_bias)
         self.out = Linear(f"{name}.out", width, c.d_model, c.out_bias, shares=2 * c.n_layers)
+        if c.qkv_bias and c.look_back and layer == 0 and c.first_half_layers:
+            self._look_back(c)
         self.rotates = layer not in (c.nope_layers or ())
         self.query_norm = self.key_norm = None
         if c.qk_norm:  # the encoder's queries and keys keep their first size, or they would drown its aim
@@ -80,6 +82,16 @@ class Attention(nn.Module):
             ahead = [1 + c.latent_look_ahead * head if layer == ENCODER else 0 for head in range(c.n_heads)]
             length = 0.0 if c.latent_init == "gated" and layer != ENCODER else c.latent_focus
             self.query_focus, self.key_focus = _focus(c, length, ahead), _focus(c, length, [0] * c.kv_heads)
+
+    def _look_back(self, c: FreeTransformerConfig) -> None:
+        """Aims each head at one of the last tokens, which a short run would spend many steps on learning."""
+        if self.query.weight.is_meta:
+            return
+        back = [-1 - head for head in range(c.n_heads)]
+        for layer, offsets in ((self.query, back), (self.key_value, [0] * c.kv_heads)):
+            pairs = _focus(c, c.look_back, offsets).detach().view(-1, c.head_size // 2)
+            pairs[:, c.head_size // 4 :] = 0  # the slow pairs cannot tell neighbours apart
+            layer.bias.detach()[: pairs.numel()] = pairs.flatten()
 
     def forward(self, x: Tensor, source: Tensor, context: AttentionContext) -> Tensor:
         """Queries from x (B, T, d), or (1, 1, d) for one query everywhere; the rest from source (B, T, d)."""

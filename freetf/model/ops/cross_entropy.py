@@ -89,6 +89,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
 def _softmax(logits: Tensor, targets: Tensor, differentiate: bool, z_loss: float) -> tuple[Tensor, Any, Any]:
     """Each row's cross-entropy, their z-loss, and on request the gradient of both. Uses up the logits."""
     scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
+    narrow = logits.is_cpu and logits.dtype == torch.bfloat16 and not torch.compiler.is_compiling()
+    if narrow and differentiate and not z_loss and scored.all():
+        # One pass in place of five. It sums in float32, and rounds what the gradient would round anyway.
+        p = torch.softmax(logits, -1, out=logits)
+        hit = widen(p.gather(1, index))
+        p.scatter_(1, index, (hit - 1).to(p.dtype))
+        return -hit.clamp(min=torch.finfo(p.dtype).tiny).log().squeeze(1), None, p
     wide = widen(logits)
     chosen = wide.gather(1, index) if z_loss else None
     log_p = torch.log_softmax(wide, -1, out=wide) if use_cpu_kernels(logits) else torch.log_softmax(wide, -1)
