@@ -123,7 +123,7 @@ def like_the_loop() -> list[str]:
         return [f"model={LARGE.recipe}", f"data.seq_len={LARGE.config.max_seq_len}", *sizes]
     fields = {key: value for key, value in asdict(GROUPED).items() if key not in NO_KEYS}
     sizes = [f"model.{key}={json.dumps(value)}" for key, value in fields.items()]
-    return [*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256"]
+    return [*sizes, "optimizer=adamw", "train.batch_size=8", "data.seq_len=256", "trainer.precision=fp32"]
 
 
 def script_in_turns() -> Result:

@@ -3,4 +3,4 @@
 defaults:
   - override /model: free_small
 train:
-  steps: 200
+  steps: 220

@@ -14,7 +14,7 @@ model:
   latent_groups: 2
   free_bits: 0.15
 train:
-  steps: 1400
+  steps: 1100
   val_every: 200
   checkpoint_every: 200
 optimizer:

@@ -284,10 +284,10 @@ def test_every_config_builds(path):
     assert config.init_from or count_parameters(make_spec(config).model) > 0
 
 
-@pytest.mark.parametrize(("preset", "size"), [("free_small", 5e6), ("free_medium", 124e6)])
-def test_presets_have_about_their_size(preset, size):
+@pytest.mark.parametrize(("preset", "size", "bits"), [("free_small", 1.25e6, 8), ("free_medium", 124e6, 16)])
+def test_presets_have_about_their_size(preset, size, bits):
     config = FreeTransformerConfig(**as_settings([f"model={preset}"]).model)
-    assert count_parameters(config) == pytest.approx(size, rel=0.1) and config.latent_bits == 16
+    assert count_parameters(config) == pytest.approx(size, rel=0.1) and config.latent_bits == bits
 
 
 @pytest.mark.parametrize(

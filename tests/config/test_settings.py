@@ -49,10 +49,10 @@ def test_no_preset_gives_adamw_the_rate_of_muon(preset):
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("", (5e-3, None)),
-        ("optimizer=adamw", (6e-4, None)),
-        ("optimizer.name=adamw", (6e-4, None)),
-        ("optimizer=adamw optimizer.name=muon", (5e-3, None)),
+        ("", (0.015, None)),
+        ("optimizer=adamw", (1e-3, None)),
+        ("optimizer.name=adamw", (1e-3, None)),
+        ("optimizer=adamw optimizer.name=muon", (0.015, None)),
         ("optimizer.lr=5e-3 optimizer=adamw", (5e-3, None)),
         ("init_from=a", (1e-4, None)),
         ("init_from=a train.lora_rank=4", (1e-3, 1e-4)),

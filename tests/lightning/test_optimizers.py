@@ -39,6 +39,13 @@ def test_the_latent_has_its_own_rate_and_frozen_weights_have_none():
     assert [groups[name]["lr"] for name in ("encoder.query", "table.weight", "table.gate")] == [2, 3, 3]
 
 
+def test_a_factorised_embeddings_projection_follows_the_tables_rate():
+    groups = groups_by_name(tiny_model(embedding_rank=8), lr=2.0, projection_lr_scale=0.25)
+    assert {name: group["lr"] for name, group in groups.items() if group["lr"] != 2} == {
+        "embedding.B.weight": 0.5
+    }
+
+
 def test_schedules():
     def curve(**settings):
         return [lr_factor(OptimizerConfig(final_lr=0, **settings), step, 10) for step in range(1, 11)]

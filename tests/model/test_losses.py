@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from freetf.model.ops import cross_entropy
+from freetf.model.precision import autocast
 from tests.tiny import gradients, tiny_model
 
 
@@ -41,3 +42,16 @@ def test_a_batch_without_targets_has_zero_loss_and_gradient():
     model, tokens = tiny_model(free_bits=0), torch.randint(40, (2, 5))
     loss = model(tokens, targets=torch.full_like(tokens, -100)).loss
     assert loss == 0 and not any(gradient.any() for gradient in gradients(model, loss).values())
+
+
+@pytest.mark.parametrize("ignored", [0, 3, 20])
+def test_the_loss_in_bf16_has_float32s_value_and_gradient(ignored):
+    features, weight = (torch.randn(n, 16).bfloat16().float().requires_grad_() for n in (20, 50))
+    targets = torch.randint(50, (20,)).index_fill_(0, torch.arange(ignored), -100)
+
+    def run(precision):
+        with autocast(targets.device, precision):
+            total, each = cross_entropy.linear_cross_entropy(features, weight, targets, False)
+        return each, *torch.autograd.grad(total, [features, weight])
+
+    torch.testing.assert_close(run("bf16"), run("fp32"), atol=0.1, rtol=0.02)

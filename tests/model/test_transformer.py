@@ -229,3 +229,19 @@ def test_using_the_model_loads_no_training_library():
         "print({'lightning', 'hydra', 'datasets', 'wandb', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_look_back_aims_each_first_head_at_one_of_the_last_tokens(monkeypatch, kv_heads):
+    sizes = {"vocab_size": 40, "d_model": 128, "n_layers": 2, "n_kv_heads": kv_heads, "latent_bits": 0}
+    model = FreeTransformer(FreeTransformerConfig(**sizes, qkv_bias=True, look_back=8))
+    seen, attend = [], ops.attend
+    monkeypatch.setattr(ops, "attend", lambda q, k, *rest: seen.append((q, k)) or attend(q, k, *rest))
+    model(torch.randint(40, (32, 64)))
+    q, k = seen[0]
+    scores = (q[:, :, -1:] @ k.repeat_interleave(4 // kv_heads, 1).mT).mean(0)[:, 0]
+    assert (63 - scores.argmax(1)).tolist() == [1, 2, 3, 4]
+    assert (
+        not model.blocks[1].attention.query.bias.any()
+        and not model.blocks[0].attention.key_value.bias[-64:].any()
+    )
