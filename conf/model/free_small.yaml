@@ -1,5 +1,5 @@
 # @package _global_
-# About 1.2M parameters: in minutes on a laptop's CPU, more tokens pay better than more parameters.
+# About 1.3M parameters: in minutes on a laptop's CPU, more tokens pay better than more parameters.
 model:
   d_model: 128
   n_layers: 3

@@ -95,6 +95,15 @@ def is_run_config(values: Tree) -> bool:
     return "model.eos_id" in flatten(values)
 
 
+def add_newer_keys(values: Tree) -> None:
+    """Gives a run's config the default of each key that its release lacked, which a preset would else set."""
+    sections = ("optimizer",) if values.get("init_from") else ("optimizer", "model")
+    for key, _, entry in list_keys(RunConfig):
+        section = key.partition(".")[0]
+        if section in sections and has_role(key, Role.RESULT) and isinstance(values.get(section), dict):
+            values[section].setdefault(entry.name, entry.default)
+
+
 def drop_derived(values: Tree, custom_model: bool = False) -> None:
     """Takes from a run's config what held for one job only, and what the run worked out for itself."""
     drop(values, *(key for key in _TYPES if has_role(key, Role.ONE_JOB)))

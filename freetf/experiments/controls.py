@@ -39,7 +39,8 @@ def controlled_experiment(
     refuse_keys(overrides, REFUSED)
     if TUNING_SEED in seeds:
         raise UserError(f"the seed {TUNING_SEED} tunes the learning rates: choose other --seeds.")
-    return Experiment(out, [*defaults, "trainer.accelerator=cpu", "trainer.devices=1", *overrides], jobs)
+    as_timed = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.precision=fp32"]
+    return Experiment(out, [*defaults, *as_timed, *overrides], jobs)
 
 
 def deeper_baseline(experiment: Experiment) -> list[str]:

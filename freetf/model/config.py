@@ -196,6 +196,8 @@ class FreeTransformerConfig:
             yield f"d_model ({self.d_model}) must be a multiple of n_heads ({self.n_heads})"
         elif self.head_size % 2:
             yield f"RoPE needs an even head size, not {self.head_size}: change d_model or n_heads"
+        if self.look_back < 0:
+            yield f"look_back must not be negative, not {self.look_back}"
         if self.n_heads % self.kv_heads:
             yield f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.kv_heads})"
         if not all(layer in range(self.n_layers) for layer in self.nope_layers or ()):

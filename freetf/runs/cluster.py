@@ -55,7 +55,7 @@ class Cluster:
         return self.accelerator == "cuda"
 
     def trainer_arguments(self, name: str, plugin: Precision | None = None) -> dict[str, Any]:
-        """A Trainer's arguments for these devices. `name` is `trainer.strategy`; a `plugin` sets precision."""
+        """A Trainer's arguments for these devices, the `trainer.strategy` of this `name`, and a `plugin`."""
         strategy: Any = OneDeviceStrategy("cuda:0" if self.gpu else "cpu")
         if name == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.size, tensor_parallel_size=1)

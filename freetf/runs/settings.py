@@ -40,7 +40,14 @@ from freetf.config.schema import (
     build,
     drop_alternatives,
 )
-from freetf.config.stored import drop_derived, drop_replaced, is_run_config, read_config_file, relocated
+from freetf.config.stored import (
+    add_newer_keys,
+    drop_derived,
+    drop_replaced,
+    is_run_config,
+    read_config_file,
+    relocated,
+)
 from freetf.data.config import DataConfig
 from freetf.errors import UserError
 from freetf.legacy.default_folders import earlier_runs
@@ -278,6 +285,7 @@ def _start_again(inherited: Inherited, run: Path, starting: Mapping[str, Any], k
     values = inherited.values
     inherited.ignored_run_dir = None if "run_dir" in starting else values.get("run_dir")
     inherited.from_run, inherited.method = True, _method(values)
+    add_newer_keys(values)
     drop_derived(values)
     if {"data", "data.tokenizer", "data.vocab_size"} & set(keys):
         drop(values, "model.vocab_size")
@@ -332,6 +340,7 @@ def _stored_settings(run: Path, keys: list[str]) -> Tree:
         without = " ".join("tasks.names=[]" if name == "tasks" else f"{name}={{}}" for name in lacking)
         raise UserError(f"{custom_classes_message(run, stored)}\nTo do without them, give: {without}")
     drop(values, *code, *sections - {"model", "tasks"})
+    add_newer_keys(values)
     drop_derived(values, custom_model="model" in sections)
     try:
         values["data"] = asdict(relocated(DataConfig(**values["data"]), run))

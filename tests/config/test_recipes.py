@@ -69,6 +69,13 @@ def test_a_released_runs_config_gives_that_run_again_in_a_new_folder():
     assert settings.train.stop_at is None and run_dir.name.startswith("config-")
 
 
+@pytest.mark.parametrize("start", ["resume={}", "fork={}", "--config={}/config.yaml"])
+@pytest.mark.parametrize("name", ["unfinished_run_v1", "unfinished_run_v3", "unfinished_run_v4"])
+def test_a_stored_run_does_not_get_the_default_presets_newer_keys(name, start):
+    found = read(start.format(shutil.copytree(OLD.with_name(name), name)))
+    assert (found.model["look_back"], found.optimizer.projection_lr_scale) == (0, 1)
+
+
 def test_presets_and_keys_replace_what_a_stored_config_worked_out():
     found = read(f"--config={OLD}/config.yaml", "model=free_small", "data=tinystories", "data.seq_len=512")
     wanted = read("data=tinystories", "data.seq_len=512")

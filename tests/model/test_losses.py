@@ -55,3 +55,11 @@ def test_the_loss_in_bf16_has_float32s_value_and_gradient(ignored):
         return each, *torch.autograd.grad(total, [features, weight])
 
     torch.testing.assert_close(run("bf16"), run("fp32"), atol=0.1, rtol=0.02)
+
+
+def test_a_nearly_certain_target_keeps_its_loss_and_gradient_in_bf16():
+    logits = torch.tensor([[7.0, 0.0]], requires_grad=True)
+    with autocast(logits.device, "bf16"):
+        total, _ = cross_entropy.linear_cross_entropy(logits, torch.eye(2), torch.tensor([0]), False)
+    total.backward()
+    assert [total.item(), *logits.grad[0].tolist()] == pytest.approx([9.1e-4, -9.1e-4, 9.1e-4], rel=0.02)

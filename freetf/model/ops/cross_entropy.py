@@ -91,11 +91,11 @@ def _softmax(logits: Tensor, targets: Tensor, differentiate: bool, z_loss: float
     scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
     narrow = logits.is_cpu and logits.dtype == torch.bfloat16 and not torch.compiler.is_compiling()
     if narrow and differentiate and not z_loss and scored.all():
-        # One pass in place of five. It sums in float32, and rounds what the gradient would round anyway.
+        # Two passes in place of five. bf16 cannot hold 1 - p for a likely target, so the rest is summed.
         p = torch.softmax(logits, -1, out=logits)
-        hit = widen(p.gather(1, index))
-        p.scatter_(1, index, (hit - 1).to(p.dtype))
-        return -hit.clamp(min=torch.finfo(p.dtype).tiny).log().squeeze(1), None, p
+        hit = widen(p.gather(1, index)).clamp(min=torch.finfo(p.dtype).tiny)
+        rest = p.scatter_(1, index, 0).sum(1, keepdim=True)
+        return (rest / hit).log1p().squeeze(1), None, p.scatter_(1, index, -rest)
     wide = widen(logits)
     chosen = wide.gather(1, index) if z_loss else None
     log_p = torch.log_softmax(wide, -1, out=wide) if use_cpu_kernels(logits) else torch.log_softmax(wide, -1)
