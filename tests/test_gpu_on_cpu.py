@@ -34,6 +34,7 @@ from freetf.runs.cluster import find_cluster, process_group
 from freetf.weights.loading import load_for_scoring
 from tests.hooks import with_backend
 from tests.jobs import column, launch
+from tests.model.test_fast_paths import plain_formulas
 from tests.tiny import gradients, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -169,6 +170,7 @@ def test_autocast_does_not_reach_a_norm(monkeypatch):
         return original(x, *arguments)
 
     monkeypatch.setattr(F, "rms_norm", spy)
+    plain_formulas(monkeypatch)  # as on a GPU
     model = tiny_model(qk_norm=True, latent_prior="learned").float()
     with autocast(model.device, "bf16"):
         model(**padded_documents(8))

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -116,8 +117,9 @@ class Schedule:
             part.status, part.note = NO_TIME, "not started"
             self.on_end(part)
             return None
-        self.running.append(job := Job(part, min(seconds, left)))
-        return job
+        with ThreadPoolExecutor(1) as thread:  # where no signal can come between the start and its record
+            thread.submit(lambda: self.running.append(Job(part, min(seconds, left)))).result()
+        return self.running[-1]
 
     def wait(self, until: Callable[[], bool]) -> None:
         while not until():

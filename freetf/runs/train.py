@@ -32,6 +32,7 @@ from freetf.lightning.callbacks import BlockNorms, GracefulStop, ProgressDisplay
 from freetf.lightning.loggers import ignore_logger_errors, open_dashboard
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.optimizers import lr_factor
+from freetf.lightning.precision import Bf16Steps
 from freetf.lightning.strategies import free_training_state
 from freetf.model.lora import adapters
 from freetf.model.transformer import FreeTransformer
@@ -44,7 +45,7 @@ from freetf.runs.folder import MODEL, RunFolder, RunState, read_state
 from freetf.runs.fork import Parent, find_parent
 from freetf.runs.held_out import after_start
 from freetf.runs.likelihood import add_likelihood
-from freetf.runs.precision import Bf16Steps, has_bf16_steps
+from freetf.runs.precision import has_bf16_steps
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import RunSpec, make_spec
 from freetf.weights.checkpoint import checkpoint_path

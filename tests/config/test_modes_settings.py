@@ -71,7 +71,7 @@ def test_the_help_and_a_dry_run_know_modes(capsys):
     for bits in (0, 2):
         train.run([EXACT, f"model.latent_bits={bits}", "dry_run=true"])
         sizes.append(int(capsys.readouterr().out.partition("parameters")[2].split()[0].replace(",", "")))
-    assert sizes[1] - sizes[0] == 4 * 256
+    assert sizes[1] - sizes[0] == 4 * 128
 
 
 def test_a_baseline_keeps_the_stored_options_that_a_resume_compares(tmp_path):

@@ -56,9 +56,9 @@ def test_a_file_means_what_the_same_arguments_do(text):
 
 
 def test_the_command_line_wins_over_the_file_and_the_file_over_presets():
-    text = "model.d_ff: 32\nmodel.free_bits: 2\noptimizer.lr: 0.5\ntrain.epochs: 2\nrun_dir: a\n"
+    text = "model.d_ff: 32\nmodel.kl_floor: 1\noptimizer.lr: 0.5\ntrain.epochs: 2\nrun_dir: a\n"
     found = read("model=free_small", "train.steps=7", text=text)
-    assert (found.model["d_ff"], found.model["free_bits"], found.optimizer.lr) == (288, 2, 0.5)
+    assert (found.model["d_ff"], found.model["kl_floor"], found.optimizer.lr) == (288, 1, 0.5)
     assert (found.train.steps, found.train.epochs, found.run_dir) == (7, None, "a")
 
 

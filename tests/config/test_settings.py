@@ -71,7 +71,7 @@ def test_a_rate_from_a_file_or_a_dictionary_wins_too():
     Path("mine.yaml").write_text("optimizer.lr: 5e-3\n")
     assert rates("--config mine.yaml optimizer=adamw")[0] == 5e-3
     assert rates({"optimizer": {"name": "adamw", "lr": 5e-3}})[0] == 5e-3
-    assert rates({"optimizer": "adamw"})[0] == 6e-4
+    assert rates({"optimizer": "adamw"})[0] == 1e-3
 
 
 def test_a_stored_rate_is_not_handed_to_another_optimizer():

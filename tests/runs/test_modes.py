@@ -138,7 +138,7 @@ def test_a_conversation_of_several_turns_has_one_code(tmp_path):
     costs = []
     for encoder, prompt, body in data.corpus.validation_documents():
         ids, scored = map(torch.tensor, encoder.encode_alone(prompt.encode(), body.encode()))
-        tokens, targets = ids[None, :-1], ids[None, 1:].masked_fill(~scored[1:], -100)
+        tokens, targets = ids[None, :-1].long(), ids[None, 1:].long().masked_fill(~scored[1:], -100)
         ce = torch.stack(
             [model(tokens, targets, codes=torch.full_like(tokens, k)).ce.sum() for k in range(4)]
         )
@@ -186,7 +186,10 @@ def test_a_cooldown_goes_on_from_the_vectors_default_rate(common, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_codes_first_leaves_every_other_weight_as_it_was(common, trained, run, optimizer):
+def test_codes_first_leaves_every_other_weight_as_it_was(common, trained, run, optimizer, tmp_path):
+    model, tokenizer = freetf.load(trained)
+    model.modes.measured.zero_()  # as if its decoder had never trained with the codes
+    freetf.save(model, tokenizer, trained := tmp_path / "start")
     keys = [f"optimizer.name={optimizer}", "optimizer.weight_decay=1", "train.codes_first=0.5"]
     train(*common, f"init_from={trained}", *keys, "train.milestone_every=2", f"run_dir={run}")
     start, alone, end = (

@@ -17,6 +17,7 @@ from freetf.runs.components import RunComponents
 from freetf.runs.memory import estimate_memory
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
+from tests.model.test_fast_paths import plain_formulas
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,7 @@ NODES, DEVICES = 4, 8
 
 @pytest.fixture
 def mesh(monkeypatch):
+    plain_formulas(monkeypatch)  # as on a GPU
     monkeypatch.setattr(cross_entropy, "CPU_LOGITS", cross_entropy.GPU_LOGITS)
     monkeypatch.setattr(latent, "CPU_TILE", latent.GPU_TILE)
     monkeypatch.setattr(parallel, "materialise", lambda *_: None)

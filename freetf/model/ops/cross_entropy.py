@@ -89,7 +89,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 def _softmax(logits: Tensor, targets: Tensor, differentiate: bool, z_loss: float) -> tuple[Tensor, Any, Any]:
     """Each row's cross-entropy, their z-loss, and on request the gradient of both. Uses up the logits."""
     scored, index = (targets != IGNORE).unsqueeze(1), targets.clamp(min=0).unsqueeze(1)
-    narrow = logits.is_cpu and logits.dtype == torch.bfloat16 and not torch.compiler.is_compiling()
+    narrow = logits.dtype == torch.bfloat16 and use_cpu_kernels(targets)
     if narrow and differentiate and not z_loss and scored.all():
         # Two passes in place of five. bf16 cannot hold 1 - p for a likely target, so the rest is summed.
         p = torch.softmax(logits, -1, out=logits)

@@ -130,4 +130,4 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
     (a, b), (new_a, new_b) = x.chunk(2, -1), result.chunk(2, -1)
     new_a.addcmul_(b, sin, value=-direction)
     new_b.addcmul_(a, sin, value=direction)
-    return result
+    return result.to(x.dtype)

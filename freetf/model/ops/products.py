@@ -33,8 +33,8 @@ def in_func_transform() -> bool:
 
 
 def use_cpu_kernels(x: Tensor) -> bool:
-    """Whether the CPU's own kernels apply. They round more often, so in 16 bits only training has them."""
-    precise_enough = x.dtype.itemsize >= 4 or torch.is_grad_enabled()
+    """Whether the CPU's own kernels apply. They round more often, so in 16 bits only in mixed training."""
+    precise_enough = x.dtype.itemsize >= 4 or (torch.is_grad_enabled() and torch.is_autocast_enabled("cpu"))
     return x.is_cpu and precise_enough and not torch.compiler.is_compiling() and not in_func_transform()
 
 
