@@ -1,6 +1,8 @@
 # @package _global_
-# The default run in a fifth of its steps, which is still enough to beat gzip.
+# The default model in under a minute.
 defaults:
   - override /model: free_small
 train:
-  steps: 220
+  steps: 300
+  val_every: 300
+  checkpoint_every: 300
