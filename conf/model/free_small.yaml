@@ -15,6 +15,7 @@ model:
   free_bits: 0.15
 train:
   steps: 1100
+  max_epochs: ${if_equal:${train.steps},1100,4}  # more passes would overfit
   val_every: 200
   checkpoint_every: 200
 optimizer:

@@ -224,6 +224,8 @@ def _rate(usual: float | None, others: Mapping[str, float], *, _root_: DictConfi
 
 
 OmegaConf.register_new_resolver("rate", _rate, replace=True)
+# A preset's `${if_equal:A,B,VALUE}`, for a value that must lapse when another preset changes a key.
+OmegaConf.register_new_resolver("if_equal", lambda a, b, value: value if a == b else None, replace=True)
 
 
 @contextmanager

@@ -48,7 +48,7 @@ _TAGS = Bounds("of 1 to 64 characters each", lambda tags: all(1 <= len(tag) <= 6
 
 # Keys that say one thing in different ways: a section, the key that always has a value, and its alternatives.
 _ALTERNATIVES = (
-    ("train", "steps", ("epochs", "tokens")),
+    ("train", "steps", ("epochs", "tokens", "max_epochs")),
     ("optimizer", "warmup", ("warmup_steps",)),
     ("optimizer", "decay", ("decay_steps",)),
     ("data", "seq_len", ("max_seq_len",)),
@@ -137,6 +137,8 @@ class TrainConfig(ModuleOptions):
     steps: int = setting(300, POSITIVE)  # optimizer steps; the schedules span them
     epochs: float | None = setting(None, POSITIVE)  # passes over the data, in place of steps
     tokens: float | None = setting(None, POSITIVE)  # tokens to train on, in place of steps
+    # on little data, the passes to which steps are cut, though not below 300; None once you give a length
+    max_epochs: float | None = setting(None, POSITIVE, UNLISTED)
     batch_size: int = setting(8, POSITIVE, RESULT)  # sequences per step, over all devices
     max_skipped_steps: int = setting(10, POSITIVE)  # non-finite steps in a row that end the run
     # save and stop after this long

@@ -97,10 +97,10 @@ def is_run_config(values: Tree) -> bool:
 
 def add_newer_keys(values: Tree) -> None:
     """Gives a run's config the default of each key that its release lacked, which a preset would else set."""
-    sections = ("optimizer",) if values.get("init_from") else ("optimizer", "model")
     for key, _, entry in list_keys(RunConfig):
         section = key.partition(".")[0]
-        if section in sections and has_role(key, Role.RESULT) and isinstance(values.get(section), dict):
+        own_model = section == "model" and has_role(key, Role.RESULT) and not values.get("init_from")
+        if (own_model or section in ("train", "optimizer")) and isinstance(values.get(section), dict):
             values[section].setdefault(entry.name, entry.default)
 
 

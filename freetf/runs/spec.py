@@ -53,7 +53,18 @@ class RunSpec:
             model=replace(self.model, max_seq_len=max(self.model.max_seq_len, corpus.seq_len)),
         )
         spec = spec.with_vocabulary(corpus.tokenizer.get_vocab_size(), corpus.eos_id)
-        return spec.with_steps(corpus.train_windows)
+        return spec._within_max_epochs(corpus.train_windows).with_steps(corpus.train_windows)
+
+    def _within_max_epochs(self, windows: int | None) -> Self:
+        """This spec with `train.max_epochs` applied, once and for all."""
+        train, steps = self.settings.train, self.settings.train.steps
+        if train.max_epochs and windows:
+            steps = math.ceil(
+                min(steps, max(TrainConfig.steps, train.max_epochs * windows / train.batch_size))
+            )
+        return replace(
+            self, settings=replace(self.settings, train=replace(train, steps=steps, max_epochs=None))
+        )
 
     def with_vocabulary(self, size: int, eos_id: int | None) -> Self:
         """This spec with a model for a tokenizer of `size` tokens."""

@@ -1,10 +1,12 @@
 import logging
 import re
+from types import SimpleNamespace
 
 import pytest
 
 import freetf
 from freetf.config.schema import OptimizerConfig, TrainConfig
+from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
 from freetf.lightning.optimizers import lr_factor
 from freetf.runs.folder import RunFolder
@@ -30,6 +32,26 @@ QUICK = ["train.particles=0", "train.sample_tokens=0"]
 )
 def test_the_last_length_that_is_named_holds(command, steps):
     assert count_steps(as_settings(command).train, seq_len=10, windows=100) == steps
+
+
+@pytest.mark.parametrize(
+    ("command", "windows", "steps"),
+    [
+        ("", 12000, 1100),
+        ("", None, 1100),
+        ("", 1200, 600),
+        ("", 50, 300),
+        ("train.steps=1100", 1200, 1100),
+        ("train.epochs=10", 1200, 1500),
+        ("experiment=longer", 1200, 5000),
+    ],
+)
+def test_only_the_default_length_is_cut_on_little_data(tmp_path, command, windows, steps):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/longer.yaml").write_text("# @package _global_\ntrain:\n  steps: 5000\n")
+    corpus = SimpleNamespace(seq_len=256, tokenizer=byte_tokenizer(), eos_id=0, train_windows=windows)
+    settled = make_spec(as_settings([f"--config-dir={tmp_path}", *command.split()])).settled(corpus)
+    assert (settled.settings.train.steps, settled.settings.train.max_epochs) == (steps, None)
 
 
 def test_lengths_that_cannot_be_counted_are_refused():
