@@ -24,7 +24,7 @@ ROW = 80  # tokens in a packed row
 
 def read_comve(path: Path) -> References:
     """JSON Lines with `prompt` and `references`."""
-    found = defaultdict(list)
+    found: References = defaultdict(list)
     for row in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
         found[_plain(row["prompt"])] += map(_plain, row["references"])
     return dict(found)

@@ -123,7 +123,8 @@ def run(name: str, seed: int, pairs: list[tuple[Row, Row]], root: Path, keys: li
     data = ["data=files", f"data.path={folder}/train.jsonl", f"data.val_path={folder}/val.jsonl"]
     settings = ["experiment=modes", *data, f"seed={seed}", "logger=none", *case.keys, *keys]
     freetf.train(settings, folder / "run", model=case.model, callbacks=[clock])
-    figures = measure(*freetf.load(folder / "run", model_class=case.model), held_out, case.socratic)
+    model, tokenizer = freetf.load(folder / "run", model_class=case.model)
+    figures = measure(model, tokenizer, held_out, case.socratic)
     stored.write_text(json.dumps(figures := figures | {"seconds": clock.seconds}))
     return figures
 
