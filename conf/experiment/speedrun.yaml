@@ -1,5 +1,5 @@
 # @package _global_
-# The default model in under a minute.
+# The default model in about a quarter of its steps.
 defaults:
   - override /model: free_small
 train:
