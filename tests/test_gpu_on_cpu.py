@@ -250,8 +250,12 @@ def test_a_job_that_cannot_compile_stops_at_once_and_names_the_cure(job, run, mo
     request.addfinalizer(compiler_fault.cache_clear)
     monkeypatch.setitem(sys.modules, "triton.compiler.compiler", None)
     assert compiler_fault(True).startswith("Triton, a C compiler and Python's headers (ModuleNotFoundError")
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(run / "g++"),))
-    with pytest.raises(UserError, match=r"needs a C\+\+ compiler .* or set trainer.compile=false"):
+    # Not by monkeypatch, whose undo would delete the setting.
+    no_compiler = torch._inductor.config.patch({"cpp.cxx": (str(run / "g++"),)})
+    with (
+        no_compiler,
+        pytest.raises(UserError, match=r"needs a C\+\+ compiler .* or set trainer.compile=false"),
+    ):
         freetf.train([*job, "trainer.compile=true"], run)
     assert not run.exists()
 
