@@ -5,8 +5,6 @@ All take turns at greedy tokens after the same prompts. A speed includes the pro
 
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import freetf
+from benchmarks.measure import seconds
 from freetf.cli.output import print_table
 from freetf.model.ops import pack_for_decoding
 from freetf.model.precision import cpu_has_bf16
@@ -22,12 +21,6 @@ from freetf.process import keep_freed_memory
 from freetf.weights.loading import load_for_sampling
 
 PROMPT, NEW_TOKENS, TURNS = 8, 64, 5
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def main() -> None:

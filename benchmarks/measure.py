@@ -27,21 +27,22 @@ class Result:
     peak_flops: float = 0.0  # a second, that the device can do at best
 
 
-def timed(call: Callable[[], object], warm_up: int) -> list[float]:
-    """The seconds of one call in each turn."""
-
-    def once() -> float:
-        start = time.perf_counter()
-        call()
-        if CUDA:
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    for _ in range(warm_up):
-        once()
+def seconds(call: Callable[[], object]) -> float:
+    """The time of one call, with the GPU's work."""
+    start = time.perf_counter()
+    call()
     if CUDA:
         torch.cuda.synchronize()
-    return [once() for _ in iter(wait_for_turn, False)]
+    return time.perf_counter() - start
+
+
+def timed(call: Callable[[], object], warm_up: int) -> list[float]:
+    """The seconds of one call in each turn."""
+    for _ in range(warm_up):
+        seconds(call)
+    if CUDA:
+        torch.cuda.synchronize()
+    return [seconds(call) for _ in iter(wait_for_turn, False)]
 
 
 def peak_memory() -> int:
