@@ -15,9 +15,8 @@ from transformers import AutoModelForCausalLM
 import freetf
 from benchmarks.measure import seconds
 from freetf.cli.output import print_table
-from freetf.model.ops import pack_for_decoding
+from freetf.model.ops import prepare_for_decoding
 from freetf.model.precision import cpu_has_bf16
-from freetf.process import keep_freed_memory
 from freetf.weights.loading import load_for_sampling
 
 PROMPT, NEW_TOKENS, TURNS = 8, 64, 5
@@ -25,11 +24,10 @@ PROMPT, NEW_TOKENS, TURNS = 8, 64, 5
 
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M"
-    keep_freed_memory()
     torch.manual_seed(0)
     model, tokenizer = load_for_sampling(name, gpu=False)
     model.config = replace(model.config, eos_id=None, stop_ids=None)  # so that no row ends early
-    packing = seconds(partial(pack_for_decoding, model.parameters()))
+    packing = seconds(partial(prepare_for_decoding, model))
     types = [torch.float32, torch.bfloat16] if cpu_has_bf16() else [torch.float32]
     peers: dict[Any, Any] = {
         dtype: AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for dtype in types
@@ -47,7 +45,7 @@ def main() -> None:
             speed = rows * NEW_TOKENS / statistics.median(turn[case] for turn in turns)
             lead = statistics.median(turn[case] / turn["freetf"] for turn in turns)
             table.append([str(rows), case, f"{speed:.1f}", f"{lead:.2f}x"])
-    title = f"{name}, {torch.get_num_threads()} threads; packing took {packing:.1f} s"
+    title = f"{name}, {torch.get_num_threads()} threads; preparing took {packing:.1f} s"
     print_table(title, ["batch", "library", "tokens/s", "freetf's lead"], table)
 
 

@@ -19,6 +19,7 @@ import freetf
 from freetf.cli.prompts import read_prompts
 from freetf.export import export_model
 from freetf.export.gguf.server import SERVER, Server, serving
+from freetf.model.ops import prepare_for_decoding
 
 Answer = tuple[str, int]  # the text, and how many tokens were drawn
 Results = dict[int | None, list[Answer]]  # by code
@@ -73,6 +74,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["f32", "f16", "q8_0"])
     options = parser.parse_args()
     model, tokenizer = freetf.load(options.run)
+    prepare_for_decoding(model)  # as `freetf generate` does
     chats, limit = model.config.chat_template is not None, options.max_new_tokens
     prompts = [row.arguments(chats, None)[0] for row in read_prompts(options.prompts)[: options.count]]
     codes: list[int | None] = [*range(model.config.n_codes)] or [None]

@@ -34,8 +34,7 @@ from freetf.runs.cluster import find_cluster, process_group
 from freetf.weights.loading import load_for_scoring
 from tests.hooks import with_backend
 from tests.jobs import column, launch
-from tests.model.test_fast_paths import plain_formulas
-from tests.tiny import gradients, tiny_model
+from tests.tiny import gradients, plain_formulas, tiny_model
 
 pytestmark = pytest.mark.slow
 

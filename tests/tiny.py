@@ -3,6 +3,7 @@
 import torch
 
 from freetf import FreeTransformer, FreeTransformerConfig
+from freetf.model.ops import attention, cross_entropy, pointwise, products
 
 SIZES = {
     "vocab_size": 40,
@@ -38,3 +39,9 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def plain_formulas(monkeypatch):
+    """Turns the CPU's own kernels off."""
+    for module in (attention, cross_entropy, pointwise, products):
+        monkeypatch.setattr(module, "use_cpu_kernels", lambda x: False)

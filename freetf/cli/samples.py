@@ -34,7 +34,7 @@ from freetf.inference.steering import (
 from freetf.io import check_output
 from freetf.legacy.latents import inherit_format, replay_config
 from freetf.model.config import FreeTransformerConfig
-from freetf.model.ops import pack_for_decoding
+from freetf.model.ops import prepare_for_decoding
 from freetf.model.transformer import FreeTransformer
 from freetf.weights.loading import load_for_sampling
 
@@ -63,8 +63,8 @@ def load_steered_model(options: Namespace) -> tuple[FreeTransformer, Tokenizer, 
     with explaining_memory("the model itself does not fit, so choose another --device or machine"):
         model, tokenizer = load_for_sampling(options.checkpoint, options.device != "cpu", model_class)
     _check_flags(model.config, options, steering)
-    if model_class is None:  # another class might change its weights
-        pack_for_decoding(model.parameters())
+    if model_class is None:  # another class might change its weights or its blocks
+        prepare_for_decoding(model)
     model.config = replay_config(model.config, tokenizer, steering.codes)
     seed = options.latent_seed or 0
     encode = partial(encode_latents, model, tokenizer, seed=seed, mode=options.posterior_mode)

@@ -1,5 +1,6 @@
 """Each of the CPU's fast paths against the plain formula."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -12,9 +13,10 @@ from freetf.lightning import optimizers
 from freetf.lightning.parallel import wrap_blocks
 from freetf.model import latent
 from freetf.model.cache import KVCache
-from freetf.model.ops import attention, cross_entropy, packing, pointwise, products
+from freetf.model.lora import add_adapters
+from freetf.model.ops import attention, cross_entropy, decoding, packing, pointwise, products
 from freetf.model.precision import autocast
-from tests.tiny import gradients, tiny_model
+from tests.tiny import gradients, plain_formulas, tiny_model
 
 
 def counted(monkeypatch, function):
@@ -22,11 +24,6 @@ def counted(monkeypatch, function):
     calls, apply = [], function.apply
     monkeypatch.setattr(function, "apply", lambda *inputs: calls.append(inputs[0].shape) or apply(*inputs))
     return calls
-
-
-def plain_formulas(monkeypatch):
-    for module in (attention, cross_entropy, pointwise, products):
-        monkeypatch.setattr(module, "use_cpu_kernels", lambda x: False)
 
 
 @pytest.fixture
@@ -274,7 +271,7 @@ def test_training_in_bf16_uses_the_kernels_and_is_as_close_to_float64_as_the_pla
 def test_packing_takes_only_weights_that_it_keeps_exactly():
     precise, x, bias = torch.randn(256, 256) / 10, torch.randn(3, 1, 256), torch.randn(256)
     published, vast = precise.bfloat16().float(), (precise * 1e6).bfloat16().float()
-    packing.pack_for_decoding([precise, published, vast, bias])
+    packing.pack([precise, published, vast, bias])
     assert [packing.packed_linear(x, w) is not None for w in (precise, published, vast)] == [
         False,
         True,
@@ -283,3 +280,43 @@ def test_packing_takes_only_weights_that_it_keeps_exactly():
     expected = F.linear(x.double(), published.double(), bias.double()).float()
     published.zero_()  # so that only its copy can give the result
     torch.testing.assert_close(products.linear(x, published, bias), expected)
+
+
+@pytest.mark.parametrize("prompt", [1, 5])
+@pytest.mark.parametrize(
+    ("settings", "lora_from", "fused"),
+    [
+        ({"latent_bits": 0, "qkv_bias": True, "out_bias": True, "mlp_bias": True, "norm_eps": 0.5}, None, 3),
+        ({"latent_bits": 0, "n_kv_heads": 4, "head_dim": 12, "tie_embeddings": False}, None, 3),
+        ({"latent_bits": 0, "qk_norm": True}, None, 0),
+        ({"latent_bits": 0, "nope_layers": [1]}, None, 2),
+        ({"latent_bits": 0}, 1, 1),
+        ({"latent_bits": 2, "latent_posterior": "exact"}, None, 3),
+        ({"embedding_rank": 8, "tie_embeddings": True}, None, 2),
+        ({"latent_init": "plain"}, None, 3),
+        ({"latent_residual": True}, None, 2),
+    ],
+)
+@torch.no_grad()
+def test_a_model_prepared_for_decoding_gives_the_same_logits(monkeypatch, settings, lora_from, fused, prompt):
+    monkeypatch.setattr(packing, "MIN_WEIGHTS", 1)
+    model = tiny_model(**settings)
+    if lora_from:
+        add_adapters(model, 2, None, 0, lora_from)
+        model.blocks[2].feed_forward.down.lora.up += 0.1
+    prepared = model.bfloat16().float().eval()
+    exact = copy.deepcopy(prepared).double()
+    decoding.prepare_for_decoding(prepared)
+    assert sum(isinstance(block, decoding.DecodingBlock) for block in prepared.blocks) == fused
+    tokens, codes = torch.randint(40, (3, prompt + 3)), torch.randint(4, (3, 1))
+    padding = torch.arange(prompt) >= torch.tensor([[0], [prompt // 2], [0]])
+
+    def logits(model, mask):
+        cache, found = KVCache(prompt + 3), []
+        for piece in tokens.split([prompt, 1, 1, 1], 1):
+            given = codes.expand_as(piece) if model.config.latent_bits else None
+            found.append(model(piece, mask=None if found else mask, cache=cache, codes=given).logits[:, -1])
+        return torch.stack(found).float()
+
+    for mask in (None, padding):
+        torch.testing.assert_close(logits(prepared, mask), logits(exact, mask), atol=1e-4, rtol=1e-4)

@@ -17,7 +17,7 @@ from freetf.runs.components import RunComponents
 from freetf.runs.memory import estimate_memory
 from freetf.runs.settings import as_settings
 from freetf.runs.spec import make_spec
-from tests.model.test_fast_paths import plain_formulas
+from tests.tiny import plain_formulas
 
 pytestmark = pytest.mark.slow
 

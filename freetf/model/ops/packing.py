@@ -18,7 +18,7 @@ PACKED = "_freetf_packed"  # the weight's attribute that holds its copy
 
 
 @torch.no_grad()
-def pack_for_decoding(weights: Iterable[Tensor]) -> None:
+def pack(weights: Iterable[Tensor]) -> None:
     """Gives a packed copy to each matrix that float16 holds. Such a weight must never change again."""
     matrices = [w for w in weights if w.is_cpu and w.dtype == torch.float32 and w.ndim == 2]
     has_room = 3 * sum(w.nbytes for w in matrices) < device_memory("cpu")  # the copies add a half

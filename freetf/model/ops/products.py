@@ -40,13 +40,13 @@ def use_cpu_kernels(x: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, by the fastest kernel for these sizes."""
+    if (y := packed_linear(x, weight)) is not None:
+        return y if bias is None else y.add_(bias)
     if not use_cpu_kernels(x):
         return F.linear(x, weight, bias)
     outputs, width = weight.shape
     rows = x.numel() // width
     if 0 < rows <= FEW_ROWS and not torch.is_grad_enabled():
-        if x.ndim > 1 and (y := packed_linear(x, weight)) is not None:
-            return y if bias is None else y.add_(bias)
         onednn = (
             rows >= ONEDNN_FEW_ROWS and outputs * width >= ONEDNN_FEW_WEIGHTS and _may_use_onednn(x, weight)
         )
