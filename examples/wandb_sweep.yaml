@@ -10,8 +10,8 @@ metric:
 parameters:
   optimizer.lr:
     distribution: log_uniform_values
-    min: 0.001
-    max: 0.02
+    min: 0.004
+    max: 0.04
   model.free_bits:
     values: [0.125, 0.25, 0.5, 1.0]
 command:

@@ -33,7 +33,7 @@ def print_estimate(settings: RunConfig) -> None:
     if plan.needed(1) > ANY_DEVICE:
         plan.checked_rows()
     memory = plan.estimate(micro_batch := plan.rows())
-    spec, budgeted = _with_steps(spec)
+    spec, condition = _with_steps(spec)
     steps = spec.settings.train.steps
     host = estimate_host_memory(spec.model, settings, devices, nodes, gpu)
     flops = flops_per_token(spec.model, data.seq_len)
@@ -41,7 +41,7 @@ def print_estimate(settings: RunConfig) -> None:
     rows = [
         ["parameters", f"{count_parameters(spec.model):,}"],
         ["FLOPs per token", f"{flops:,}"],
-        ["steps, if the data fills max_tokens" if budgeted else "steps", f"{steps:,}"],
+        [f"steps{condition}", f"{steps:,}"],
         ["tokens", f"{tokens:,}"],
         ["FLOPs in all", f"{flops * tokens:.3g}"],
         ["sequences in a pass", f"{micro_batch:,}"],
@@ -59,15 +59,16 @@ def _sizes(title: str, parts: dict[str, float]) -> list[list[str]]:
     return [[name, f"{size / 1e9:.2f} GB"] for name, size in rows.items()]
 
 
-def _with_steps(spec: RunSpec) -> tuple[RunSpec, bool]:
-    """The spec with its steps, and whether those come from token budgets, which the data may not reach."""
+def _with_steps(spec: RunSpec) -> tuple[RunSpec, str]:
+    """The spec with its steps, and the words for what those assume of the data."""
     data, epochs = spec.settings.data, spec.settings.train.epochs
     sources: list[SourceConfig] = [*data.sources.values()] or [data]
     budgets = [source.max_tokens for source in sources if source.max_tokens and not source.pairs]
     if epochs and len(budgets) < len(sources):
         log.info("Preparing the data, on whose size train.epochs depends.")
-        return spec.settled(spec.prepare_data()), False
-    return spec.with_steps(sum(budgets) // data.seq_len), bool(epochs)
+        return spec.settled(spec.prepare_data()), ""
+    cut = ", or fewer on little data" if spec.settings.train.max_epochs else ""
+    return spec.with_steps(sum(budgets) // data.seq_len), ", if the data fills max_tokens" if epochs else cut
 
 
 def _vocabulary_size(data: DataConfig) -> int:

@@ -120,7 +120,7 @@ def identifies_run(key: str, settings: RunConfig) -> bool:
     """Whether another value of this key makes another run, with another default folder."""
     if key.startswith("data."):
         return not has_role(key, Role.BOOKKEEPING) and key != "data.max_seq_len"
-    return has_role(key, Role.RESULT) or key == settings.train.length_key
+    return has_role(key, Role.RESULT) or key in (settings.train.length_key, "train.max_epochs")
 
 
 def settings_hash(settings: RunConfig) -> str:

@@ -137,7 +137,7 @@ class TrainConfig(ModuleOptions):
     steps: int = setting(300, POSITIVE)  # optimizer steps; the schedules span them
     epochs: float | None = setting(None, POSITIVE)  # passes over the data, in place of steps
     tokens: float | None = setting(None, POSITIVE)  # tokens to train on, in place of steps
-    # on little data, the passes to which steps are cut, though not below 300; None once you give a length
+    # for presets: the passes to which their steps are cut, though not below 300; None once you give a length
     max_epochs: float | None = setting(None, POSITIVE, UNLISTED)
     batch_size: int = setting(8, POSITIVE, RESULT)  # sequences per step, over all devices
     max_skipped_steps: int = setting(10, POSITIVE)  # non-finite steps in a row that end the run

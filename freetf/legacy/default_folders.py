@@ -45,6 +45,7 @@ def _differences(folder: RunFolder, settings: RunConfig) -> set[str]:
     settled = {
         f"model.{name}" for name in ("vocab_size", "eos_id", "max_seq_len") if name not in settings.model
     }
+    settled.add("train.max_epochs")
     if settings.data.max_seq_len and stored["data"]["max_seq_len"]:
         settled.add("data.seq_len")
     return {key for key in changes(stored, wanted) if identifies_run(key, settings)} - settled

@@ -174,6 +174,8 @@ class Command:
             problems.append(
                 "resume goes on in the run's own folder: leave out run_dir, or give fork= for a new run"
             )
+        if settings.train.max_epochs and "train.max_epochs" in self.own_keys:
+            problems.append("train.max_epochs cuts a preset's own steps: give train.epochs in its place")
         if settings.model.get("latent_posterior") == "exact":
             problems += [f"{key} {why}" for key, why in _idle_keys(settings).items() if key in self.own_keys]
         if settings.init_from is None:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import freetf
+from freetf.config.identity import settings_hash
 from freetf.config.schema import OptimizerConfig, TrainConfig
 from freetf.data.tokenizer import byte_tokenizer
 from freetf.errors import UserError
@@ -52,6 +53,16 @@ def test_only_the_default_length_is_cut_on_little_data(tmp_path, command, window
     corpus = SimpleNamespace(seq_len=256, tokenizer=byte_tokenizer(), eos_id=0, train_windows=windows)
     settled = make_spec(as_settings([f"--config-dir={tmp_path}", *command.split()])).settled(corpus)
     assert (settled.settings.train.steps, settled.settings.train.max_epochs) == (steps, None)
+
+
+def test_a_run_that_may_be_cut_has_a_folder_of_its_own():
+    assert settings_hash(as_settings("")) != settings_hash(as_settings("train.steps=1100"))
+
+
+def test_only_a_preset_sets_the_cut():
+    with pytest.raises(UserError, match=r"give train\.epochs"):
+        as_settings("experiment=fineweb_124m train.max_epochs=1")
+    assert as_settings("train.max_epochs=null").train.max_epochs is None
 
 
 def test_lengths_that_cannot_be_counted_are_refused():

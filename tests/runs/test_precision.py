@@ -5,7 +5,7 @@ import torch
 
 import freetf
 from freetf.runs import precision
-from tests.jobs import assert_identical
+from tests.jobs import assert_identical, column
 
 WIDE = ["model.d_model=128", "train.steps=4", "train.particles=0"]
 
@@ -35,6 +35,16 @@ def types_in_run(settings, folder):
 def test_only_steps_that_gain_by_it_are_in_bf16(monkeypatch, tiny, run, has_bf16, key, steps):
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: has_bf16)
     assert types_in_run([*tiny, *WIDE, key], run) == ({steps}, {torch.float32})
+
+
+@pytest.mark.parametrize("precision_key", ["auto", "bf16"])
+def test_sharding_loses_no_micro_batch(monkeypatch, tiny, tmp_path, precision_key):
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
+    settings = [*tiny, *WIDE, "train.steps=1", "train.batch_size=4", "train.micro_batch_size=2"]
+    freetf.train([*settings, "trainer.precision=fp32"], tmp_path / "plain")
+    freetf.train([*settings, f"trainer.precision={precision_key}", "trainer=fsdp"], tmp_path / "sharded")
+    plain, sharded = (column(tmp_path / name, "train/grad_norm") for name in ("plain", "sharded"))
+    assert sharded == pytest.approx(plain, rel=0.02)
 
 
 def test_a_run_in_bf16_resumes_exactly_and_is_fine_tuned_in_float32(monkeypatch, tiny, run, tmp_path):
