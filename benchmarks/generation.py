@@ -16,7 +16,6 @@ import freetf
 from benchmarks.measure import seconds
 from freetf.cli.output import print_table
 from freetf.model.ops import prepare_for_decoding
-from freetf.model.precision import cpu_has_bf16
 from freetf.weights.loading import load_for_sampling
 
 PROMPT, NEW_TOKENS, TURNS = 8, 64, 5
@@ -28,9 +27,9 @@ def main() -> None:
     model, tokenizer = load_for_sampling(name, gpu=False)
     model.config = replace(model.config, eos_id=None, stop_ids=None)  # so that no row ends early
     packing = seconds(partial(prepare_for_decoding, model))
-    types = [torch.float32, torch.bfloat16] if cpu_has_bf16() else [torch.float32]
     peers: dict[Any, Any] = {
-        dtype: AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for dtype in types
+        dtype: AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
     }
     ours = partial(freetf.generate, model, tokenizer, temperature=0, max_new_tokens=NEW_TOKENS)
     greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
