@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import secrets
 import signal
 import socket
 import sys
@@ -58,7 +59,7 @@ class Job:
     def __init__(self, arguments, hooks=(), env=None, cwd=None, script=None):
         descriptor, self.log = tempfile.mkstemp(suffix=".log")
         os.close(descriptor)
-        environment = {**os.environ, **LOOPBACK, **(env or {})}
+        environment = {**os.environ, **LOOPBACK, "STANDALONE_PORT": str(free_port()), **(env or {})}
         self.process = _context.Process(
             target=_main,
             args=(list(map(str, arguments)), hooks, environment, cwd or Path.cwd(), self.log, script),
@@ -106,9 +107,11 @@ def finish(*jobs):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One below the ports that the kernel hands out, which another test's ranks could get before ours."""
+    while True:
+        port = 10_000 + secrets.randbelow(20_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def rank_environments(ranks, nodes=1):

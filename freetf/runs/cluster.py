@@ -134,18 +134,12 @@ def process_group(cluster: Cluster) -> Iterator[None]:
         if cluster.gpu:
             torch.cuda.set_device(environment.local_rank())
         backend = "nccl" if cluster.gpu else "gloo"
-        try:
+        with _explaining_failed_rendezvous(environment):
             dist.init_process_group(backend, rank=cluster.rank, world_size=cluster.size, timeout=TIMEOUT)
-        except (dist.DistNetworkError, dist.DistStoreError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise UserError(
-                f"the ranks could not meet at {environment.main_address}:{environment.main_port} ({reason}). "
-                "See that all have started and can reach that, or set MASTER_PORT to a free port."
-            ) from error
     # The group outlasts the block: a second one in the same processes could meet the first one's address.
     together = True
     try:
-        with explaining_lost_ranks():
+        with _explaining_failed_rendezvous(environment), explaining_lost_ranks():
             yield
     except BaseException as error:
         together = isinstance(error, SharedError)
@@ -154,6 +148,18 @@ def process_group(cluster: Cluster) -> Iterator[None]:
         atexit.unregister(_destroy_dist_connection)  # Lightning registers it when it starts NCCL
         if together:  # or it would wait for ranks that are still at work
             atexit.register(_destroy_dist_connection)
+
+
+@contextmanager
+def _explaining_failed_rendezvous(environment: ClusterEnvironment) -> Iterator[None]:
+    try:
+        yield
+    except (dist.DistNetworkError, dist.DistStoreError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"the ranks could not meet at {environment.main_address}:{environment.main_port} ({reason}). "
+            "See that all have started and can reach that, or set MASTER_PORT to a free port."
+        ) from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import Strategy
 import freetf
 from freetf.cli.output import quiet_lightning
 from tests import hooks
-from tests.jobs import Job, assert_agrees, finish, launch, rank_environments, train
+from tests.jobs import Job, assert_agrees, finish, free_port, launch, rank_environments, train
 
 pytestmark = pytest.mark.slow
 
@@ -29,10 +29,12 @@ def test_a_dead_rank_ends_the_other_with_one_line(job, run, unbroken, layout, de
     assert_agrees(run, unbroken().run)
 
 
-def test_ranks_that_cannot_meet_say_so_in_one_line(job):
-    env = rank_environments(2)[0]
+@pytest.mark.parametrize("launcher", [True, False])
+def test_ranks_that_cannot_meet_say_so_in_one_line(job, launcher):
+    env = rank_environments(2)[0] if launcher else {"MASTER_PORT": str(free_port())}
     with socket.create_server(("127.0.0.1", int(env["MASTER_PORT"]))):
-        assert "set MASTER_PORT to a free port" in finish(Job(["train", *job], env=env)).error()
+        ending = finish(Job(["train", *job, "trainer.devices=2"], env=env))
+    assert "set MASTER_PORT to a free port" in ending.error()
 
 
 def test_lightnings_launcher_says_why_it_kills_the_first_rank(capsys):
