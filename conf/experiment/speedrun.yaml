@@ -3,6 +3,6 @@
 defaults:
   - override /model: free_small
 train:
-  steps: 300
-  val_every: 300
-  checkpoint_every: 300
+  steps: 280
+  val_every: 280
+  checkpoint_every: 280
