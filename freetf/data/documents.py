@@ -108,7 +108,7 @@ class TextStore:
         folder = origin.root / "text"
         segments = [Segment.from_note(folder / facts["key"], facts) for facts in note["segments"]]
         facts = {key: note[key] for key in ("digest", "documents", "size", "skips", "kind", "revision")}
-        return cls(origin, segments, fields=FieldUse.from_note(note["fields"]), **facts)
+        return cls(origin, segments, fields=FieldUse.from_note(note), **facts)
 
     @property
     def indivisible(self) -> bool:
@@ -210,7 +210,7 @@ class Origin:
         """The source's note, from those of its segments."""
         use, skips, kind = FieldUse(), Counter[str](), ""
         for note in notes:
-            use.update(FieldUse.from_note(note["fields"]))
+            use.update(FieldUse.from_note(note))
             skips.update(note["skips"])
             kind = _common_kind(self.name, kind, note["kind"])
         if not (documents := sum(segment.documents for segment in segments)):
@@ -224,7 +224,7 @@ class Origin:
             "documents": documents,
             "size": sum(segment.size for segment in segments),
             "skips": dict(skips),
-            "fields": asdict(use),
+            "field_use": asdict(use),
             "kind": kind,
             "segments": [
                 {"key": one.folder.name, "documents": one.documents, "size": one.size, "digest": one.digest}
@@ -296,7 +296,7 @@ class SegmentTask:
             if self.expected not in (None, digest := everything.hexdigest()[:16]):
                 raise UserError(CHANGED)
         facts = {"digest": digest, "documents": documents, "size": size, "skips": dict(skips)}
-        return facts | {"fields": asdict(use), "kind": kind}
+        return facts | {"field_use": asdict(use), "kind": kind}
 
 
 @dataclass
@@ -309,7 +309,9 @@ class FieldUse:
 
     @classmethod
     def from_note(cls, note: Note) -> Self:
-        return cls(note["used"], list(note["unread"]), note.get("unknown", []))
+        """Earlier releases, which may share the cache, keep `fields` in another layout."""
+        use = note.get("field_use") or note["fields"]
+        return cls(use["used"], list(use["unread"]), use.get("unknown", []))
 
     def add(self, table: Fields | None) -> None:
         """Takes in a table whose rows have been read."""

@@ -140,3 +140,10 @@ def test_unknown_format_is_refused(tmp_path):
     (folder / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(UserError, match="format 1"):
         TokenStream(folder)
+
+
+def test_a_note_leaves_the_key_alone_that_earlier_releases_read_otherwise(load, jsonl, texts, tmp_path):
+    load(jsonl(texts))
+    (note,) = (tmp_path / "cache").glob("v2/sources/*.json")
+    content = json.loads(note.read_text())["content"]
+    assert content["field_use"]["used"] and "fields" not in content
