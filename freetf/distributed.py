@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # a job saves, then ends
 TIMEOUT = timedelta(minutes=30)  # how long a rank waits for the others; the same as Lightning's
+PARENT_PID = "FREETF_PARENT_PID"  # the variable by which rank 0 names itself to the ranks that it starts
 LOST_RANK = (
     "another rank of this job has died or stopped answering ({}). If it left no message, it was killed, "
     "perhaps for lack of memory. The same command resumes."
@@ -98,7 +99,7 @@ def die_with_parent() -> None:
     """Ends a rank that Lightning started once its parent, rank 0, is killed. Nothing else would."""
     if os.environ.get("LOCAL_RANK", "0") == "0" or "RANK" in os.environ:
         return
-    parent = os.getppid()
+    parent = int(os.environ.get(PARENT_PID, os.getppid()))  # it may have ended already
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -107,7 +107,7 @@ def finish(*jobs):
 
 
 def free_port():
-    """One below the ports that the kernel hands out, which another test's ranks could get before ours."""
+    """A free port below the kernel's ephemeral range, where another test's ranks could get it first."""
     while True:
         port = 10_000 + secrets.randbelow(20_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -60,7 +60,7 @@ def _sizes(title: str, parts: dict[str, float]) -> list[list[str]]:
 
 
 def _with_steps(spec: RunSpec) -> tuple[RunSpec, str]:
-    """The spec with its steps, and the words for what those assume of the data."""
+    """The spec with its steps, and a label's suffix that says how the data could change them."""
     data, epochs = spec.settings.data, spec.settings.train.epochs
     sources: list[SourceConfig] = [*data.sources.values()] or [data]
     budgets = [source.max_tokens for source in sources if source.max_tokens and not source.pairs]

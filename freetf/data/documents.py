@@ -309,8 +309,7 @@ class FieldUse:
 
     @classmethod
     def from_note(cls, note: Note) -> Self:
-        """Earlier releases, which may share the cache, keep `fields` in another layout."""
-        use = note.get("field_use") or note["fields"]
+        use = note.get("field_use") or note["fields"]  # the second is what earlier releases wrote
         return cls(use["used"], list(use["unread"]), use.get("unknown", []))
 
     def add(self, table: Fields | None) -> None:

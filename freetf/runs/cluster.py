@@ -22,7 +22,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from freetf.config.schema import DeviceConfig
 from freetf.devices import count_gpus
-from freetf.distributed import LOST_RANK, TIMEOUT, launched_rank
+from freetf.distributed import LOST_RANK, PARENT_PID, TIMEOUT, launched_rank
 from freetf.errors import SharedError, UserError
 from freetf.lightning.strategies import OneDeviceStrategy, ReplicatedStrategy
 from freetf.model.precision import resolve_precision
@@ -129,6 +129,7 @@ def process_group(cluster: Cluster) -> Iterator[None]:
     Without a launcher, Lightning starts the other ranks later, when rank 0 has made its checks.
     """
     environment = cluster.environment
+    os.environ[PARENT_PID] = str(os.getpid())
     if cluster.size > 1 and not isinstance(environment, LightningEnvironment) and not dist.is_initialized():
         os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
         if cluster.gpu:
@@ -155,6 +156,8 @@ def _explaining_failed_rendezvous(environment: ClusterEnvironment) -> Iterator[N
     try:
         yield
     except (dist.DistNetworkError, dist.DistStoreError) as error:
+        if dist.is_initialized():
+            raise
         reason = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
             f"the ranks could not meet at {environment.main_address}:{environment.main_port} ({reason}). "

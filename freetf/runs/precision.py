@@ -9,6 +9,6 @@ MIN_WIDTH = 128  # a narrower model's step goes to other work than products
 
 def has_bf16_steps(settings: RunConfig, config: FreeTransformerConfig, gpu: bool) -> bool:
     """Whether `trainer.precision=auto` means `Bf16Steps`. It was measured only on models from scratch."""
-    # Under FSDP2, autocast would keep a whole copy of each block, and lose the last micro-batch's gradients.
+    # FSDP2 has its own bf16. Autocast's copies of its float32 weights would lose a micro-batch's gradients.
     automatic = settings.trainer.precision == "auto" and not gpu and settings.trainer.strategy != "fsdp"
     return automatic and settings.init_from is None and config.d_model >= MIN_WIDTH and cpu_has_bf16()

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import Strategy
 
 import freetf
 from freetf.cli.output import quiet_lightning
+from freetf.distributed import PARENT_PID
 from tests import hooks
 from tests.jobs import Job, assert_agrees, finish, free_port, launch, rank_environments, train
 
@@ -35,6 +36,16 @@ def test_ranks_that_cannot_meet_say_so_in_one_line(job, launcher):
     with socket.create_server(("127.0.0.1", int(env["MASTER_PORT"]))):
         ending = finish(Job(["train", *job, "trainer.devices=2"], env=env))
     assert "set MASTER_PORT to a free port" in ending.error()
+
+
+def test_a_rank_whose_first_rank_ended_before_it_began_ends_too():
+    program = (
+        "from freetf.distributed import die_with_parent; import time; die_with_parent(); time.sleep(600)"
+    )
+    with subprocess.Popen(["true"]) as first:
+        env = os.environ | {"LOCAL_RANK": "1", PARENT_PID: str(first.pid)}
+    ending = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, check=False)
+    assert (ending.returncode, ending.stderr) == (1, b"")
 
 
 def test_lightnings_launcher_says_why_it_kills_the_first_rank(capsys):
