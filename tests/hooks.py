@@ -16,7 +16,7 @@ from freetf.lightning import parallel
 from freetf.lightning.module import FreeTransformerModule
 from freetf.lightning.parallel import gather
 from freetf.model.transformer import FreeTransformer
-from freetf.runs import export
+from freetf.runs import export, precision
 from freetf.runs import folder as run_folder
 from freetf.weights import tensors as tensor_file
 
@@ -127,6 +127,11 @@ def send_signal(number, step, ranks=None):
 @hook
 def signal_while_ranks_start(number):
     _before(dist, "init_process_group", lambda *args, **kwargs: os.killpg(0, number))
+
+
+@hook
+def pretend_to_have_bf16():
+    precision.cpu_has_bf16 = lambda: True
 
 
 @hook

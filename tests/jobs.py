@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import runpy
-import secrets
 import signal
 import socket
 import sys
@@ -59,7 +58,7 @@ class Job:
     def __init__(self, arguments, hooks=(), env=None, cwd=None, script=None):
         descriptor, self.log = tempfile.mkstemp(suffix=".log")
         os.close(descriptor)
-        environment = {**os.environ, **LOOPBACK, "STANDALONE_PORT": str(free_port()), **(env or {})}
+        environment = {**os.environ, **LOOPBACK, **(env or {})}
         self.process = _context.Process(
             target=_main,
             args=(list(map(str, arguments)), hooks, environment, cwd or Path.cwd(), self.log, script),
@@ -107,11 +106,9 @@ def finish(*jobs):
 
 
 def free_port():
-    """A free port below the kernel's ephemeral range, where another test's ranks could get it first."""
-    while True:
-        port = 10_000 + secrets.randbelow(20_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def rank_environments(ranks, nodes=1):

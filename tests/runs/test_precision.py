@@ -5,7 +5,8 @@ import torch
 
 import freetf
 from freetf.runs import precision
-from tests.jobs import assert_identical, column
+from tests import hooks
+from tests.jobs import assert_identical, column, launch
 
 WIDE = ["model.d_model=128", "train.steps=4", "train.particles=0"]
 
@@ -37,12 +38,15 @@ def test_only_steps_that_gain_by_it_are_in_bf16(monkeypatch, tiny, run, has_bf16
     assert types_in_run([*tiny, *WIDE, key], run) == ({steps}, {torch.float32})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision_key", ["auto", "bf16"])
-def test_sharding_loses_no_micro_batch(monkeypatch, tiny, tmp_path, precision_key):
-    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: True)
+def test_sharding_loses_no_micro_batch(tiny, tmp_path, precision_key):
     settings = [*tiny, *WIDE, "train.steps=1", "train.batch_size=4", "train.micro_batch_size=2"]
     freetf.train([*settings, "trainer.precision=fp32"], tmp_path / "plain")
-    freetf.train([*settings, f"trainer.precision={precision_key}", "trainer=fsdp"], tmp_path / "sharded")
+    # In a process of its own, since its process group would outlast the test.
+    keys = [f"trainer.precision={precision_key}", "trainer=fsdp", f"run_dir={tmp_path / 'sharded'}"]
+    ending = launch([*settings, *keys], hooks=[hooks.pretend_to_have_bf16()])
+    assert ending.status == 0, ending.output
     plain, sharded = (column(tmp_path / name, "train/grad_norm") for name in ("plain", "sharded"))
     assert sharded == pytest.approx(plain, rel=0.02)
 
