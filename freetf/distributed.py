@@ -99,11 +99,15 @@ def die_with_parent() -> None:
     """Ends a rank that Lightning started once its parent, rank 0, is killed. Nothing else would."""
     if os.environ.get("LOCAL_RANK", "0") == "0" or "RANK" in os.environ:
         return
-    parent = int(os.environ.get(PARENT_PID, os.getppid()))  # it may have ended already
+    exit_with_parent(int(os.environ.get(PARENT_PID, os.getppid())), status=1)
+
+
+def exit_with_parent(parent: int, status: int) -> None:
+    """Ends this process with `status` once `parent` has ended, which it may have already."""
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
+            time.sleep(0.2)
+        os._exit(status)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -4,8 +4,6 @@ They need not know of each other, so a job's tasks, their helpers and a second j
 """
 
 import os
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +13,7 @@ from filelock import Timeout
 
 from freetf.console import progress
 from freetf.data.cache import lock_for, read_note, write_note, writing_cache
-from freetf.distributed import is_first_rank
+from freetf.distributed import exit_with_parent, is_first_rank
 from freetf.errors import UserError
 
 Note = dict[str, Any]
@@ -120,7 +118,7 @@ def _helpers(count: int, tasks: Sequence[Task], limit: int | None) -> Iterator[N
     from joblib.externals.loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(
-        count, initializer=_exit_with_parent, initargs=(os.getpid(),), env={"OMP_NUM_THREADS": "1"}
+        count, initializer=exit_with_parent, initargs=(os.getpid(), 0), env={"OMP_NUM_THREADS": "1"}
     )
     try:
         for _ in range(count):
@@ -133,12 +131,3 @@ def _helpers(count: int, tasks: Sequence[Task], limit: int | None) -> Iterator[N
 def _help(tasks: Sequence[Task], limit: int | None) -> None:
     """A piece that fails here is left to the parent, which meets the same fault and reports it."""
     list(_notes_in_order(tasks, limit, lambda _: None))
-
-
-def _exit_with_parent(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
